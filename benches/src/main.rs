@@ -1,0 +1,3 @@
+//! Times Sidestep against the host MPI.
+
+fn main() {}

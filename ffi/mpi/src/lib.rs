@@ -1,0 +1,1 @@
+//! Sidestep under unmodified MPI programs.

@@ -1,0 +1,14 @@
+//! Moves bytes one-sidedly, and decides which bytes go next.
+//!
+//! A [`Transport`] offers primitives and declares its [`Limits`]; policy lives above it. This
+//! crate is internal to Sidestep: its API may change in any release.
+
+mod error;
+mod memory;
+mod operation;
+mod transport;
+
+pub use error::{Error, Result};
+pub use memory::{Access, Export, Import, Key, LocalId, Mapping, RemoteId};
+pub use operation::{Await, Completion, Direction, Operation, Payload, Signal, Token};
+pub use transport::{Kind, Limits, Link, LinkId, Medium, ProcessId, Transport};

@@ -1,0 +1,138 @@
+//! The trait that every transport implements.
+
+use std::fmt;
+use std::ptr::NonNull;
+
+use crate::{Access, Completion, Export, Import, Key, LocalId, Operation, RemoteId, Result};
+
+/// One-sided access to the memory of other processes.
+///
+/// No method waits for a peer's application. The owner serialises calls, from any thread.
+///
+/// Dropping a transport first gives what was posted a bounded time to arrive, then closes every
+/// link and ends every export. Afterwards nothing lands in this process's memory.
+pub trait Transport: Send {
+    /// What this transport can do, and at what cost.
+    fn limits(&self) -> Limits;
+
+    /// The library, version and device in use, for people.
+    fn describe(&self) -> String;
+
+    /// A name that is equal in two processes of one machine if they send through the same port.
+    fn adapter(&self) -> String;
+
+    /// What `peer` needs in order to connect to this process. Asking again gives the same answer.
+    fn invite(&mut self, peer: ProcessId) -> Result<Vec<u8>>;
+
+    /// Connects to `peer` by its invitation, or returns the link that exists.
+    ///
+    /// The link may be used once both sides have returned from this call. It lasts as long as
+    /// the transport.
+    fn connect(&mut self, peer: ProcessId, invitation: &[u8]) -> Result<Link>;
+
+    /// Makes memory usable in operations, by this process and by peers that get the key.
+    ///
+    /// Exports may overlap. None is cached by address.
+    ///
+    /// # Safety
+    /// The memory must stay mapped until [`unexport`](Self::unexport), and `len` must not be 0.
+    unsafe fn export(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<Export>;
+
+    /// Ends an export that no operation uses any more.
+    fn unexport(&mut self, local: LocalId);
+
+    /// Opens memory that the process behind `link` exported.
+    fn import(&mut self, link: LinkId, key: &Key) -> Result<Import>;
+
+    /// Ends an import that no operation of this process uses any more.
+    fn unimport(&mut self, remote: RemoteId);
+
+    /// Starts an operation, which ends in exactly one [`Completion`], on a lost link too.
+    ///
+    /// What the adapter has no room for waits in order; the caller bounds how much that is.
+    ///
+    /// # Safety
+    /// Every range must lie inside the export or import that it names, and those must last until
+    /// the completion. Until then nothing else may write to the payload's local range.
+    unsafe fn post(&mut self, operation: Operation);
+
+    /// Advances the transport, and appends what has completed, in any order.
+    fn poll(&mut self, completions: &mut Vec<Completion>);
+
+    /// Fails if the kernel or the adapter has said that the peer is gone or cut off.
+    ///
+    /// It may start a probe, so a caller that keeps polling and asking (about ten times a second)
+    /// learns of a loss within 20 s. A peer that is merely busy is never lost. After a failure
+    /// nothing more from that peer lands in this process's memory.
+    fn check(&mut self, link: LinkId) -> Result<()>;
+}
+
+/// What a transport declares about itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The most bytes in one operation's payload.
+    pub largest_payload: usize,
+    /// Below this many bytes, copying a buffer costs less than exporting it for one call.
+    pub worth_exporting: usize,
+    /// Whether an operation completes remotely while the peer's process makes no call.
+    pub passive_target: bool,
+}
+
+/// The transports that users can name, in order of preference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    /// Shared memory.
+    Shm,
+    /// RDMA through rdma-core.
+    Verbs,
+    /// UCX's UCP layer.
+    Ucx,
+}
+
+impl Kind {
+    /// Every kind, the most preferred first.
+    pub const ALL: [Self; 3] = [Self::Shm, Self::Verbs, Self::Ucx];
+
+    /// The name in settings and reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+            Self::Verbs => "verbs",
+            Self::Ucx => "ucx",
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Names one owner of transports, uniquely across all machines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ProcessId(pub u128);
+
+/// Names a connection within its transport.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LinkId(pub usize);
+
+/// A connection to one peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    /// Its name in later calls.
+    pub id: LinkId,
+    /// What carries its bytes.
+    pub medium: Medium,
+}
+
+/// What carries a link's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    /// The machine's own memory.
+    Memory,
+    /// An RDMA adapter, or another fabric that bypasses the kernel.
+    Fabric,
+    /// The kernel's TCP.
+    Tcp,
+}

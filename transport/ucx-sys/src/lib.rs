@@ -1,0 +1,1 @@
+//! UCP bindings, loaded at run time.
