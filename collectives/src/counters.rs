@@ -1,0 +1,45 @@
+//! What a rank has done so far.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+/// What one rank has sent, and what flow control did about it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Times that a congested peer was stepped around.
+    pub skips: u64,
+    /// Times that a congested peer was sent to anyway, having had all its skips.
+    pub forced_sends: u64,
+    /// Segments sent under flow control.
+    pub segments: u64,
+    /// Round trips timed.
+    pub rtt_samples: u64,
+    /// Payload bytes sent to other ranks, by `"shm"`, `"verbs"` or `"ucx"`. Only transports that
+    /// a team used appear.
+    pub bytes_by_transport: BTreeMap<&'static str, u64>,
+    /// The same bytes, by `"eager"`, `"staged"` or `"direct"`.
+    pub bytes_by_path: BTreeMap<&'static str, u64>,
+    /// The skips, by the peer's world rank.
+    pub skips_by_peer: BTreeMap<usize, u64>,
+}
+
+impl Counters {
+    /// Adds `other`'s counts to these.
+    pub fn add(&mut self, other: &Self) {
+        self.skips += other.skips;
+        self.forced_sends += other.forced_sends;
+        self.segments += other.segments;
+        self.rtt_samples += other.rtt_samples;
+        add_by_key(&mut self.bytes_by_transport, &other.bytes_by_transport);
+        add_by_key(&mut self.bytes_by_path, &other.bytes_by_path);
+        add_by_key(&mut self.skips_by_peer, &other.skips_by_peer);
+    }
+}
+
+fn add_by_key<K: Ord + Copy>(totals: &mut BTreeMap<K, u64>, counts: &BTreeMap<K, u64>) {
+    for (&key, count) in counts {
+        *totals.entry(key).or_default() += count;
+    }
+}

@@ -1,0 +1,126 @@
+//! Every setting, declared once.
+
+mod declare;
+mod environment;
+mod error;
+mod syntax;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::path::{Path, PathBuf};
+
+pub use declare::Setting;
+use declare::{Scope, settings};
+pub use environment::{Environment, UnknownVariable};
+pub use error::SettingError;
+use syntax::{
+    DeviceName, Directory, Label, Number, OneOf, Optional, Percent, Switch, TransportList,
+};
+pub use values::{Algorithm, Device, FlowMode, Transports};
+
+// Each row gives a field, its reader, its builder method, its variable, its entry in
+// `sidestep info` and its line in docs/settings.md.
+settings! {
+    /// The only transports allowed. One that cannot be had is an error. `auto` picks the best for each peer.
+    transports: Transports = Transports::AUTO, "SIDESTEP_TRANSPORT", TransportList, Scope::Team;
+
+    /// Flow control between nodes: `rtt` limits the bytes in flight and steps around congested peers, `tokens` only limits, `off` posts everything at once.
+    flow: FlowMode = FlowMode::Rtt, "SIDESTEP_FLOW", OneOf(&FlowMode::NAMES), Scope::Team;
+
+    /// How far a peer's round trip may exceed the estimate before the peer is skipped.
+    rtt_threshold_percent: u32 = 25, "SIDESTEP_RTT_THRESHOLD", Percent(0..=10_000), Scope::Rank;
+
+    /// How often in a row a congested peer is skipped before it is sent to anyway.
+    max_skips: u32 = 5, "SIDESTEP_MAX_SKIPS", Number(0..=1000), Scope::Rank;
+
+    /// Scales the budget of bytes in flight.
+    percent_bw: u32 = 100, "SIDESTEP_PERCENT_BW", Percent(1..=10_000), Scope::Rank;
+
+    /// Whether large blocks are written by the sender (`put`) or read by the receiver (`get`).
+    algorithm: Algorithm = Algorithm::Auto, "SIDESTEP_ALGORITHM", OneOf(&Algorithm::NAMES), Scope::Team;
+
+    /// Makes the MPI library pass every call to the host MPI. One rank is enough to disable its communicators.
+    disable: bool = false, "SIDESTEP_DISABLE", Switch, Scope::Rank;
+
+    /// Whether the MPI library serves `MPI_Alloc_mem` from memory that peers reach directly.
+    alloc_mem: bool = true, "SIDESTEP_ALLOC_MEM", Switch, Scope::Rank;
+
+    /// Where the MPI library writes each rank's report, as `rank-N.json`, at finalize.
+    report: Option<PathBuf> as Option<&Path> [as_deref] = None, "SIDESTEP_REPORT", Optional(Directory), Scope::Rank;
+
+    /// Whether the MPI library ends with one line from rank 0 on stderr. `sidestep run` turns this on unless it is set.
+    summary: bool = false, "SIDESTEP_SUMMARY", Switch, Scope::Rank;
+
+    /// Ranks share memory only if this is equal in both, so one machine can stand in for several.
+    node: Option<String> as Option<&str> [as_deref] = None, "SIDESTEP_NODE", Optional(Label), Scope::Rank;
+
+    /// The RDMA device and port for `verbs`. If unset, an active port is chosen.
+    device: Option<Device> as Option<&Device> [as_ref] = None, "SIDESTEP_DEVICE", Optional(DeviceName), Scope::Rank;
+
+    /// The port's GID table entry for `verbs`. If unset, it is chosen by querying the port.
+    gid_index: Option<u8> = None, "SIDESTEP_GID_INDEX", Optional(Number(0..=u8::MAX)), Scope::Rank;
+
+    /// The InfiniBand service level of `verbs` traffic.
+    service_level: u8 = 0, "SIDESTEP_SERVICE_LEVEL", Number(0..=15), Scope::Rank;
+
+    /// The traffic class of `verbs` traffic. On RoCE v2 it is four times the DSCP, plus the ECN bits.
+    traffic_class: u8 = 0, "SIDESTEP_TRAFFIC_CLASS", Number(0..=u8::MAX), Scope::Rank;
+}
+
+impl Settings {
+    /// Reads the `SIDESTEP_` variables. One that is unset or empty keeps its default.
+    ///
+    /// # Errors
+    /// If a variable holds a value that it does not accept.
+    pub fn from_env() -> Result<Self, SettingError> {
+        let Environment { settings, errors, .. } = Environment::read();
+        errors.into_iter().next().map_or(Ok(settings), Err)
+    }
+
+    /// Starts from the defaults, whatever the environment says.
+    pub fn builder() -> SettingsBuilder {
+        Self::default().into_builder()
+    }
+
+    /// Starts from these settings, to change some.
+    pub fn into_builder(self) -> SettingsBuilder {
+        SettingsBuilder(self)
+    }
+
+    /// The variable and canonical value of each setting that all ranks of a team must agree on.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub(crate) fn shared(&self) -> Vec<(&'static str, String)> {
+        let shared = Setting::ALL.iter().filter(|setting| setting.is_shared());
+        shared
+            .map(|setting| (setting.variable(), setting.value(self).unwrap_or_default()))
+            .collect()
+    }
+}
+
+/// Makes [`Settings`] in code.
+///
+/// ```
+/// use sidestep::{FlowMode, Settings, Transports};
+///
+/// let settings = Settings::builder()
+///     .transports(Transports::SHM | Transports::UCX)
+///     .flow(FlowMode::Tokens)
+///     .build()?;
+/// assert_eq!(settings.transports().to_string(), "shm,ucx");
+/// # Ok::<(), sidestep::SettingError>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SettingsBuilder(Settings);
+
+impl SettingsBuilder {
+    /// Checks the values and returns the settings.
+    ///
+    /// # Errors
+    /// If a value is one that its variable would not accept either.
+    pub fn build(self) -> Result<Settings, SettingError> {
+        Setting::ALL.iter().try_for_each(|setting| setting.check(&self.0))?;
+        Ok(self.0)
+    }
+}

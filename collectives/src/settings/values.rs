@@ -1,0 +1,125 @@
+//! The types of the settings that are more than a number.
+
+use std::fmt;
+use std::ops::BitOr;
+
+use sidestep_transport::Kind;
+
+/// The transports that may be used: [`AUTO`](Self::AUTO), or some joined with `|`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Transports(u8);
+
+impl Transports {
+    /// Whichever suits each peer best. Unlike naming all of them, this demands none.
+    pub const AUTO: Self = Self(u8::MAX);
+    /// Shared memory.
+    pub const SHM: Self = Self::only(Kind::Shm);
+    /// RDMA through rdma-core.
+    pub const VERBS: Self = Self::only(Kind::Verbs);
+    /// UCX.
+    pub const UCX: Self = Self::only(Kind::Ucx);
+
+    pub(crate) const fn only(kind: Kind) -> Self {
+        Self(1 << kind as u8)
+    }
+
+    /// Whether the choice is left to Sidestep.
+    pub fn is_auto(self) -> bool {
+        self == Self::AUTO
+    }
+
+    // Hidden because `Kind` belongs to an internal crate.
+    #[doc(hidden)]
+    pub fn allows(self, kind: Kind) -> bool {
+        self.0 & Self::only(kind).0 != 0
+    }
+}
+
+impl BitOr for Transports {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl fmt::Display for Transports {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_auto() {
+            return f.pad("auto");
+        }
+        let allowed = Kind::ALL.into_iter().filter(|&kind| self.allows(kind));
+        f.pad(&allowed.map(Kind::name).collect::<Vec<_>>().join(","))
+    }
+}
+
+impl fmt::Debug for Transports {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Transports({self})")
+    }
+}
+
+/// How a sender paces itself between nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FlowMode {
+    /// Limit the bytes in flight, and step around peers whose round trips are long.
+    Rtt,
+    /// Only limit the bytes in flight.
+    Tokens,
+    /// Post everything at once.
+    Off,
+}
+
+impl FlowMode {
+    pub(super) const NAMES: [(&str, Self); 3] =
+        [("rtt", Self::Rtt), ("tokens", Self::Tokens), ("off", Self::Off)];
+}
+
+/// Which side moves a large block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Sidestep chooses.
+    Auto,
+    /// The sender writes it.
+    Put,
+    /// The receiver reads it.
+    Get,
+}
+
+impl Algorithm {
+    pub(super) const NAMES: [(&str, Self); 3] =
+        [("auto", Self::Auto), ("put", Self::Put), ("get", Self::Get)];
+}
+
+/// An RDMA device, and perhaps one of its ports.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Device {
+    pub(crate) name: String,
+    pub(crate) port: Option<u8>,
+}
+
+impl Device {
+    /// `name` is as `ibv_devices` prints it. Ports count from 1.
+    pub fn new(name: impl Into<String>, port: Option<u8>) -> Self {
+        Self { name: name.into(), port }
+    }
+
+    /// The device's name, such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The port, or `None` for any that is active.
+    pub fn port(&self) -> Option<u8> {
+        self.port
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)?;
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
