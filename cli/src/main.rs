@@ -1,3 +1,31 @@
 //! The `sidestep` command.
 
-fn main() {}
+mod binary;
+mod library;
+mod run;
+mod search;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Faster alltoall for unmodified MPI programs
+#[derive(Parser)]
+#[command(name = "sidestep", version)]
+enum Command {
+    /// Run one rank of an MPI program with Sidestep preloaded
+    Run(run::Arguments),
+}
+
+fn main() -> ExitCode {
+    match Command::parse() {
+        Command::Run(arguments) => run::main(&arguments),
+    }
+}
+
+/// Writes a line to stderr in one piece, so that the lines of several ranks do not mix.
+fn say(message: impl Display) {
+    let _ = io::stderr().write_all(format!("sidestep: {message}\n").as_bytes());
+}

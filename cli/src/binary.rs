@@ -1,0 +1,44 @@
+//! Reads what an ELF file says about itself, without running it.
+
+use std::fs::File;
+use std::path::Path;
+
+use elf::endian::AnyEndian;
+use elf::string_table::StringTable;
+use elf::symbol::SymbolTable;
+use elf::{ElfStream, abi};
+
+pub(crate) struct Binary(ElfStream<AnyEndian, File>);
+
+impl Binary {
+    /// `None` for a script, or anything else that is not a readable ELF file.
+    pub(crate) fn open(path: &Path) -> Option<Self> {
+        // Opening a named pipe would block.
+        let file = path.is_file().then(|| File::open(path))?.ok()?;
+        ElfStream::open_stream(file).ok().map(Self)
+    }
+
+    /// Whether it runs without the dynamic loader. The loader itself has a `SONAME`.
+    pub(crate) fn is_static(&mut self) -> bool {
+        let names_a_loader = self.0.segments().iter().any(|part| part.p_type == abi::PT_INTERP);
+        let mut entries = self.0.dynamic().ok().flatten().into_iter().flatten();
+        !names_a_loader && !entries.any(|entry| entry.d_tag == abi::DT_SONAME)
+    }
+
+    /// Whether it holds `name` itself, as far as its symbols tell.
+    pub(crate) fn defines(&mut self, name: &str) -> bool {
+        self.exports(name) || is_defined(self.0.symbol_table().ok().flatten(), name)
+    }
+
+    /// Whether it offers `name` to the dynamic loader.
+    pub(crate) fn exports(&mut self, name: &str) -> bool {
+        is_defined(self.0.dynamic_symbol_table().ok().flatten(), name)
+    }
+}
+
+fn is_defined(tables: Option<(SymbolTable<'_, AnyEndian>, StringTable<'_>)>, name: &str) -> bool {
+    tables.is_some_and(|(symbols, names)| {
+        let mut defined = symbols.iter().filter(|symbol| !symbol.is_undefined());
+        defined.any(|symbol| names.get(symbol.st_name as usize).is_ok_and(|found| found == name))
+    })
+}

@@ -1,0 +1,116 @@
+//! Finds the MPI library, and tells the dynamic loader to preload it.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::binary::Binary;
+use crate::search;
+
+const FILE_NAME: &str = "libsidestep_mpi.so";
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LibraryError {
+    #[error("cannot look for {FILE_NAME}, as this command's own path is unknown: {0}")]
+    OwnPath(io::Error),
+    #[error(
+        "{FILE_NAME} is in neither {0:?} nor {1:?}; `cargo build --release` builds it, and it \
+         must stay beside this command or in ../lib"
+    )]
+    Missing(PathBuf, PathBuf),
+    #[error("{0:?} cannot be read as a shared library; build or install it again")]
+    Unreadable(PathBuf),
+    #[error(
+        "cannot preload {0:?}, because LD_PRELOAD has no way to quote the {1:?} in its path; \
+         move Sidestep to a directory without one"
+    )]
+    Unspellable(PathBuf, &'static str),
+}
+
+/// A `libsidestep_mpi.so` that can be preloaded.
+pub(crate) struct Library {
+    directory: PathBuf,
+    naming: Naming,
+}
+
+/// How `LD_PRELOAD` names the library.
+enum Naming {
+    FullPath,
+    /// A space ends an entry of `LD_PRELOAD`, but not one of `LD_LIBRARY_PATH`.
+    ThroughSearchPath,
+}
+
+impl Library {
+    /// Looks beside this command, then in `../lib`.
+    pub(crate) fn find() -> Result<Self, LibraryError> {
+        let mut beside = env::current_exe().map_err(LibraryError::OwnPath)?;
+        beside.pop();
+        let installed = beside.parent().unwrap_or(&beside).join("lib");
+        let Some(directory) =
+            [&beside, &installed].into_iter().find(|d| d.join(FILE_NAME).exists())
+        else {
+            return Err(LibraryError::Missing(beside, installed));
+        };
+        let path = directory.join(FILE_NAME);
+        if Binary::open(&path).is_none() {
+            return Err(LibraryError::Unreadable(path));
+        }
+        let naming = naming(directory).map_err(|text| LibraryError::Unspellable(path, text))?;
+        Ok(Self { directory: directory.clone(), naming })
+    }
+
+    pub(crate) fn path(&self) -> PathBuf {
+        self.directory.join(FILE_NAME)
+    }
+
+    /// The variables to set, given this process's own.
+    pub(crate) fn loader_variables(&self) -> Vec<(&'static str, OsString)> {
+        match self.naming {
+            Naming::FullPath => vec![("LD_PRELOAD", preload_list(self.path().as_os_str()))],
+            Naming::ThroughSearchPath => {
+                let mut directories = self.directory.clone().into_os_string();
+                // An empty entry would mean the current directory.
+                if let Some(others) = env::var_os("LD_LIBRARY_PATH").filter(|d| !d.is_empty()) {
+                    directories.extend([":".as_ref(), others.as_os_str()]);
+                }
+                let preload = preload_list(FILE_NAME.as_ref());
+                vec![("LD_PRELOAD", preload), ("LD_LIBRARY_PATH", directories)]
+            }
+        }
+    }
+}
+
+/// Fails with the text that the loader would misread.
+fn naming(directory: &Path) -> Result<Naming, &'static str> {
+    let text = directory.to_string_lossy();
+    let misread = [":", "$ORIGIN", "$LIB", "$PLATFORM", "${"];
+    if let Some(found) = misread.into_iter().find(|special| text.contains(special)) {
+        return Err(found);
+    }
+    if !text.contains(' ') {
+        return Ok(Naming::FullPath);
+    }
+    // On the search path, other libraries would replace those that the program means to load.
+    let is_foreign = |name: String| name.contains(".so") && !name.contains("sidestep");
+    if text.contains(';') || search::file_names(directory).any(is_foreign) {
+        return Err(" ");
+    }
+    Ok(Naming::ThroughSearchPath)
+}
+
+/// Puts `ours` first, so that it sees every call and a profiler behind it sees those passed on.
+/// Only AddressSanitizer stays ahead, as it aborts otherwise.
+fn preload_list(ours: &OsStr) -> OsString {
+    let existing = env::var_os("LD_PRELOAD").unwrap_or_default();
+    let entries = existing.as_bytes().split(|byte| b": ".contains(byte)).map(OsStr::from_bytes);
+    let is_named = |entry: &OsStr, prefix: &str| {
+        Path::new(entry).file_name().is_some_and(|n| n.as_bytes().starts_with(prefix.as_bytes()))
+    };
+    // A second copy of ours would take the calls that the first passes on.
+    let mut list: Vec<_> = entries.filter(|e| !e.is_empty() && !is_named(e, FILE_NAME)).collect();
+    let is_sanitizer = |entry| is_named(entry, "libasan") || is_named(entry, "libclang_rt.asan");
+    list.insert(usize::from(list.first().is_some_and(|first| is_sanitizer(first))), ours);
+    list.join(":".as_ref())
+}

@@ -1,0 +1,90 @@
+//! Reasons to expect that a run will not do what its user hopes.
+//!
+//! These warn and never refuse: even a static program may only be a wrapper of the real one.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Access, Mode, access, getxattr};
+use rustix::process::{getgid, getuid};
+use sidestep::Settings;
+
+use crate::binary::Binary;
+use crate::search;
+
+const LAUNCHERS: [&str; 7] = ["mpirun", "mpiexec", "orterun", "prterun", "srun", "aprun", "jsrun"];
+const CONTAINER_RUNTIMES: [&str; 4] = ["apptainer", "singularity", "docker", "podman"];
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Caution {
+    #[error(
+        "{0} is a launcher, and may not preload Sidestep in ranks on other nodes; put it first: \
+         {0} ... sidestep run -- PROGRAM"
+    )]
+    Launcher(&'static str),
+    #[error(
+        "{0} starts a container, which the preload may not reach; run Sidestep inside it: \
+         {0} ... IMAGE sidestep run -- PROGRAM"
+    )]
+    Container(&'static str),
+    #[error(
+        "{0:?} is statically linked, so Sidestep cannot see its MPI calls; link it dynamically"
+    )]
+    Static(PathBuf),
+    #[error(
+        "{0:?} has its own MPI_Alltoall, from a static MPI or profiler, so Sidestep cannot see \
+         its calls; link that dynamically"
+    )]
+    OwnAlltoall(PathBuf),
+    #[error(
+        "{0:?} is set-user-ID, set-group-ID or has capabilities, so the loader ignores \
+         LD_PRELOAD; link it with libsidestep_mpi.so instead"
+    )]
+    Privileged(PathBuf),
+    #[error("no report can be written in {0:?} (SIDESTEP_REPORT): {1}")]
+    Report(PathBuf, io::Error),
+}
+
+pub(super) fn about(program: &OsStr, settings: &Settings) -> impl Iterator<Item = Caution> {
+    let program = search::program(program).and_then(about_program);
+    program.into_iter().chain(settings.report().and_then(about_report))
+}
+
+fn about_program(path: PathBuf) -> Option<Caution> {
+    // The stem, since Debian has mpirun.openmpi and MPICH has mpiexec.hydra.
+    let stem = path.file_stem()?;
+    if let Some(name) = LAUNCHERS.into_iter().find(|&name| stem == name) {
+        return Some(Caution::Launcher(name));
+    }
+    if let Some(name) = CONTAINER_RUNTIMES.into_iter().find(|&name| stem == name) {
+        return Some(Caution::Container(name));
+    }
+    let mut binary = Binary::open(&path)?;
+    if binary.is_static() {
+        Some(Caution::Static(path))
+    } else if gains_privileges(&path) {
+        Some(Caution::Privileged(path))
+    } else {
+        binary.defines("MPI_Alltoall").then_some(Caution::OwnAlltoall(path))
+    }
+}
+
+fn gains_privileges(path: &Path) -> bool {
+    let changes_identity = fs::metadata(path).is_ok_and(|file| {
+        let mode = Mode::from_raw_mode(file.mode());
+        (mode.contains(Mode::SUID) && file.uid() != getuid().as_raw())
+            || (mode.contains(Mode::SGID | Mode::XGRP) && file.gid() != getgid().as_raw())
+    });
+    let has_capabilities = getxattr(path, "security.capability", &mut [0u8; 0]).is_ok();
+    changes_identity || (has_capabilities && !getuid().is_root())
+}
+
+/// Better to hear of it now than when the job ends.
+fn about_report(directory: &Path) -> Option<Caution> {
+    let writable = fs::create_dir_all(directory)
+        .and_then(|()| Ok(access(directory, Access::WRITE_OK | Access::EXEC_OK)?));
+    writable.err().map(|cause| Caution::Report(directory.into(), cause))
+}

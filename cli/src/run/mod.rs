@@ -1,0 +1,81 @@
+//! `sidestep run`: becomes the program, with the MPI library preloaded.
+
+mod cautions;
+mod exec_error;
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path;
+use std::process::{Command, ExitCode};
+
+use sidestep::raw::Environment;
+
+use crate::library::Library;
+use crate::say;
+use exec_error::ExecError;
+
+/// As in `env` and `timeout`: the wrapper failed, not the program.
+const OWN_FAILURE: u8 = 125;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Put it after the launcher:  mpirun -np 4 sidestep run -- ./app
+
+The exit status is the program's, or 125 if a setting is bad or the library is
+unusable, 126 if the program cannot be run, and 127 if it is not found.")]
+pub(crate) struct Arguments {
+    /// Leave out the closing summary, and warnings about the program
+    #[arg(short, long)]
+    quiet: bool,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+/// Returns only if the program could not be started.
+pub(crate) fn main(arguments: &Arguments) -> ExitCode {
+    let (program, program_arguments) = arguments.command.split_first().expect("clap requires one");
+    let environment = Environment::read();
+    // SIDESTEP_DISABLE is the way out of any trouble, so nothing else may stop it.
+    if !environment.errors.is_empty() && !environment.settings.disable() {
+        // Every rank speaks: they may differ, and a launcher kills the rest when one exits.
+        environment.errors.iter().for_each(say);
+        return OWN_FAILURE.into();
+    }
+    let library = match Library::find() {
+        Ok(library) => library,
+        Err(error) => {
+            say(error);
+            return OWN_FAILURE.into();
+        }
+    };
+    if !arguments.quiet && is_first_rank() {
+        for caution in cautions::about(program, &environment.settings) {
+            say(format_args!("warning: {caution}"));
+        }
+    }
+
+    let mut command = Command::new(program);
+    command.args(program_arguments).envs(library.loader_variables());
+    if arguments.quiet {
+        command.env("SIDESTEP_SUMMARY", "off");
+    } else if !environment.is_set("SIDESTEP_SUMMARY") {
+        command.env("SIDESTEP_SUMMARY", "on");
+    }
+    // The program may change directory before it finalizes.
+    if let Some(Ok(directory)) = environment.settings.report().map(path::absolute) {
+        command.env("SIDESTEP_REPORT", directory);
+    }
+    let error = ExecError::explain(program, command.exec());
+    say(&error);
+    error.status().into()
+}
+
+/// True also without a launcher. Slurm's variable comes last, as `mpirun`'s ranks inherit it.
+fn is_first_rank() -> bool {
+    let variables =
+        ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID"];
+    variables.into_iter().find_map(env::var_os).is_none_or(|rank| rank == "0")
+}

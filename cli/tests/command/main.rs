@@ -1,0 +1,4 @@
+//! Tests of the `sidestep` command, as a user starts it.
+
+mod install;
+mod run;
