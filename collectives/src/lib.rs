@@ -1,6 +1,9 @@
 //! One-sided alltoall.
 
 mod counters;
+mod data;
+#[doc(hidden)]
+pub mod raw;
 mod report;
 mod settings;
 
@@ -8,10 +11,3 @@ pub use counters::Counters;
 pub use settings::{
     Algorithm, Device, FlowMode, SettingError, Settings, SettingsBuilder, Transports,
 };
-
-/// For this workspace's own crates; not stable.
-#[doc(hidden)]
-pub mod raw {
-    pub use crate::report::{Report, ReportError};
-    pub use crate::settings::{Environment, Setting, UnknownVariable};
-}

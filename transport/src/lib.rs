@@ -4,8 +4,11 @@
 //! crate is internal to Sidestep: its API may change in any release.
 
 mod error;
+pub mod flow;
 mod memory;
 mod operation;
+mod os;
+pub mod shm;
 mod transport;
 
 pub use error::{Error, Result};

@@ -113,6 +113,13 @@ impl fmt::Display for Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProcessId(pub u128);
 
+impl ProcessId {
+    /// A name that nothing else has.
+    pub fn fresh() -> Result<Self> {
+        crate::os::random().map(Self)
+    }
+}
+
 /// Names a connection within its transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LinkId(pub usize);

@@ -1,0 +1,9 @@
+//! Where a block's bytes lie, and how they are copied.
+
+mod block;
+mod copy;
+mod layout;
+
+pub use block::{Block, Element};
+pub use copy::Stores;
+pub use layout::Layout;

@@ -1,0 +1,53 @@
+//! Decides which peer gets the next segment, and how long it is.
+//!
+//! Events and the time go in, a decision comes out: nothing here does I/O or reads a clock.
+//! A byte budget, learnt from acknowledgements, bounds what is in flight, and each peer gets a
+//! share of it. A peer whose round trips are well above the estimate is skipped for a while.
+
+mod path;
+mod scheduler;
+#[cfg(test)]
+mod tests;
+mod time;
+
+pub use path::Path;
+pub use scheduler::{Flow, PeerStats, Segment, Turn};
+pub use time::Nanos;
+
+/// How much of the scheme runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Everything is posted at once.
+    Off,
+    /// The budget, without skipping.
+    Tokens,
+    /// The budget, and congested peers are skipped.
+    Rtt,
+}
+
+/// What the user has chosen.
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// How much of the scheme runs.
+    pub mode: Mode,
+    /// How far above the estimate a round trip is congested.
+    pub threshold_percent: u32,
+    /// After this many skips in a row a peer is sent to anyway.
+    pub max_skips: u32,
+    /// Scales the budget.
+    pub budget_percent: u32,
+    /// The ranks that send through this rank's adapter, itself included.
+    pub adapter_sharers: u32,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Rtt,
+            threshold_percent: 25,
+            max_skips: 5,
+            budget_percent: 100,
+            adapter_sharers: 1,
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Flow control on a virtual clock.

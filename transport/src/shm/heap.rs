@@ -1,0 +1,239 @@
+//! Memory that the peers on this machine can map.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use rustix::fs::{self, FallocateFlags, FlockOperation, MemfdFlags, Mode};
+use rustix::process::{self, Pid, Resource};
+
+use super::free_list::FreeList;
+use super::mapped::{Extent, Mapped};
+use crate::{Error, Key, Result};
+
+const FIRST_EXTENT: u64 = 16 << 20;
+/// Each extent at least doubles the file, so these outlast any machine's memory.
+const MAX_EXTENTS: usize = 32;
+
+/// An allocator of whole pages over one anonymous file.
+///
+/// The file grows by extents, and an extent stays mapped at its address for good. A peer's
+/// mapping therefore cannot go stale, and an allocation costs no descriptor or mapping. Freed
+/// pages go back to the kernel. The file has no name, so nothing outlives its last user.
+pub struct Heap {
+    file: OwnedFd,
+    owner: Pid,
+    /// Under strict overcommit, touching a page that the kernel cannot back is a SIGBUS.
+    reserve_pages: bool,
+    extents: [OnceLock<(Mapped, Key)>; MAX_EXTENTS],
+    ledger: Mutex<Ledger>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    file_len: u64,
+    /// Per extent, as neighbours in address need not be neighbours in the file.
+    free: Vec<(u64, FreeList)>,
+    allocations: BTreeMap<usize, Allocation>,
+}
+
+#[derive(Clone, Copy)]
+struct Allocation {
+    extent: usize,
+    file_offset: u64,
+    len: usize,
+}
+
+impl Heap {
+    /// An empty heap.
+    pub fn new() -> Result<Self> {
+        let file = fs::memfd_create("sidestep", MemfdFlags::CLOEXEC)
+            .map_err(Error::during("create shared memory"))?;
+        fs::fchmod(&file, Mode::RUSR | Mode::WUSR)
+            .map_err(Error::during("make shared memory private"))?;
+        // Peers watch this lock: the kernel drops it when the process ends, and a fork has none.
+        fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive)
+            .map_err(Error::during("lock shared memory"))?;
+        let overcommit = std::fs::read("/proc/sys/vm/overcommit_memory");
+        Ok(Self {
+            file,
+            owner: process::getpid(),
+            reserve_pages: overcommit.is_ok_and(|mode| mode.starts_with(b"2")),
+            extents: [const { OnceLock::new() }; MAX_EXTENTS],
+            ledger: Mutex::default(),
+        })
+    }
+
+    /// At least `len` zeroed bytes, starting on a page.
+    pub fn allocate(&self, len: usize) -> Result<NonNull<u8>> {
+        if self.is_inherited() {
+            return Err(Error::Unavailable("a forked child cannot allocate shared memory".into()));
+        }
+        if len > machine_memory() {
+            return Err(Error::Unavailable(format!(
+                "{len} bytes of shared memory are more than this machine has"
+            )));
+        }
+        let len = len.max(1).next_multiple_of(rustix::param::page_size());
+        let mut ledger = self.ledger();
+        let (start, allocation) = loop {
+            match self.take(&mut ledger, len) {
+                Some(found) => break found,
+                None => self.grow(&mut ledger, len)?,
+            }
+        };
+        ledger.allocations.insert(start, allocation);
+        drop(ledger);
+
+        let start = ptr::with_exposed_provenance_mut(start);
+        if self.reserve_pages
+            && let Err(cause) = self.fallocate(FallocateFlags::empty(), allocation)
+        {
+            // SAFETY: nobody else has seen the allocation.
+            unsafe { self.release(start) };
+            return Err(Error::during("reserve shared memory (vm.overcommit_memory is 2)")(cause));
+        }
+        Ok(NonNull::new(start).expect("the kernel maps nothing at address 0"))
+    }
+
+    /// Frees the allocation that starts at `start`, and says whether there was one.
+    ///
+    /// # Safety
+    /// Nothing may use that allocation any more, here or in a peer.
+    pub unsafe fn release(&self, start: *mut u8) -> bool {
+        if self.key(start, 1).is_none() {
+            return false;
+        }
+        // A forked child shares its parent's pages, and may have inherited the lock held.
+        if self.is_inherited() {
+            return true;
+        }
+        let Some(allocation) = self.ledger().allocations.remove(&start.addr()) else {
+            return false;
+        };
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        if self.fallocate(punch, allocation).is_err() {
+            // SAFETY: the allocation is mapped and unused.
+            unsafe { start.write_bytes(0, allocation.len) };
+        }
+        self.ledger().free[allocation.extent].1.give(start.addr()..start.addr() + allocation.len);
+        true
+    }
+
+    /// The key by which peers map these bytes, if they lie in the heap. It takes no lock.
+    #[inline]
+    pub fn key(&self, start: *const u8, len: usize) -> Option<&Key> {
+        self.extents.iter().map_while(OnceLock::get).find_map(|(mapped, key)| {
+            let offset = start.addr().wrapping_sub(mapped.start);
+            (offset < mapped.len && len <= mapped.len - offset).then_some(key)
+        })
+    }
+
+    /// The start and length of the live allocation that holds these bytes.
+    pub fn allocation_around(&self, start: *const u8, len: usize) -> Option<(NonNull<u8>, usize)> {
+        self.key(start, len)?;
+        let ledger = self.ledger();
+        let (&first, allocation) = ledger.allocations.range(..=start.addr()).next_back()?;
+        let first_byte = NonNull::new(ptr::with_exposed_provenance_mut(first))?;
+        (start.addr() + len <= first + allocation.len).then_some((first_byte, allocation.len))
+    }
+
+    /// Whether this process is a fork of the one that made the heap.
+    pub fn is_inherited(&self) -> bool {
+        process::getpid() != self.owner
+    }
+
+    pub(super) fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn fallocate(&self, mode: FallocateFlags, pages: Allocation) -> rustix::io::Result<()> {
+        rustix::io::retry_on_intr(|| {
+            fs::fallocate(&self.file, mode, pages.file_offset, pages.len as u64)
+        })
+    }
+
+    fn take(&self, ledger: &mut Ledger, len: usize) -> Option<(usize, Allocation)> {
+        ledger.free.iter_mut().enumerate().find_map(|(extent, (extent_offset, free))| {
+            let start = free.take(len)?;
+            let file_offset = *extent_offset + (start - self.extents[extent].get()?.0.start) as u64;
+            Some((start, Allocation { extent, file_offset, len }))
+        })
+    }
+
+    fn grow(&self, ledger: &mut Ledger, needed: usize) -> Result<()> {
+        // Growing a file past this limit would end the process with SIGXFSZ.
+        let limit = process::getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+        let page = rustix::param::page_size() as u64;
+        let room = limit.saturating_sub(ledger.file_len) / page * page;
+        let len = (needed as u64).max(ledger.file_len).max(FIRST_EXTENT).min(room) as usize;
+        let Some(slot) = self.extents.get(ledger.free.len()).filter(|_| len >= needed) else {
+            return Err(Error::Unavailable(format!(
+                "{needed} more bytes of shared memory would pass the file size limit of \
+                 {limit} bytes; raise it with `ulimit -f unlimited`"
+            )));
+        };
+        let file_offset = ledger.file_len;
+        fs::ftruncate(&self.file, file_offset + len as u64)
+            .map_err(Error::during("grow shared memory"))?;
+        let mapped = Mapped::new(self.file(), file_offset, len)?;
+        let mut free = FreeList::default();
+        free.give(mapped.start..mapped.start + len);
+        let key = Extent { owner_address: mapped.start as u64, file_offset, len }.to_key();
+        slot.get_or_init(|| (mapped, key));
+        ledger.free.push((file_offset, free));
+        ledger.file_len += len as u64;
+        Ok(())
+    }
+}
+
+/// A sparse file would grant any size, and leave the refusal to the out-of-memory killer.
+fn machine_memory() -> usize {
+    let machine = rustix::system::sysinfo();
+    (machine.totalram as usize + machine.totalswap as usize) * machine.mem_unit as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn freed_pages_go_back_and_return_zeroed() {
+        let heap = Heap::new().unwrap();
+        let first = heap.allocate(1 << 20).unwrap().as_ptr();
+        // SAFETY: the bytes were just allocated, and are not used after their release.
+        unsafe {
+            first.write_bytes(7, 1 << 20);
+            assert!(!heap.release(first.add(8)));
+            assert!(heap.release(first));
+            assert!(!heap.release(first));
+        }
+        assert_eq!(fs::fstat(heap.file()).unwrap().st_blocks, 0);
+        let second = heap.allocate(1 << 20).unwrap().as_ptr();
+        assert_eq!(second, first);
+        // SAFETY: the bytes were just allocated.
+        assert!(unsafe { std::slice::from_raw_parts(second, 1 << 20) }.iter().all(|&b| b == 0));
+    }
+
+    #[test]
+    fn only_its_own_memory_has_a_key() {
+        let heap = Heap::new().unwrap();
+        let len = 3 * FIRST_EXTENT as usize;
+        let large = heap.allocate(len).unwrap();
+        assert!(heap.key(large.as_ptr(), len).is_some());
+        assert!(heap.key(large.as_ptr(), len + 1).is_none());
+        assert!(heap.key([0u8; 8].as_ptr(), 8).is_none());
+        assert_eq!(heap.allocation_around(large.as_ptr().wrapping_add(9), 9), Some((large, len)));
+    }
+
+    #[test]
+    fn an_impossible_size_is_refused() {
+        let error = Heap::new().unwrap().allocate(usize::MAX).unwrap_err();
+        assert!(error.to_string().contains("more than this machine has"), "{error}");
+    }
+}

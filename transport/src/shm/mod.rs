@@ -1,0 +1,130 @@
+//! Shared memory between the processes, or threads, of one machine.
+//!
+//! Each process keeps all that peers may reach in one [`Heap`], an anonymous file. A peer gets
+//! the file once and maps parts of it as it meets them, so a put is a copy.
+
+mod free_list;
+mod handover;
+mod heap;
+mod mapped;
+mod peer;
+
+use std::collections::HashMap;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use slab::Slab;
+
+use self::handover::Handover;
+pub use self::heap::Heap;
+use self::peer::Peer;
+use crate::{
+    Access, Completion, Direction, Error, Export, Import, Key, Limits, Link, LinkId, LocalId,
+    Mapping, Medium, Operation, ProcessId, RemoteId, Result, Transport,
+};
+
+/// The shared-memory transport. It exports only memory of its [`Heap`].
+pub struct Shm {
+    heap: Arc<Heap>,
+    handover: Handover,
+    links: HashMap<ProcessId, LinkId>,
+    peers: Vec<Peer>,
+    imports: Slab<Mapping>,
+    completed: Vec<Completion>,
+}
+
+impl Shm {
+    /// Starts to offer `heap` to the peers that this process invites.
+    pub fn open(heap: Arc<Heap>) -> Result<Self> {
+        Ok(Self {
+            handover: Handover::start(heap.clone())?,
+            heap,
+            links: HashMap::new(),
+            peers: Vec::new(),
+            imports: Slab::new(),
+            completed: Vec::new(),
+        })
+    }
+
+    fn translate(&self, remote: RemoteId, address: u64, len: usize) -> Result<*mut u8> {
+        self.imports[remote.0].translate(address, len).ok_or(Error::Malformed("address"))
+    }
+
+    unsafe fn perform(&self, operation: Operation) -> Result<()> {
+        self.peers[operation.link.0].known_loss()?;
+        if let Some(payload) = operation.payload {
+            let remote = self.translate(payload.remote, payload.remote_address, payload.len)?;
+            let (from, to) = match payload.direction {
+                Direction::Put => (payload.local_address, remote),
+                Direction::Get => (remote, payload.local_address),
+            };
+            // SAFETY: the remote range is mapped, and the poster vouches for the local one.
+            unsafe { ptr::copy(from, to, payload.len) };
+        }
+        if let Some(signal) = operation.signal {
+            let word = self.translate(signal.remote, signal.address, size_of::<u64>())?;
+            // SAFETY: the word is mapped and aligned, and both sides access it atomically.
+            unsafe { AtomicU64::from_ptr(word.cast()) }.store(signal.value, Ordering::Release);
+        }
+        Ok(())
+    }
+}
+
+impl Transport for Shm {
+    fn limits(&self) -> Limits {
+        Limits { largest_payload: usize::MAX, worth_exporting: 0, passive_target: true }
+    }
+
+    fn describe(&self) -> String {
+        "shared memory, in an anonymous file".into()
+    }
+
+    fn adapter(&self) -> String {
+        "memory".into()
+    }
+
+    fn invite(&mut self, _peer: ProcessId) -> Result<Vec<u8>> {
+        Ok(self.handover.invitation().to_bytes())
+    }
+
+    fn connect(&mut self, peer: ProcessId, invitation: &[u8]) -> Result<Link> {
+        if !self.links.contains_key(&peer) {
+            self.peers.push(Peer::attach(invitation)?);
+            self.links.insert(peer, LinkId(self.peers.len() - 1));
+        }
+        Ok(Link { id: self.links[&peer], medium: Medium::Memory })
+    }
+
+    unsafe fn export(&mut self, start: NonNull<u8>, len: usize, _: Access) -> Result<Export> {
+        let key = self.heap.key(start.as_ptr(), len).ok_or_else(|| {
+            Error::Unavailable("peers can map only memory that Sidestep allocated".into())
+        })?;
+        Ok(Export { id: LocalId(0), key: *key })
+    }
+
+    fn unexport(&mut self, _: LocalId) {}
+
+    fn import(&mut self, link: LinkId, key: &Key) -> Result<Import> {
+        let mapping = self.peers[link.0].map(key)?;
+        Ok(Import { id: RemoteId(self.imports.insert(mapping)), mapping: Some(mapping) })
+    }
+
+    fn unimport(&mut self, remote: RemoteId) {
+        self.imports.remove(remote.0);
+    }
+
+    unsafe fn post(&mut self, operation: Operation) {
+        // SAFETY: the caller's promise.
+        let result = unsafe { self.perform(operation) };
+        self.completed.push(Completion { token: operation.token, result });
+    }
+
+    fn poll(&mut self, completions: &mut Vec<Completion>) {
+        completions.append(&mut self.completed);
+    }
+
+    fn check(&mut self, link: LinkId) -> Result<()> {
+        self.peers[link.0].check()
+    }
+}

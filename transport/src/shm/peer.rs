@@ -1,0 +1,88 @@
+//! Another rank's heap, as this process sees it.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Weak};
+
+use super::Heap;
+use super::handover::{Invitation, Offer};
+use super::mapped::{Extent, Mapped};
+use crate::{Error, Key, Mapping, Result};
+
+/// A peer costs one descriptor, and one mapping for each extent that this process has met.
+pub(super) struct Peer {
+    owner: Owner,
+    extents: Vec<(Extent, Mapped)>,
+    lost: bool,
+}
+
+enum Owner {
+    Process(OwnedFd),
+    Thread { heap: Arc<Heap>, offer: Weak<Offer> },
+}
+
+impl Peer {
+    pub(super) fn attach(invitation: &[u8]) -> Result<Self> {
+        let invitation = Invitation::from_bytes(invitation)?;
+        let owner = match invitation.local_offer() {
+            Some(offer) => {
+                Owner::Thread { heap: offer.heap.clone(), offer: Arc::downgrade(&offer) }
+            }
+            None => Owner::Process(invitation.fetch_file().map_err(|cause| {
+                Error::Unreachable(format!(
+                    "cannot attach to its memory, which takes the same user and network \
+                     namespace: {cause}"
+                ))
+            })?),
+        };
+        Ok(Self { owner, extents: Vec::new(), lost: false })
+    }
+
+    pub(super) fn map(&mut self, key: &Key) -> Result<Mapping> {
+        let extent = Extent::from_key(key)?;
+        let local_start = match self.extents.iter().find(|(known, _)| *known == extent) {
+            Some((_, mapped)) => mapped.start,
+            None => self.map_new(extent)?,
+        };
+        Ok(Mapping { remote_start: extent.owner_address, local_start, len: extent.len })
+    }
+
+    pub(super) fn check(&mut self) -> Result<()> {
+        self.lost |= match &self.owner {
+            Owner::Process(file) => is_unlocked(file.as_fd()),
+            Owner::Thread { offer, .. } => offer.strong_count() == 0,
+        };
+        self.known_loss()
+    }
+
+    pub(super) fn known_loss(&self) -> Result<()> {
+        if self.lost { Err(Error::Lost("its process has ended".into())) } else { Ok(()) }
+    }
+
+    fn map_new(&mut self, extent: Extent) -> Result<usize> {
+        let file = match &self.owner {
+            Owner::Process(file) => file.as_fd(),
+            Owner::Thread { heap, .. } => heap.file(),
+        };
+        // Touching a mapping past the end of its file is a SIGBUS.
+        let file_len =
+            rustix::fs::fstat(file).map_err(Error::during("size shared memory"))?.st_size;
+        if extent.file_offset.saturating_add(extent.len as u64) > file_len as u64 {
+            return Err(Error::Malformed("shared-memory key"));
+        }
+        let mapped = Mapped::new(file, extent.file_offset, extent.len)?;
+        let start = mapped.start;
+        self.extents.push((extent, mapped));
+        Ok(start)
+    }
+}
+
+/// Whether the owner's lock is gone. Unlike a pidfd this costs no second descriptor, and works
+/// on the 4.18 kernels that clusters still run.
+fn is_unlocked(file: BorrowedFd<'_>) -> bool {
+    // SAFETY: all zeros is a valid `flock`, for the whole file.
+    let mut query: libc::flock = unsafe { std::mem::zeroed() };
+    query.l_type = libc::F_WRLCK as _;
+    // SAFETY: `F_GETLK` takes a `flock`, and the descriptor is open.
+    let status = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETLK, &raw mut query) };
+    status == 0 && query.l_type == libc::F_UNLCK as libc::c_short
+}
