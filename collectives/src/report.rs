@@ -118,3 +118,78 @@ fn duration(seconds: f64) -> String {
         _ => format!("{seconds:.1} s"),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn busy() -> Report {
+        let mut team = Counters { skips: 2, ..Counters::default() };
+        team.bytes_by_transport.extend([("ucx", 5), ("shm", 10)]);
+        team.skips_by_peer.insert(3, 2);
+        let mut counters = team.clone();
+        counters.add(&team);
+        Report {
+            rank: 0,
+            size: 4,
+            calls_taken: 120,
+            calls_passed: 2,
+            passed_reasons: [("only_tcp", 2)].into(),
+            alltoall_seconds: 1.0,
+            run_seconds: 8.0,
+            counters,
+        }
+    }
+
+    fn names_in(directory: &Path) -> Vec<std::ffi::OsString> {
+        directory.read_dir().unwrap().map(|entry| entry.unwrap().file_name()).collect()
+    }
+
+    #[test]
+    fn the_file_replaces_an_older_one_and_holds_what_the_manual_says() {
+        let root = tempfile::tempdir().unwrap();
+        let directory = root.path().join("new/deep");
+        Report::default().write(&directory).unwrap();
+        busy().write(&directory).unwrap();
+        assert_eq!(names_in(&directory), ["rank-0.json"]);
+
+        let text = fs::read(directory.join("rank-0.json")).unwrap();
+        let file: Value = serde_json::from_slice(&text).unwrap();
+        assert_eq!((&file["format"], &file["skips"]), (&json!(1), &json!(4)));
+        assert_eq!(file["bytes_by_transport"], json!({"shm": 20, "ucx": 10}));
+        assert_eq!(file["skips_by_peer"], json!({"3": 4}));
+        let manual = include_str!("../../docs/settings.md");
+        for field in file.as_object().unwrap().keys() {
+            assert!(manual.contains(&format!("`{field}`")), "docs/settings.md lacks {field}");
+        }
+    }
+
+    #[test]
+    fn a_failed_write_names_the_path_and_leaves_nothing() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir(root.path().join("rank-0.json")).unwrap();
+        let message = busy().write(root.path()).unwrap_err().to_string();
+        assert!(message.contains("rank-0.json") && message.contains("directory"), "{message}");
+        assert_eq!(names_in(root.path()), ["rank-0.json"]);
+
+        fs::write(root.path().join("file"), "").unwrap();
+        assert!(matches!(busy().write(root.path().join("file")), Err(ReportError::Directory(..))));
+    }
+
+    #[test]
+    fn the_summary_tells_what_was_done_even_if_nothing() {
+        assert_eq!(
+            busy().summary(),
+            "sidestep: rank 0 of 4: 120 alltoall calls taken (shm, ucx), 2 passed to the host MPI \
+             (only_tcp: 2); alltoall was 12.5% of the 8.0 s run"
+        );
+        let idle = Report { size: 2, run_seconds: 0.25, ..Report::default() };
+        assert_eq!(
+            idle.summary(),
+            "sidestep: rank 0 of 2: no alltoall calls in the 250.0 ms run (0 taken, 0 passed)"
+        );
+        assert_eq!([share(1.0, 0.0), share(9.0, 3.0)], ["under 0.1%", "100.0%"]);
+    }
+}

@@ -169,7 +169,7 @@ pub(super) struct Directory;
 
 impl Syntax<PathBuf> for Directory {
     fn accepts(&self) -> String {
-        "the path of a directory, not on or off".into()
+        "the path of a directory".into()
     }
 
     fn read(&self, text: &OsStr) -> Option<PathBuf> {
