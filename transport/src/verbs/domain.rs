@@ -1,0 +1,172 @@
+//! What is made on an open device. Ownership fixes the order of teardown.
+
+use std::ffi::{c_int, c_uint};
+use std::io;
+use std::mem::MaybeUninit;
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+use rustix::process::{Resource, getrlimit};
+
+use super::device::{Device, created};
+use super::sys;
+use crate::{Access, Error, Result};
+
+/// The bytes that a common adapter pins for each entry of a completion queue.
+const COMPLETION_BYTES: usize = 64;
+/// The most entries in the completion queue: a probe and more for each of 5,600 peers.
+const MOST_COMPLETIONS: usize = 16384;
+const FEWEST_COMPLETIONS: usize = 128;
+
+/// A device's protection domain, with its one completion queue.
+pub(super) struct Domain {
+    pub device: Device,
+    pub pd: NonNull<sys::ibv_pd>,
+    /// Null only while the domain is being made.
+    pub cq: *mut sys::ibv_cq,
+    /// How many entries the completion queue holds.
+    pub capacity: usize,
+}
+
+// SAFETY: libibverbs's objects belong to no thread, and its calls lock for themselves.
+unsafe impl Send for Domain {}
+// SAFETY: as above.
+unsafe impl Sync for Domain {}
+
+impl Domain {
+    pub(super) fn new(device: Device, most_completions: usize) -> Result<Arc<Self>> {
+        let (api, context) = (device.api, device.context.as_ptr());
+        // SAFETY: the context is open.
+        let pd = created(unsafe { (api.ibv_alloc_pd)(context) })
+            .map_err(Error::during("allocate an RDMA protection domain"))?;
+        let capacity = completion_capacity(memlock_limit()).min(most_completions);
+        let mut domain = Self { device, pd, cq: null_mut(), capacity };
+        // SAFETY: the context is open; a queue needs no channel, and vector 0 always exists.
+        let cq =
+            unsafe { (api.ibv_create_cq)(context, capacity as c_int, null_mut(), null_mut(), 0) };
+        domain.cq = created(cq)
+            .map_err(pinning("create an RDMA completion queue", capacity * COMPLETION_BYTES))?
+            .as_ptr();
+        Ok(Arc::new(domain))
+    }
+
+    /// The data-path calls, which the header reaches through the context.
+    #[inline]
+    pub(super) fn operations(&self) -> &sys::ibv_context_ops {
+        // SAFETY: the context is open, and its table never changes.
+        unsafe { &(*self.device.context.as_ptr()).ops }
+    }
+
+    /// Takes as many completions as are waiting and fit.
+    #[inline]
+    pub(super) fn poll<'a>(
+        &self,
+        room: &'a mut [MaybeUninit<sys::ibv_wc>],
+    ) -> Option<&'a [sys::ibv_wc]> {
+        let poll_cq = self.operations().poll_cq?;
+        let start = room.as_mut_ptr().cast();
+        // SAFETY: the queue is alive, and the room is as long as is said.
+        let count =
+            usize::try_from(unsafe { poll_cq(self.cq, room.len() as c_int, start) }).ok()?;
+        // SAFETY: the provider has written that many entries.
+        Some(unsafe { std::slice::from_raw_parts(start, count) })
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        if !self.device.is_ours() {
+            return;
+        }
+        // SAFETY: each queue pair and region kept the domain alive, and so is gone.
+        unsafe {
+            if !self.cq.is_null() {
+                (self.device.api.ibv_destroy_cq)(self.cq);
+            }
+            (self.device.api.ibv_dealloc_pd)(self.pd.as_ptr());
+        }
+    }
+}
+
+/// At most a sixteenth of what may be pinned. Adapters add one entry and round up to a power of 2.
+fn completion_capacity(memlock_limit: Option<u64>) -> usize {
+    let affordable = memlock_limit.unwrap_or(u64::MAX) / 16 / COMPLETION_BYTES as u64;
+    (1 << affordable.clamp(FEWEST_COMPLETIONS as u64, MOST_COMPLETIONS as u64).ilog2()) - 1
+}
+
+fn memlock_limit() -> Option<u64> {
+    getrlimit(Resource::Memlock).current
+}
+
+/// For `map_err` on a call that pins about `bytes`. The kernel answers ENOMEM to what is over the
+/// limit, and EPERM if the limit is 0.
+pub(super) fn pinning(operation: &'static str, bytes: usize) -> impl Fn(io::Error) -> Error {
+    move |cause| match (cause.raw_os_error(), memlock_limit()) {
+        (Some(libc::ENOMEM), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {
+            Error::Memlock { bytes, limit }
+        }
+        _ => Error::during(operation)(cause),
+    }
+}
+
+/// Registered memory.
+pub(super) struct Region {
+    domain: Arc<Domain>,
+    raw: NonNull<sys::ibv_mr>,
+    pub local_key: u32,
+    pub remote_key: u32,
+}
+
+// SAFETY: libibverbs's objects belong to no thread.
+unsafe impl Send for Region {}
+
+impl Region {
+    /// # Safety
+    /// Peers with the key may use the memory as `access` says, until the region is dropped.
+    pub(super) unsafe fn new(
+        domain: &Arc<Domain>,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<Self> {
+        // Never relaxed ordering: it would let a signal overtake its payload.
+        let flags: c_uint = match access {
+            Access::Read => sys::IBV_ACCESS_REMOTE_READ,
+            Access::ReadWrite => {
+                sys::IBV_ACCESS_REMOTE_READ
+                    | sys::IBV_ACCESS_REMOTE_WRITE
+                    | sys::IBV_ACCESS_LOCAL_WRITE
+            }
+        };
+        let register = domain.device.api.ibv_reg_mr;
+        // SAFETY: the domain is alive, and the kernel checks the range.
+        let raw =
+            created(unsafe { register(domain.pd.as_ptr(), start.as_ptr().cast(), len, flags) })
+                .map_err(pinning("register memory with the RDMA device", len))?;
+        // SAFETY: it was just made.
+        let sys::ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
+        Ok(Self { domain: domain.clone(), raw, local_key: lkey, remote_key: rkey })
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.domain.device.is_ours() {
+            // SAFETY: the region is alive. No memory window is bound, so only a dead device fails.
+            unsafe { (self.domain.device.api.ibv_dereg_mr)(self.raw.as_ptr()) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_completion_queue_leaves_most_of_the_limit_to_buffers() {
+        assert_eq!(completion_capacity(None), 16383);
+        assert_eq!(completion_capacity(Some(8 << 20)), 8191);
+        assert_eq!(completion_capacity(Some(3 << 20)), 2047);
+        assert_eq!(completion_capacity(Some(0)), 127);
+    }
+}

@@ -1,0 +1,156 @@
+//! RDMA over InfiniBand or RoCE, through rdma-core's libibverbs.
+//!
+//! Each peer gets one reliable-connected queue pair, and all share one completion queue. A put is
+//! a WRITE and a get is a READ. A signal is a second WRITE chained to the first, which the
+//! connection delivers in order.
+
+mod adapter;
+mod address;
+mod choice;
+mod device;
+mod domain;
+mod farewell;
+mod links;
+mod port;
+mod queue_pair;
+mod queues;
+mod request;
+mod survey;
+mod sys;
+
+use std::ptr::NonNull;
+
+use slab::Slab;
+
+use self::adapter::Adapter;
+use self::domain::Region;
+use self::links::Links;
+use self::request::{Place, Request, Transfer, Word};
+use crate::{
+    Access, Await, Completion, Direction, Error, Export, Import, Key, Limits, Link, LinkId,
+    LocalId, Medium, Operation, Payload, ProcessId, RemoteId, Result, Transport,
+};
+
+/// Registering and deregistering take system calls and firmware commands: on the order of the time
+/// in which a core copies this many bytes.
+const WORTH_EXPORTING: usize = 512 << 10;
+
+/// Which port to use, and how to mark its packets.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The only device to consider, by its name in `ibv_devices`.
+    pub device: Option<String>,
+    /// The only port number to consider. Ports count from 1.
+    pub port: Option<u8>,
+    /// The entry of the port's GID table to send from, in place of the best one.
+    pub gid_index: Option<u8>,
+    /// The service level, from 0 to 15.
+    pub service_level: u8,
+    /// The traffic class of packets that have a global route header, as all RoCE packets do.
+    pub traffic_class: u8,
+}
+
+/// The transport over one RDMA port.
+pub struct Verbs {
+    // Dropped first, so that what is still under way finds its memory registered.
+    links: Links,
+    exports: Slab<Region>,
+    /// The remote key of each import.
+    imports: Slab<u32>,
+}
+
+impl Verbs {
+    /// Loads libibverbs, then chooses a port and opens it.
+    pub fn open(options: &Options) -> Result<Self> {
+        let links = Links::new(Adapter::open(options)?, options.clone());
+        Ok(Self { links, exports: Slab::new(), imports: Slab::new() })
+    }
+
+    fn place(&self, remote: RemoteId, address: u64) -> Place {
+        Place { address, key: self.imports[remote.0] }
+    }
+
+    fn transfer(&self, payload: Payload) -> Transfer {
+        let Adapter { shape, address, .. } = &self.links.adapter;
+        assert!(payload.len <= address.largest_payload as usize, "a payload is over the limit");
+        let is_inline = payload.direction == Direction::Put && payload.len <= shape.inline;
+        Transfer {
+            direction: payload.direction,
+            local_address: payload.local_address.expose_provenance() as u64,
+            local_key: (!is_inline).then(|| self.exports[payload.local.0].local_key),
+            remote: self.place(payload.remote, payload.remote_address),
+            len: payload.len as u32,
+        }
+    }
+}
+
+impl Transport for Verbs {
+    fn limits(&self) -> Limits {
+        Limits {
+            largest_payload: self.links.adapter.address.largest_payload as usize,
+            worth_exporting: WORTH_EXPORTING,
+            passive_target: true,
+        }
+    }
+
+    fn describe(&self) -> String {
+        let Adapter { address, shape, .. } = &self.links.adapter;
+        let mtu = 128 << address.mtu;
+        format!("libibverbs on {address}, MTU {mtu}, {} bytes inline", shape.inline)
+    }
+
+    fn adapter(&self) -> String {
+        let port = &self.links.adapter.choice.port;
+        format!("{}:{}", port.device, port.number)
+    }
+
+    fn invite(&mut self, peer: ProcessId) -> Result<Vec<u8>> {
+        self.links.invite(peer)
+    }
+
+    fn connect(&mut self, peer: ProcessId, invitation: &[u8]) -> Result<Link> {
+        Ok(Link { id: self.links.connect(peer, invitation)?, medium: Medium::Fabric })
+    }
+
+    unsafe fn export(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<Export> {
+        // SAFETY: the caller offers the memory to peers until `unexport`, which drops the region.
+        let region = unsafe { Region::new(&self.links.adapter.domain, start, len, access) }?;
+        let key = Key::new(&region.remote_key.to_be_bytes()).expect("four bytes fit in a key");
+        Ok(Export { id: LocalId(self.exports.insert(region)), key })
+    }
+
+    fn unexport(&mut self, local: LocalId) {
+        self.exports.try_remove(local.0);
+    }
+
+    fn import(&mut self, _: LinkId, key: &Key) -> Result<Import> {
+        let key = key.as_bytes().try_into().map_err(|_| Error::Malformed("verbs key"))?;
+        Ok(Import { id: RemoteId(self.imports.insert(u32::from_be_bytes(key))), mapping: None })
+    }
+
+    fn unimport(&mut self, remote: RemoteId) {
+        self.imports.try_remove(remote.0);
+    }
+
+    unsafe fn post(&mut self, operation: Operation) {
+        let Operation { link, payload, signal, completion, token } = operation;
+        let payload =
+            payload.filter(|payload| payload.len > 0).map(|payload| self.transfer(payload));
+        let signal =
+            signal.map(|s| Word { remote: self.place(s.remote, s.address), value: s.value });
+        let completes_when_posted =
+            completion == Await::Local && payload.is_none_or(|payload| payload.is_inline());
+        let request = Request { payload, signal, token: Some(token), completes_when_posted };
+        // SAFETY: the caller keeps the export until the completion.
+        unsafe { self.links.submit(link, request) }
+    }
+
+    fn poll(&mut self, completions: &mut Vec<Completion>) {
+        self.links.advance();
+        completions.append(&mut self.links.completed);
+    }
+
+    fn check(&mut self, link: LinkId) -> Result<()> {
+        self.links.check(link)
+    }
+}

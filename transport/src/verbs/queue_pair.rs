@@ -1,0 +1,215 @@
+//! One reliable connection: bringing it up, and posting to it.
+
+use std::ffi::c_int;
+use std::io;
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+use super::address::Route;
+use super::choice::Choice;
+use super::device::{created, status};
+use super::domain::{Domain, pinning};
+use super::request::{Request, Transfer};
+use super::{Options, sys};
+use crate::{Direction, Result};
+
+/// The most work requests in one send queue.
+const DEPTH: usize = 64;
+/// Adapters do not declare their inline limit, so these are tried in turn. The first fills a
+/// 256-byte entry on ConnectX; the last is a signal.
+const INLINE_SIZES: [usize; 4] = [220, 92, 28, 8];
+const ENTRY_BYTES: usize = 256;
+/// An unanswered packet is sent again after 4.096 µs × 2^18, which is 1.07 s.
+const ACK_TIMEOUT: u8 = 18;
+/// One less than the most, which soft-RoCE takes to mean "for ever". A peer is lost after 7.5 s.
+const RETRIES: u8 = 6;
+/// On RoCE, connecting looks up the peer's Ethernet address, and one lost packet times that out.
+const RESOLVE_TRIES: usize = 4;
+const HOP_LIMIT: u8 = 64;
+
+/// The size of every send queue on a device.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shape {
+    pub depth: usize,
+    pub inline: usize,
+}
+
+impl Shape {
+    /// Finds what the device grants, by making a queue pair.
+    pub(super) fn discover(domain: &Arc<Domain>, deepest: usize) -> Result<Self> {
+        let [larger @ .., least] =
+            INLINE_SIZES.map(|inline| Self { depth: DEPTH.min(deepest), inline });
+        match larger.into_iter().find(|&shape| QueuePair::new(domain, shape).is_ok()) {
+            Some(shape) => Ok(shape),
+            None => QueuePair::new(domain, least).map(|_| least),
+        }
+    }
+}
+
+pub(super) struct QueuePair {
+    domain: Arc<Domain>,
+    raw: NonNull<sys::ibv_qp>,
+}
+
+// SAFETY: libibverbs's objects belong to no thread.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    pub(super) fn new(domain: &Arc<Domain>, shape: Shape) -> Result<Self> {
+        let mut attributes = sys::ibv_qp_init_attr {
+            send_cq: domain.cq,
+            recv_cq: domain.cq,
+            cap: sys::ibv_qp_cap {
+                max_send_wr: shape.depth as u32,
+                max_send_sge: 1,
+                max_inline_data: shape.inline as u32,
+                // Nothing is ever received, but some providers refuse an empty queue.
+                max_recv_wr: 1,
+                max_recv_sge: 1,
+            },
+            qp_type: sys::IBV_QPT_RC,
+            sq_sig_all: 0,
+            ..Default::default()
+        };
+        // SAFETY: the domain and its completion queue are alive.
+        let raw = unsafe { (domain.device.api.ibv_create_qp)(domain.pd.as_ptr(), &mut attributes) };
+        let raw = created(raw).map_err(pinning(
+            "create a reliable-connected queue pair",
+            shape.depth * ENTRY_BYTES,
+        ))?;
+        Ok(Self { domain: domain.clone(), raw })
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        // SAFETY: the queue pair is alive.
+        unsafe { (*self.raw.as_ptr()).qp_num }
+    }
+
+    /// Takes the queue pair through to ready-to-send.
+    pub(super) fn connect(&self, own: &Choice, options: &Options, route: &Route) -> io::Result<()> {
+        let attributes = sys::ibv_qp_attr {
+            pkey_index: own.partition_index,
+            port_num: own.port.number,
+            qp_access_flags: sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_REMOTE_READ,
+            ah_attr: sys::ibv_ah_attr {
+                grh: sys::ibv_global_route {
+                    dgid: route.gid.octets(),
+                    sgid_index: own.gid.index,
+                    hop_limit: HOP_LIMIT,
+                    traffic_class: options.traffic_class,
+                    ..Default::default()
+                },
+                is_global: route.is_global.into(),
+                dlid: route.lid,
+                sl: options.service_level,
+                port_num: own.port.number,
+                ..Default::default()
+            },
+            path_mtu: route.mtu.into(),
+            dest_qp_num: route.queue_pair,
+            rq_psn: route.receive_sequence,
+            sq_psn: route.send_sequence,
+            max_dest_rd_atomic: route.reads_in,
+            max_rd_atomic: route.reads_out,
+            timeout: ACK_TIMEOUT,
+            retry_cnt: RETRIES,
+            // Required, though WRITE and READ never find a receiver unready.
+            min_rnr_timer: 12,
+            rnr_retry: RETRIES,
+            ..Default::default()
+        };
+        let to_init = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
+        let to_receive = sys::IBV_QP_AV
+            | sys::IBV_QP_PATH_MTU
+            | sys::IBV_QP_DEST_QPN
+            | sys::IBV_QP_RQ_PSN
+            | sys::IBV_QP_MAX_DEST_RD_ATOMIC
+            | sys::IBV_QP_MIN_RNR_TIMER;
+        let to_send = sys::IBV_QP_SQ_PSN
+            | sys::IBV_QP_MAX_QP_RD_ATOMIC
+            | sys::IBV_QP_RETRY_CNT
+            | sys::IBV_QP_RNR_RETRY
+            | sys::IBV_QP_TIMEOUT;
+        self.enter(sys::IBV_QPS_INIT, attributes, to_init)?;
+        let resolve = || self.enter(sys::IBV_QPS_RTR, attributes, to_receive);
+        let timed_out = |step: &io::Result<()>| {
+            step.as_ref().is_err_and(|e| e.kind() == io::ErrorKind::TimedOut)
+        };
+        (1..RESOLVE_TRIES)
+            .map(|_| resolve())
+            .find(|step| !timed_out(step))
+            .unwrap_or_else(resolve)?;
+        self.enter(sys::IBV_QPS_RTS, attributes, to_send)
+    }
+
+    fn enter(&self, state: u32, mut attributes: sys::ibv_qp_attr, mask: c_int) -> io::Result<()> {
+        attributes.qp_state = state;
+        let modify = self.domain.device.api.ibv_modify_qp;
+        // SAFETY: the queue pair is alive, and the attributes are initialised.
+        status(unsafe { modify(self.raw.as_ptr(), &mut attributes, mask | sys::IBV_QP_STATE) })
+    }
+
+    /// Posts a request as one chain, of which only the last work request yields a completion.
+    ///
+    /// # Safety
+    /// The send queue must have room, and the local range must stay registered until then.
+    #[inline]
+    pub(super) unsafe fn post(&self, id: u64, request: &Request) -> io::Result<()> {
+        let mut pieces = [sys::ibv_sge::default(); 2];
+        let mut chain = [sys::ibv_send_wr { wr_id: id, ..Default::default() }; 2];
+        let signal = request.signal.as_ref().map(|signal| signal.as_transfer());
+        let mut transfers = request.payload.iter().chain(&signal).peekable();
+
+        // With nothing to move, this is a WRITE without a piece, for which no key is checked.
+        // (To ConnectX a piece of length 0 means 2 GiB.)
+        chain[0].opcode = sys::IBV_WR_RDMA_WRITE;
+        let head = chain.as_mut_ptr();
+        let (mut work, mut piece) = (head, pieces.as_mut_ptr());
+        // SAFETY: there are at most two transfers, so both pointers stay inside their arrays.
+        unsafe {
+            while let Some(transfer) = transfers.next() {
+                describe(transfer, &mut *work, piece);
+                if transfers.peek().is_some() {
+                    (*work).next = work.add(1);
+                    (work, piece) = (work.add(1), piece.add(1));
+                }
+            }
+            (*work).send_flags |= sys::IBV_SEND_SIGNALED;
+        }
+
+        let post_send = self.domain.operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the chain, and the signal's value, need only outlive the call: the provider
+        // copies both. The caller vouches for the rest.
+        status(unsafe { post_send(self.raw.as_ptr(), head, &mut null_mut()) })
+    }
+}
+
+/// # Safety
+/// `piece` must be writable.
+#[inline]
+unsafe fn describe(transfer: &Transfer, work: &mut sys::ibv_send_wr, piece: *mut sys::ibv_sge) {
+    let lkey = transfer.local_key.unwrap_or(0);
+    // SAFETY: the caller says so.
+    unsafe {
+        piece.write(sys::ibv_sge { addr: transfer.local_address, length: transfer.len, lkey })
+    };
+    (work.sg_list, work.num_sge) = (piece, 1);
+    (work.wr.remote_addr, work.wr.rkey) = (transfer.remote.address, transfer.remote.key);
+    work.send_flags = if transfer.is_inline() { sys::IBV_SEND_INLINE } else { 0 };
+    work.opcode = match transfer.direction {
+        Direction::Put => sys::IBV_WR_RDMA_WRITE,
+        Direction::Get => sys::IBV_WR_RDMA_READ,
+    };
+}
+
+/// Afterwards the adapter touches no memory for this connection, in either direction.
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        if self.domain.device.is_ours() {
+            // Either step alone stops the traffic, so a failure of one is no danger.
+            let _ = self.enter(sys::IBV_QPS_ERR, sys::ibv_qp_attr::default(), 0);
+            // SAFETY: the queue pair is alive, and its events have all been acknowledged.
+            unsafe { (self.domain.device.api.ibv_destroy_qp)(self.raw.as_ptr()) };
+        }
+    }
+}
