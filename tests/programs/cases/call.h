@@ -1,0 +1,32 @@
+/* One call of any form, made and then checked byte for byte, gaps included. */
+#pragma once
+
+#include "shape.h"
+
+enum form { ALLTOALL, ALLTOALLV, ALLTOALLW };
+
+struct block {
+    const struct shape *shape; /* the same for every peer, except in alltoallw */
+    size_t count;
+    MPI_Aint displacement; /* in bytes; a multiple of the extent, except in alltoallw */
+};
+
+struct side {
+    enum memory memory;
+    size_t misalignment;
+    struct block blocks[MAX_RANKS];
+};
+
+struct call {
+    MPI_Comm comm;
+    enum form form;
+    uint64_t salt;
+    bool in_place;    /* `send` is ignored */
+    bool large_count; /* use the _c spelling, where the MPI has it */
+    unsigned delay_us;
+    struct side send, recv;
+};
+
+/* An alltoall of `block` plain bytes on the heap, to adjust and then check. */
+struct call call_of_bytes(MPI_Comm comm, size_t block, uint64_t salt);
+void call_check(const struct call *call);

@@ -1,0 +1,154 @@
+/* Calls that must fail. The harness checks what Sidestep printed; these check the return codes and the buffers. */
+#include "cases.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+static MPI_Comm returning_errors(void) {
+    MPI_Comm comm;
+    MPI_Comm_dup(WORLD, &comm);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    return comm;
+}
+
+/* Once the call has returned the buffer is the caller's again: no late put may land in it. */
+static void check_stays_unwritten(unsigned char *recv, size_t len) {
+    memset(recv, GUARD, len);
+    usleep(20000);
+    check_untouched(recv, len);
+}
+
+enum placement { SEPARATE, IN_PLACE };
+
+/* Rank 0 sends `sent` bytes to rank 1, which expects `expected`. Every other block has 16 bytes. */
+static void mismatch(int sent, int expected, enum memory memory, enum placement placement) {
+    doing("rank 0 sends %d bytes where %d are expected, memory %d, placement %d", sent, expected, memory, placement);
+    MPI_Comm comm = returning_errors();
+    int self = rank_in(comm), ranks = size_of(comm), pitch = (sent > expected ? sent : expected) + GUARD_BYTES;
+    int send_counts[MAX_RANKS], recv_counts[MAX_RANKS], displacements[MAX_RANKS];
+    for (int peer = 0; peer < ranks; peer++) send_counts[peer] = recv_counts[peer] = 16, displacements[peer] = peer * pitch;
+    if (self == 0) (placement == IN_PLACE ? recv_counts : send_counts)[1] = sent;
+    if (self == 1) recv_counts[0] = expected;
+
+    size_t len = (size_t)pitch * ranks;
+    unsigned char *send = guarded_alloc(len, memory), *recv = guarded_alloc(len, memory);
+    memset(send, 0, len);
+    for (int peer = 0; peer < ranks; peer++) memset(recv + peer * pitch, 1, recv_counts[peer]);
+    int code = MPI_Alltoallv(placement == IN_PLACE ? MPI_IN_PLACE : send, send_counts, displacements, MPI_BYTE, recv,
+                             recv_counts, displacements, MPI_BYTE, comm);
+    CHECK(self != 1 || code != MPI_SUCCESS, "the receiver's call succeeded");
+    for (int peer = 0; peer < ranks; peer++)
+        check_untouched(recv + peer * pitch + recv_counts[peer], pitch - recv_counts[peer]);
+    check_stays_unwritten(recv, len);
+
+    code = MPI_Alltoall(send, 1, MPI_BYTE, recv, 1, MPI_BYTE, comm);
+    CHECK(code != MPI_SUCCESS, "a call succeeded on a communicator that had failed");
+    guarded_free(send, len, memory);
+    guarded_free(recv, len, memory);
+    MPI_Comm_free(&comm);
+}
+
+static void mismatched_counts(void) {
+    static const int pairs[][2] = {{8, 4}, {4, 8}, {0, 8}, {8, 0}, {300000, 8}, {8, 300000}, {300001, 300000}, {300000, 300001}};
+    for (size_t i = 0; i < LENGTH(pairs); i++) {
+        mismatch(pairs[i][0], pairs[i][1], HEAP, SEPARATE);
+        mismatch(pairs[i][0], pairs[i][1], ALLOC_MEM, SEPARATE);
+        mismatch(pairs[i][0], pairs[i][1], HEAP, IN_PLACE);
+    }
+    doing("a sound communicator, after others have failed");
+    FOR_EACH_BLOCK(block) checked_alltoall(block, block, WORLD);
+}
+
+static void mismatch_under_the_default_handler(void) {
+    int send[2 * MAX_RANKS] = {0}, recv[2 * MAX_RANKS], count = rank_in(WORLD) == 0 ? 2 : 1;
+    MPI_Alltoall(send, count, MPI_INT, recv, count, MPI_INT, WORLD);
+    /* A sender may finish; the failing receiver ends the job. */
+    MPI_Barrier(WORLD);
+    CHECK(false, "the job outlived a fatal error");
+}
+
+/* For settings that must stop a communicator from working at all. */
+static void every_rank_gets_an_error(void) {
+    MPI_Comm comm = returning_errors();
+    size_t len = 8 * size_of(comm);
+    unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
+    memset(send, 0, len);
+    for (int attempt = 0; attempt < 2; attempt++)
+        CHECK(MPI_Alltoall(send, 8, MPI_BYTE, recv, 8, MPI_BYTE, comm) != MPI_SUCCESS, "call %d succeeded", attempt);
+    check_untouched(recv, len);
+    guarded_free(send, len, HEAP);
+    guarded_free(recv, len, HEAP);
+    MPI_Comm_free(&comm);
+}
+
+enum { VICTIM = 1 };
+
+/* MPI cannot be trusted once a rank has died, so survivors meet through files. */
+static void meet_other_survivors(void) {
+    char name[32];
+    snprintf(name, sizeof name, "survived-%d", rank_in(WORLD));
+    FILE *file = fopen(name, "w");
+    CHECK(file && fclose(file) == 0, "cannot write %s", name);
+    for (int rank = 0; rank < size_of(WORLD); rank++) {
+        snprintf(name, sizeof name, "survived-%d", rank);
+        while (rank != VICTIM && access(name, F_OK) != 0) usleep(10000);
+    }
+}
+
+static void die(int signal) {
+    (void)signal;
+    raise(SIGKILL);
+}
+
+/* The victim dies after one call: at once, or `delay_us` later, when it is almost surely inside another. */
+static _Noreturn void outlive_victim(enum memory memory, long delay_us) {
+    MPI_Comm comm = returning_errors();
+    size_t block = options.max_block, len = block * size_of(comm);
+    unsigned char *send = guarded_alloc(len, memory), *recv = guarded_alloc(len, memory);
+    fill_blocks(send, block, 1, comm);
+    alltoall_bytes(send, recv, block, comm);
+    MPI_Barrier(comm);
+    if (rank_in(comm) == VICTIM) {
+        if (!delay_us) raise(SIGKILL);
+        signal(SIGALRM, die);
+        setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = delay_us}, NULL);
+    }
+    size_t calls = 0;
+    while (MPI_Alltoall(send, (int)block, MPI_BYTE, recv, (int)block, MPI_BYTE, comm) == MPI_SUCCESS) calls++;
+    CHECK(delay_us || !calls, "a call succeeded without the dead rank");
+    check_stays_unwritten(recv, len);
+    check_untouched(recv - GUARD_BYTES, len + 2 * GUARD_BYTES);
+    meet_other_survivors();
+    _exit(0);
+}
+
+static void peer_killed_between_calls(void) { outlive_victim(HEAP, 0); }
+static void peer_killed_in_a_call(void) { outlive_victim(HEAP, 50000); }
+static void peer_killed_in_a_call_in_alloc_mem(void) { outlive_victim(ALLOC_MEM, 50000); }
+
+/* Every rank dies with its teams and shared buffers in use. */
+static void all_killed(void) {
+    size_t block = options.max_block, len = block * size_of(WORLD);
+    unsigned char *send = guarded_alloc(len, ALLOC_MEM), *recv = guarded_alloc(len, ALLOC_MEM);
+    alltoall_bytes(send, recv, block, WORLD);
+    checked_alltoall(block, 1, WORLD);
+    if (rank_in(WORLD) == 0) puts("all ranks are about to die");
+    fflush(stdout);
+    MPI_Barrier(WORLD);
+    raise(SIGKILL);
+}
+
+const struct test_case fault_cases[] = {
+    CASE(mismatched_counts),
+    CASE(mismatch_under_the_default_handler),
+    CASE(every_rank_gets_an_error),
+    CASE(peer_killed_between_calls),
+    CASE(peer_killed_in_a_call),
+    CASE(peer_killed_in_a_call_in_alloc_mem),
+    CASE(all_killed),
+    {0},
+};

@@ -1,0 +1,67 @@
+/* usage: cases [--seed N] [--calls N] [--max-block BYTES] [--threads] CASE...
+ * A plain MPI program. It stops at the first failed check, and otherwise writes its ledger. */
+#include "cases.h"
+
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct options options = {.seed = 1, .calls = 200, .max_block = 4 * MIB};
+
+size_t typical_block(size_t step) {
+    size_t block = (size_t[]){24, 20 * KIB + 8, 600 * KIB + 8}[step];
+    return block < options.max_block ? block : options.max_block;
+}
+
+void on_first_ranks(int count, void (*run)(MPI_Comm comm)) {
+    MPI_Comm comm;
+    MPI_Comm_split(WORLD, rank_in(WORLD) < count ? 0 : MPI_UNDEFINED, 0, &comm);
+    if (comm == MPI_COMM_NULL) return;
+    run(comm);
+    MPI_Comm_free(&comm);
+}
+
+static const struct test_case *find_case(const char *name) {
+    const struct test_case *tables[] = {buffer_cases, datatype_cases, fault_cases,  field_cases, mix_cases,
+                                        passed_cases, resource_cases, thread_cases, timing_cases};
+    for (size_t table = 0; table < LENGTH(tables); table++)
+        for (const struct test_case *entry = tables[table]; entry->name; entry++)
+            if (!strcmp(entry->name, name)) return entry;
+    fail(__FILE__, __LINE__, "there is no case '%s'", name);
+}
+
+int main(int argc, char **argv) {
+    static const struct option flags[] = {
+        {"seed", required_argument, NULL, 's'},
+        {"calls", required_argument, NULL, 'c'},
+        {"max-block", required_argument, NULL, 'b'},
+        {"threads", no_argument, NULL, 't'},
+        {0},
+    };
+    int wanted = MPI_THREAD_SINGLE, provided;
+    for (int flag; (flag = getopt_long(argc, argv, "", flags, NULL)) != -1;) {
+        switch (flag) {
+        case 's': options.seed = strtoull(optarg, NULL, 0); break;
+        case 'c': options.calls = strtoull(optarg, NULL, 0); break;
+        case 'b': options.max_block = strtoull(optarg, NULL, 0); break;
+        case 't': wanted = MPI_THREAD_MULTIPLE; break;
+        default: return 2;
+        }
+    }
+    int first_case = optind;
+
+    MPI_Init_thread(NULL, NULL, wanted, &provided);
+    CHECK(provided >= wanted, "this MPI has thread level %d, not %d", provided, wanted);
+    CHECK(size_of(WORLD) <= MAX_RANKS, "at most %d ranks", MAX_RANKS);
+    double start = MPI_Wtime();
+    for (int i = first_case; i < argc; i++) {
+        doing("%s", argv[i]);
+        if (rank_in(WORLD) == 0) printf("%7.2f s: %s\n", MPI_Wtime() - start, argv[i]);
+        fflush(stdout);
+        find_case(argv[i])->run();
+    }
+    ledger_write();
+    MPI_Finalize();
+    return 0;
+}

@@ -1,0 +1,61 @@
+/* Calls that belong to the host MPI. */
+#include "cases.h"
+
+/* Three calls between the even and the odd ranks. */
+static void intercommunicator(void) {
+    int side = rank_in(WORLD) % 2, remote, block = 100, counts[MAX_RANKS], displacements[MAX_RANKS];
+    MPI_Datatype types[MAX_RANKS];
+    MPI_Comm half, inter;
+    MPI_Comm_split(WORLD, side, 0, &half);
+    MPI_Intercomm_create(half, 0, WORLD, 1 - side, 0, &inter);
+    MPI_Comm_remote_size(inter, &remote);
+    size_t len = (size_t)block * remote;
+    unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
+    for (int form = 0; form < 3; form++) {
+        for (int peer = 0; peer < remote; peer++) {
+            counts[peer] = block, displacements[peer] = peer * block, types[peer] = MPI_BYTE;
+            fill_payload(send + peer * block, block, form, rank_in(WORLD), 2 * peer + 1 - side);
+        }
+        ledger_add_passed();
+        if (form == 0) MPI_Alltoall(send, block, MPI_BYTE, recv, block, MPI_BYTE, inter);
+        if (form == 1) MPI_Alltoallv(send, counts, displacements, MPI_BYTE, recv, counts, displacements, MPI_BYTE, inter);
+        if (form == 2) MPI_Alltoallw(send, counts, displacements, types, recv, counts, displacements, types, inter);
+        for (int peer = 0; peer < remote; peer++)
+            check_payload(recv + peer * block, block, form, 2 * peer + 1 - side, rank_in(WORLD));
+    }
+    guarded_free(send, len, HEAP);
+    guarded_free(recv, len, HEAP);
+
+    /* Merged, it is an intracommunicator like any other. */
+    MPI_Comm merged;
+    MPI_Intercomm_merge(inter, side, &merged);
+    checked_alltoall(block, 9, merged);
+    MPI_Comm_free(&merged);
+    MPI_Comm_free(&inter);
+    MPI_Comm_free(&half);
+}
+
+/* Three calls, each open across a blocking call on the same communicator. */
+static void nonblocking(void) {
+    int block = (int)typical_block(1), counts[MAX_RANKS], displacements[MAX_RANKS];
+    MPI_Datatype types[MAX_RANKS];
+    for (int peer = 0; peer < MAX_RANKS; peer++) counts[peer] = block, displacements[peer] = peer * block, types[peer] = MPI_BYTE;
+    size_t len = (size_t)block * size_of(WORLD);
+    unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, ALLOC_MEM);
+    for (int form = 0; form < 3; form++) {
+        MPI_Request request;
+        fill_blocks(send, block, form, WORLD);
+        ledger_add_passed();
+        if (form == 0) MPI_Ialltoall(send, block, MPI_BYTE, recv, block, MPI_BYTE, WORLD, &request);
+        if (form == 1)
+            MPI_Ialltoallv(send, counts, displacements, MPI_BYTE, recv, counts, displacements, MPI_BYTE, WORLD, &request);
+        if (form == 2) MPI_Ialltoallw(send, counts, displacements, types, recv, counts, displacements, types, WORLD, &request);
+        checked_alltoall(block, 10 + form, WORLD);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        check_blocks(recv, block, form, WORLD);
+    }
+    guarded_free(send, len, HEAP);
+    guarded_free(recv, len, ALLOC_MEM);
+}
+
+const struct test_case passed_cases[] = {CASE(intercommunicator), CASE(nonblocking), {0}};

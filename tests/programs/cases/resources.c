@@ -1,0 +1,60 @@
+/* Bounds on memory, mappings and descriptors. */
+#include "cases.h"
+
+#include <stdio.h>
+
+/* Resident memory counts the peers' pages that this rank has touched too, so the bound errs on the strict side. */
+static void bounded_memory(void) {
+    size_t block = options.max_block, len = block * size_of(WORLD);
+    unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
+    MPI_Datatype strided, padded;
+    MPI_Type_vector((int)(block / 128), 64, 128, MPI_BYTE, &strided);
+    MPI_Type_create_resized(strided, 0, (MPI_Aint)block, &padded);
+    MPI_Type_commit(&padded);
+    fill_blocks(send, block, 1, WORLD);
+    reset_peak_memory();
+
+    alltoall_bytes(send, recv, block, WORLD);
+    check_blocks(recv, block, 1, WORLD);
+    alltoall_bytes(MPI_IN_PLACE, send, block, WORLD);
+    check_blocks(send, block, 1, WORLD);
+    /* Two swaps undo each other. */
+    for (int swap = 0; swap < 2; swap++) {
+        ledger_add_uniform(WORLD, block / 2);
+        MPI_Alltoall(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, send, 1, padded, WORLD);
+    }
+    check_blocks(send, block, 1, WORLD);
+
+    size_t growth = peak_memory_growth();
+    printf("rank %d: the peak grew by %zu KiB\n", rank_in(WORLD), growth / KIB);
+    CHECK(growth <= 32 * MIB, "resident memory grew by %zu KiB", growth / KIB);
+    MPI_Type_free(&strided);
+    MPI_Type_free(&padded);
+    guarded_free(send, len, HEAP);
+    guarded_free(recv, len, HEAP);
+}
+
+static void make_use_and_free_communicators(size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        doing("communicator %zu of %zu", i, count);
+        MPI_Comm comm;
+        /* Handles are reused, so state that outlived one would meet ranks in the other order. */
+        MPI_Comm_split(WORLD, 0, i % 2 ? -rank_in(WORLD) : 0, &comm);
+        checked_alltoall(typical_block(i % 50 ? i % 3 % 2 : 2), i, comm);
+        MPI_Comm_free(&comm);
+    }
+}
+
+static void communicator_churn(void) {
+    make_use_and_free_communicators(options.calls / 10);
+    struct usage before = current_usage();
+    make_use_and_free_communicators(options.calls);
+    struct usage after = current_usage();
+    CHECK(after.descriptors <= before.descriptors, "descriptors: %zu, then %zu", before.descriptors, after.descriptors);
+    /* The slack is for pools, the host MPI's included, that reach their full size late. */
+    CHECK(after.mappings <= before.mappings + 8, "mappings: %zu, then %zu", before.mappings, after.mappings);
+    CHECK(after.heap <= before.heap + 128 * KIB, "heap bytes: %zu, then %zu", before.heap, after.heap);
+    CHECK(after.resident <= before.resident + 4 * MIB, "resident bytes: %zu, then %zu", before.resident, after.resident);
+}
+
+const struct test_case resource_cases[] = {CASE(bounded_memory), CASE(communicator_churn), {0}};

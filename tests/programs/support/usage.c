@@ -1,0 +1,44 @@
+#include "support.h"
+
+#include <dirent.h>
+#include <malloc.h>
+#include <stdio.h>
+
+static size_t resident_at_reset;
+
+static size_t status_bytes(const char *format) {
+    FILE *status = fopen("/proc/self/status", "r");
+    CHECK(status, "cannot read /proc/self/status");
+    char line[256];
+    size_t kib = 0;
+    while (fgets(line, sizeof line, status) && sscanf(line, format, &kib) != 1) continue;
+    fclose(status);
+    CHECK(kib, "no line like '%s' in /proc/self/status", format);
+    return kib * KIB;
+}
+
+static size_t resident_memory(void) { return status_bytes("VmRSS: %zu"); }
+
+void reset_peak_memory(void) {
+    FILE *file = fopen("/proc/self/clear_refs", "w");
+    CHECK(file && fputs("5", file) >= 0 && fclose(file) == 0, "cannot reset the peak of resident memory");
+    resident_at_reset = resident_memory();
+}
+
+size_t peak_memory_growth(void) {
+    size_t peak = status_bytes("VmHWM: %zu");
+    return peak > resident_at_reset ? peak - resident_at_reset : 0;
+}
+
+struct usage current_usage(void) {
+    struct mallinfo2 heap = mallinfo2();
+    struct usage usage = {.resident = resident_memory(), .heap = heap.uordblks + heap.hblkhd};
+    FILE *maps = fopen("/proc/self/maps", "r");
+    DIR *descriptors = opendir("/proc/self/fd");
+    CHECK(maps && descriptors, "cannot read /proc/self");
+    for (int c; (c = getc(maps)) != EOF;) usage.mappings += c == '\n';
+    while (readdir(descriptors)) usage.descriptors++;
+    fclose(maps);
+    closedir(descriptors);
+    return usage;
+}

@@ -1,0 +1,80 @@
+/* Replaces the allocator, and counts the requests that come from Sidestep's code. The host MPI's do not count. */
+#include "support.h"
+
+#include <errno.h>
+#include <link.h>
+#include <string.h>
+
+void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t),
+    *__libc_memalign(size_t, size_t);
+
+static uintptr_t code_start, code_end;
+static _Thread_local size_t allocations;
+
+#define COUNT() (allocations += (uintptr_t)__builtin_return_address(0) - code_start < code_end - code_start)
+
+void *malloc(size_t len) { return COUNT(), __libc_malloc(len); }
+void *calloc(size_t count, size_t len) { return COUNT(), __libc_calloc(count, len); }
+void *realloc(void *old, size_t len) { return COUNT(), __libc_realloc(old, len); }
+
+int posix_memalign(void **start, size_t alignment, size_t len) {
+    COUNT();
+    *start = __libc_memalign(alignment, len);
+    return *start ? 0 : ENOMEM;
+}
+
+static int find_code(struct dl_phdr_info *object, size_t size, void *unused) {
+    (void)size, (void)unused;
+    for (int i = 0; strstr(object->dlpi_name, "libsidestep_mpi") && i < object->dlpi_phnum; i++) {
+        if (object->dlpi_phdr[i].p_type != PT_LOAD || !(object->dlpi_phdr[i].p_flags & PF_X)) continue;
+        code_start = object->dlpi_addr + object->dlpi_phdr[i].p_vaddr;
+        code_end = code_start + object->dlpi_phdr[i].p_memsz;
+    }
+    return 0;
+}
+
+/* One call of each form, and one in place. */
+static void call_each_form(unsigned char *send, unsigned char *recv, int block, MPI_Datatype whole_block) {
+    MPI_Comm comm = MPI_COMM_WORLD;
+    int counts[MAX_RANKS], ones[MAX_RANKS], displacements[MAX_RANKS];
+    MPI_Datatype types[MAX_RANKS];
+    for (int peer = 0; peer < MAX_RANKS; peer++)
+        counts[peer] = block, ones[peer] = 1, displacements[peer] = peer * block, types[peer] = whole_block;
+    alltoall_bytes(send, recv, block, comm);
+    alltoall_bytes(MPI_IN_PLACE, recv, block, comm);
+    ledger_add_uniform(comm, block);
+    MPI_Alltoallv(recv, counts, displacements, MPI_BYTE, send, counts, displacements, MPI_BYTE, comm);
+    ledger_add_uniform(comm, block);
+    MPI_Alltoallw(send, ones, displacements, types, recv, ones, displacements, types, comm);
+}
+
+static void check_warm_calls(int block, enum memory memory) {
+    doing("%d bytes, memory %d", block, memory);
+    size_t len = (size_t)block * size_of(MPI_COMM_WORLD);
+    unsigned char *send = guarded_alloc(len, memory), *recv = guarded_alloc(len, memory);
+    MPI_Datatype whole_block;
+    MPI_Type_vector(2, block / 2, block / 2, MPI_BYTE, &whole_block);
+    MPI_Type_commit(&whole_block);
+
+    for (int round = 0; round < 10; round++) call_each_form(send, recv, block, whole_block);
+    size_t warm = allocations;
+    CHECK(warm > 0, "not even set-up was seen to allocate, so the count is blind");
+    for (int round = 0; round < 25; round++) call_each_form(send, recv, block, whole_block);
+    CHECK(allocations == warm, "%zu allocations in 100 warm calls", allocations - warm);
+
+    MPI_Type_free(&whole_block);
+    guarded_free(send, len, memory);
+    guarded_free(recv, len, memory);
+}
+
+int main(int argc, char **argv) {
+    dl_iterate_phdr(find_code, NULL);
+    MPI_Init(&argc, &argv);
+    for (int block = 8; block <= 2 << 20; block *= 64) {
+        check_warm_calls(block, HEAP);
+        check_warm_calls(block, ALLOC_MEM);
+    }
+    ledger_write();
+    MPI_Finalize();
+    return 0;
+}

@@ -1,0 +1,176 @@
+//! One `mpirun`.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use crate::artifacts::forget_cargo_test;
+use crate::{Mpi, Outcome, Result, Site, artifact, process};
+
+/// How Sidestep gets into the ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loading {
+    /// Through `sidestep run`.
+    Run,
+    /// The job does nothing about it: the program links it, `LD_PRELOAD` names it, or it is absent.
+    AsIs,
+}
+
+#[derive(Clone, Debug)]
+struct Rank {
+    program: PathBuf,
+    variables: BTreeMap<OsString, OsString>,
+}
+
+/// A job to configure and then run. It runs in a fresh folder, where the reports go too.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Job {
+    site: Site,
+    ranks: Vec<Rank>,
+    arguments: Vec<OsString>,
+    loading: Loading,
+    around_job: Vec<OsString>,
+    around_rank: Vec<OsString>,
+    launcher_options: Vec<&'static str>,
+    files: Vec<(&'static str, String)>,
+    time_limit: Duration,
+}
+
+impl Job {
+    /// `program` under `sidestep run`, on every rank of `site`.
+    pub fn new(site: Site, program: impl Into<PathBuf>) -> Self {
+        let program = program.into();
+        let ranks = (0..site.ranks).map(|rank| Rank {
+            program: program.clone(),
+            variables: site
+                .variables(rank)
+                .into_iter()
+                .map(|(k, v)| (k.into(), v.into()))
+                .collect(),
+        });
+        Self {
+            site,
+            ranks: ranks.collect(),
+            arguments: Vec::new(),
+            loading: Loading::Run,
+            around_job: Vec::new(),
+            around_rank: Vec::new(),
+            launcher_options: Vec::new(),
+            files: Vec::new(),
+            time_limit: site.time_limit(),
+        }
+    }
+
+    /// Adds to the program's arguments.
+    pub fn args(mut self, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        self.arguments.extend(owned(arguments));
+        self
+    }
+
+    /// Sets a variable for every rank.
+    pub fn env(self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        (0..self.ranks.len()).fold(self, |job, rank| job.rank_env(rank, name, &value))
+    }
+
+    /// Sets a variable for one rank.
+    pub fn rank_env(mut self, rank: usize, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.ranks[rank].variables.insert(name.into(), value.as_ref().into());
+        self
+    }
+
+    /// Gives one rank another program.
+    pub fn rank_program(mut self, rank: usize, program: PathBuf) -> Self {
+        self.ranks[rank].program = program;
+        self
+    }
+
+    /// Replaces [`Loading::Run`].
+    pub fn loading(self, loading: Loading) -> Self {
+        Self { loading, ..self }
+    }
+
+    /// Puts a command such as `unshare` in front of the whole job.
+    pub fn around_job(self, command: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        Self { around_job: owned(command).collect(), ..self }
+    }
+
+    /// Puts a command in front of each rank.
+    pub fn around_rank(self, command: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        Self { around_rank: owned(command).collect(), ..self }
+    }
+
+    /// Stops `mpirun` from killing the other ranks when one dies.
+    pub fn keep_survivors(mut self) -> Self {
+        self.launcher_options.push(match self.site.mpi {
+            Mpi::Open => "--enable-recovery",
+            Mpi::Mpich => "-disable-auto-cleanup",
+        });
+        self
+    }
+
+    /// Puts an input file in the job's folder.
+    pub fn file(mut self, name: &'static str, text: String) -> Self {
+        self.files.push((name, text));
+        self
+    }
+
+    /// Replaces the site's time limit.
+    pub fn time_limit(self, time_limit: Duration) -> Self {
+        Self { time_limit, ..self }
+    }
+
+    /// Runs it to its end, whatever its status. Running out of time is a failure.
+    pub fn run(self) -> Result<Outcome> {
+        let scratch = tempfile::Builder::new().prefix("sidestep-test-").tempdir()?;
+        for (name, text) in &self.files {
+            fs::write(scratch.path().join(name), text)?;
+        }
+        let line = self.command_line(scratch.path())?;
+        let mut command = Command::new(&line[0]);
+        command.args(&line[1..]);
+        forget_cargo_test(&mut command);
+        for (name, _) in env::vars_os() {
+            let prefixes = ["SIDESTEP_", "UCX_", "OMPI_MCA_", "LD_PRELOAD"];
+            if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+                command.env_remove(name);
+            }
+        }
+
+        let finished = process::run(command, scratch.path(), self.time_limit)?;
+        let in_time = finished.status.is_some();
+        let outcome = Outcome::new(self.site, &line, finished, scratch);
+        outcome.require(in_time, format!("the job was killed after {:?}", self.time_limit))?;
+        Ok(outcome)
+    }
+
+    /// Each rank is its own application context, and `env` sets its variables: that works under
+    /// both launchers, and keeps the launcher's own environment clean.
+    fn command_line(&self, scratch: &Path) -> Result<Vec<OsString>> {
+        let mut line = self.around_job.clone();
+        line.extend(self.site.launcher(scratch));
+        line.extend(owned(&self.launcher_options));
+        for (index, rank) in self.ranks.iter().enumerate() {
+            line.extend(owned((index > 0).then_some(":")));
+            line.extend(owned(["-np", "1"]));
+            line.extend(self.around_rank.iter().cloned());
+            line.extend(owned(["env", "SIDESTEP_REPORT=reports"]));
+            let assignments = rank.variables.iter();
+            line.extend(assignments.map(|(name, value)| [&**name, value].join("=".as_ref())));
+            if self.loading == Loading::Run {
+                line.extend([artifact("sidestep")?.into(), "run".into(), "--".into()]);
+            }
+            line.push(rank.program.clone().into());
+            line.extend(self.arguments.iter().cloned());
+        }
+        Ok(line)
+    }
+}
+
+fn owned(words: impl IntoIterator<Item: AsRef<OsStr>>) -> impl Iterator<Item = OsString> {
+    words.into_iter().map(|word| word.as_ref().to_owned())
+}

@@ -1,0 +1,59 @@
+//! Marks tests as skipped, with the reason, on machines that cannot run them.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+
+use crate::Trial;
+
+/// For a test whose ranks each run in a user namespace.
+pub fn user_namespaces(trial: Trial) -> Trial {
+    static WORKS: LazyLock<bool> = LazyLock::new(|| unshare(&["--map-current-user", "true"]));
+    skip_unless(*WORKS, "user namespaces", trial)
+}
+
+/// For a test that mounts a `/dev/shm` of its own.
+pub fn private_mounts(trial: Trial) -> Trial {
+    static WORKS: LazyLock<bool> = LazyLock::new(|| {
+        unshare(&["--map-root-user", "--mount", "mount", "-t", "tmpfs", "tmpfs", "/dev/shm"])
+    });
+    skip_unless(*WORKS, "mount namespaces", trial)
+}
+
+/// For a test that fills this much memory.
+pub fn memory(gibibytes: u64, trial: Trial) -> Trial {
+    let enough = available_memory().is_some_and(|bytes| bytes >= gibibytes << 30);
+    skip_unless(enough, &format!("{gibibytes} GiB of free memory"), trial)
+}
+
+/// For a test of what happens without an RDMA device.
+pub fn no_rdma_device(trial: Trial) -> Trial {
+    let mut devices = fs::read_dir("/sys/class/infiniband").into_iter().flatten();
+    skip_unless(devices.next().is_none(), "a machine without RDMA devices", trial)
+}
+
+fn skip_unless(possible: bool, need: &str, trial: Trial) -> Trial {
+    if possible { trial } else { trial.with_ignored_flag(true).with_kind(format!("needs {need}")) }
+}
+
+fn unshare(arguments: &[&str]) -> bool {
+    let status = Command::new("unshare").args(arguments).stderr(Stdio::null()).status();
+    status.is_ok_and(|status| status.success())
+}
+
+/// The least of what the machine has free and what this process's control groups allow.
+fn available_memory() -> Option<u64> {
+    let machine = field("/proc/meminfo", "MemAvailable:")?;
+    let free = machine.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10;
+    let group = format!("/sys/fs/cgroup{}", field("/proc/self/cgroup", "0::").unwrap_or_default());
+    let files = Path::new(&group).ancestors().map(|folder| folder.join("memory.max"));
+    let files = files.chain(["/sys/fs/cgroup/memory/memory.limit_in_bytes".into()]);
+    let limits = files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
+    Some(limits.fold(free, u64::min))
+}
+
+fn field(file: &str, label: &str) -> Option<String> {
+    let text = fs::read_to_string(file).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(label)).map(str::to_owned)
+}

@@ -1,0 +1,105 @@
+//! Compiles the programs in `tests/programs/`.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+
+use crate::{Mpi, Result, artifact, repository};
+
+const WARNINGS: [&str; 3] = ["-Wall", "-Wextra", "-Werror"];
+
+/// How to build one executable or shared library.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Program {
+    name: String,
+    compiler: &'static str,
+    arguments: Vec<OsString>,
+}
+
+impl Program {
+    /// A C program. Each source is a file or folder under `tests/programs/`.
+    pub fn c(name: &str, sources: &[&str]) -> Self {
+        let mut include = OsString::from("-I");
+        include.push(Self::source("support"));
+        let flags = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-pthread"];
+        let files = sources.iter().flat_map(|source| c_files(Self::source(source)));
+        Self::new(name, "mpicc").args(WARNINGS).args(flags).args([include]).args(files)
+    }
+
+    /// A Fortran program of one file.
+    pub fn fortran(name: &str, source: &str) -> Self {
+        Self::new(name, "mpifort").args([Self::source(source)])
+    }
+
+    /// The program that holds most of the cases, and runs those that its arguments name.
+    pub fn cases() -> Self {
+        Self::c("cases", &["support", "cases"])
+    }
+
+    /// The path of something under `tests/programs/`.
+    pub fn source(relative: &str) -> PathBuf {
+        repository().join("tests/programs").join(relative)
+    }
+
+    fn new(name: &str, compiler: &'static str) -> Self {
+        Self { name: name.into(), compiler, arguments: Vec::new() }
+    }
+
+    /// Adds to the compiler's command line, after the sources.
+    pub fn args(mut self, arguments: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        self.arguments.extend(arguments.into_iter().map(Into::into));
+        self
+    }
+
+    /// Makes a shared library instead of an executable.
+    pub fn shared(self) -> Self {
+        self.args(["-shared", "-fPIC"])
+    }
+
+    /// Links Sidestep ahead of the MPI, as the manual says to.
+    pub fn linked_with_sidestep(mut self) -> Result<Self> {
+        let directory = artifact("libsidestep_mpi.so")?.parent().ok_or("no folder")?.display();
+        self.name.push_str("-linked");
+        Ok(self.args([format!("-L{directory}"), format!("-Wl,-rpath,{directory}")]).args([
+            "-Wl,--push-state,--no-as-needed",
+            "-lsidestep_mpi",
+            "-Wl,--pop-state",
+        ]))
+    }
+
+    /// Compiles it for `mpi`, once in each run of the tests.
+    pub fn build(&self, mpi: Mpi) -> Result<PathBuf> {
+        static BUILT: Mutex<BTreeMap<PathBuf, Result>> = Mutex::new(BTreeMap::new());
+        let directory = artifact("sidestep")?.with_file_name("test-programs").join(mpi.name());
+        let path = directory.join(&self.name);
+        let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
+        built.entry(path.clone()).or_insert_with(|| self.compile(mpi, &directory)).clone()?;
+        Ok(path)
+    }
+
+    fn compile(&self, mpi: Mpi, directory: &Path) -> Result {
+        fs::create_dir_all(directory)?;
+        // Renamed into place, because another run of the tests may be using the old file.
+        let draft = tempfile::tempdir_in(directory)?;
+        let mut compiler = Command::new(mpi.tool(self.compiler));
+        compiler.current_dir(&draft).args(&self.arguments).args(["-o", &self.name]);
+        let output = compiler
+            .output()
+            .map_err(|cause| format!("cannot run {compiler:?}: {cause}; try scripts/setup test"))?;
+        if !output.status.success() {
+            let errors = String::from_utf8_lossy(&output.stderr);
+            return Err(format!("{compiler:?} failed:\n{errors}").into());
+        }
+        Ok(fs::rename(draft.path().join(&self.name), directory.join(&self.name))?)
+    }
+}
+
+fn c_files(source: PathBuf) -> Vec<PathBuf> {
+    let Ok(entries) = source.read_dir() else { return vec![source] };
+    let paths = entries.flatten().map(|entry| entry.path());
+    paths.filter(|path| path.extension().is_some_and(|extension| extension == "c")).collect()
+}

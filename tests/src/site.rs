@@ -1,0 +1,177 @@
+//! Where a job runs: which MPI, how many ranks, and what carries their bytes.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::{Job, Program, Result, Trial, repository};
+
+/// A host MPI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mpi {
+    /// Open MPI.
+    Open,
+    /// MPICH. It never yields while it waits, so its jobs have at most 3 ranks.
+    Mpich,
+}
+
+impl Mpi {
+    /// Both.
+    pub const ALL: [Self; 2] = [Self::Open, Self::Mpich];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Open => "openmpi",
+            Self::Mpich => "mpich",
+        }
+    }
+
+    /// Debian's name for this MPI's `mpirun`, `mpicc` or `mpifort`.
+    pub(crate) fn tool(self, tool: &str) -> String {
+        format!("{tool}.{}", self.name())
+    }
+}
+
+/// The transports that a job asks for, and so the one that must serve each pair of ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// Its part of a test's name.
+    pub name: &'static str,
+    /// Set for every rank.
+    pub variables: &'static [(&'static str, &'static str)],
+    /// This many consecutive ranks get the same `SIDESTEP_NODE`. `None` leaves it unset.
+    pub ranks_per_node: Option<usize>,
+    /// The transport expected within a node.
+    pub near: &'static str,
+    /// The transport expected between nodes.
+    pub far: &'static str,
+}
+
+impl Route {
+    /// No settings at all, which on one machine means shared memory.
+    pub const AUTO: Self = Self { name: "auto", ..Self::only("shm", &[]) };
+    /// Shared memory.
+    pub const SHM: Self = Self::only("shm", &[("SIDESTEP_TRANSPORT", "shm")]);
+    /// UCX, over whatever it picks.
+    pub const UCX: Self = Self::only("ucx", &[("SIDESTEP_TRANSPORT", "ucx")]);
+    /// UCX over TCP, where it emulates puts.
+    pub const UCX_TCP: Self = Self {
+        name: "ucx_tcp",
+        ..Self::only("ucx", &[("SIDESTEP_TRANSPORT", "ucx"), ("UCX_TLS", "tcp,self")])
+    };
+    /// Nodes of two ranks, joined by UCX.
+    pub const SHM_AND_UCX: Self = Self {
+        name: "shm_and_ucx",
+        variables: &[("SIDESTEP_TRANSPORT", "shm,ucx")],
+        ranks_per_node: Some(2),
+        near: "shm",
+        far: "ucx",
+    };
+
+    /// One transport for every pair.
+    pub const fn only(
+        transport: &'static str,
+        variables: &'static [(&'static str, &'static str)],
+    ) -> Self {
+        Self { name: transport, variables, ranks_per_node: None, near: transport, far: transport }
+    }
+
+    pub(crate) fn node_of(&self, rank: usize) -> Option<usize> {
+        self.ranks_per_node.map(|count| rank / count)
+    }
+
+    pub(crate) fn transport_between(&self, rank: usize, peer: usize) -> &'static str {
+        if self.node_of(rank) == self.node_of(peer) { self.near } else { self.far }
+    }
+}
+
+/// What the ranks run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Machine {
+    /// This one, with all traffic on loopback.
+    Host,
+    /// A guest of `scripts/rxe`, booted for the job. It is slow, so sizes and counts are small.
+    RxeGuest,
+}
+
+/// An MPI, a number of ranks, a route and a machine.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Site {
+    pub mpi: Mpi,
+    pub ranks: usize,
+    pub route: Route,
+    pub machine: Machine,
+}
+
+impl Site {
+    /// A site on this machine.
+    pub const fn new(mpi: Mpi, ranks: usize, route: Route) -> Self {
+        Self { mpi, ranks, route, machine: Machine::Host }
+    }
+
+    /// A test named `NAME::SITE`.
+    pub fn test(self, name: &str, run: impl FnOnce(Self) -> Result + Send + 'static) -> Trial {
+        Trial::test(format!("{name}::{self}"), move || run(self))
+    }
+
+    /// A job that runs the named cases of [`Program::cases`], at sizes that suit the machine.
+    pub fn cases(self, names: &[&str]) -> Result<Job> {
+        let sizes = match self.machine {
+            Machine::Host => ["--calls=200", "--max-block=4194304"],
+            Machine::RxeGuest => ["--calls=30", "--max-block=262144"],
+        };
+        Ok(Job::new(self, Program::cases().build(self.mpi)?).args(sizes).args(names))
+    }
+
+    /// Far more than any job needs, since the machine may be busy.
+    pub(crate) fn time_limit(&self) -> Duration {
+        Duration::from_secs(if self.machine == Machine::Host { 180 } else { 900 })
+    }
+
+    /// The command line up to the first rank's own.
+    pub(crate) fn launcher(&self, scratch: &Path) -> Vec<OsString> {
+        let mut line: Vec<OsString> = Vec::new();
+        if self.machine == Machine::RxeGuest {
+            line.push(repository().join("scripts/rxe").into());
+            line.extend(["--ranks", &self.ranks.to_string(), "--"].map(Into::into));
+        }
+        line.push(self.mpi.tool("mpirun").into());
+        let options = match self.mpi {
+            Mpi::Open => {
+                "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 \
+                 --mca pml ob1 --mca btl self,vader --mca btl_vader_single_copy_mechanism none \
+                 --mca osc ^ucx --mca oob_tcp_if_include lo --mca odls_base_sigkill_timeout 0"
+            }
+            Mpi::Mpich => "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1",
+        };
+        line.extend(options.split_whitespace().map(Into::into));
+        if self.mpi == Mpi::Open && self.machine == Machine::Host {
+            // The host MPI's own files then go with the job's folder, even after SIGKILL.
+            for parameter in ["btl_vader_backing_directory", "orte_tmpdir_base"] {
+                line.extend(["--mca".into(), parameter.into(), scratch.into()]);
+            }
+        }
+        line
+    }
+
+    /// What `rank` needs in its environment to take the route.
+    pub(crate) fn variables(&self, rank: usize) -> Vec<(&'static str, String)> {
+        let mut variables: Vec<_> =
+            self.route.variables.iter().map(|&(name, value)| (name, value.into())).collect();
+        variables.extend(self.route.node_of(rank).map(|n| ("SIDESTEP_NODE", format!("node{n}"))));
+        variables.push(match self.machine {
+            Machine::Host => ("UCX_NET_DEVICES", "lo".into()),
+            Machine::RxeGuest => ("UCX_NET_DEVICES", format!("rxe{rank}:1")),
+        });
+        variables
+    }
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let guest = if self.machine == Machine::RxeGuest { "_rxe" } else { "" };
+        write!(f, "{}_{}_{}{guest}", self.mpi.name(), self.ranks, self.route.name)
+    }
+}

@@ -1,0 +1,28 @@
+//! Unmodified MPI programs under Sidestep, on this machine.
+
+mod applications;
+mod bad_input;
+mod correctness;
+mod deployment;
+mod fortran;
+mod harness;
+mod memory;
+mod passing;
+mod paths;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let topics = [
+        harness::tests,
+        correctness::tests,
+        paths::tests,
+        fortran::tests,
+        passing::tests,
+        deployment::tests,
+        applications::tests,
+        memory::tests,
+        bad_input::tests,
+    ];
+    sidestep_tests::run(topics.iter().flat_map(|tests| tests()).collect())
+}

@@ -1,0 +1,82 @@
+//! What Sidestep costs in memory, and what it leaves behind.
+
+use sidestep_tests::{Job, Mpi, Outcome, Program, Result, Route, Site, Trial, needs};
+
+pub(crate) fn tests() -> Vec<Trial> {
+    let open = |ranks, route| Site::new(Mpi::Open, ranks, route);
+    let mpich = Site::new(Mpi::Mpich, 2, Route::SHM);
+    let mut tests = Vec::new();
+    for route in [Route::SHM, Route::UCX] {
+        for ranks in [2, 8] {
+            tests.push(needs::memory(3, open(ranks, route).test("memory::bounded", bounded)));
+        }
+    }
+    for site in [open(3, Route::SHM), open(2, Route::UCX), mpich] {
+        tests.push(site.test("memory::thousands_of_communicators", thousands_of_communicators));
+    }
+    for site in [open(2, Route::SHM), mpich] {
+        tests.push(site.test("memory::alloc_mem_from_threads", alloc_mem_from_threads));
+        tests.push(site.test("memory::warm_call_allocates_nothing", warm_call_allocates_nothing));
+    }
+    let site = open(4, Route::SHM);
+    let private = [
+        site.test("memory::small_dev_shm", small_dev_shm),
+        site.test("memory::nothing_left_after_finalize", nothing_left_after_finalize),
+        site.test("memory::nothing_left_after_sigkill", nothing_left_after_sigkill),
+    ];
+    tests.extend(private.map(needs::private_mounts));
+    tests
+}
+
+/// Each buffer is 96 MiB, so a copy of one, or at 2 ranks of one block, breaks the bound of 32.
+fn bounded(site: Site) -> Result {
+    let block = format!("--max-block={}", (96 << 20) / site.ranks);
+    site.cases(&["bounded_memory"])?.args([block]).run()?.require_all_taken().map(drop)
+}
+
+/// More than MPICH has context ids, in case a private communicator leaks.
+fn thousands_of_communicators(site: Site) -> Result {
+    let job = site.cases(&["communicator_churn"])?.args(["--calls=2100"]);
+    job.run()?.require_all_taken().map(drop)
+}
+
+fn alloc_mem_from_threads(site: Site) -> Result {
+    // The allocator is used before any team exists, and must still serve one afterwards.
+    let job = site.cases(&["alloc_mem_as_allocator", "one_call_in_alloc_mem"])?;
+    let outcome = job.args(["--threads"]).run()?;
+    let direct = outcome.require_all_taken()?.iter().all(|r| r.bytes_on_path("direct") > 0);
+    outcome.require(direct, "MPI_Alloc_mem no longer came from Sidestep")
+}
+
+fn warm_call_allocates_nothing(site: Site) -> Result {
+    let program = Program::c("warm_call", &["warm_call.c", "support"]).build(site.mpi)?;
+    Job::new(site, program).run()?.require_all_taken().map(drop)
+}
+
+/// Runs with an empty `/dev/shm` of 64 MiB, as in a container, and requires it to end up empty.
+fn run_with_private_dev_shm(job: Job) -> Result<Outcome> {
+    let script = r#"mount -t tmpfs -o size=64m tmpfs /dev/shm || exit
+        "$@"; status=$?; ls -A /dev/shm >dev-shm; exit $status"#;
+    let unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"];
+    let outcome = job.around_job(unshare).run()?;
+    outcome.require_eq("left in /dev/shm", outcome.read("dev-shm")?.as_str(), "")?;
+    Ok(outcome)
+}
+
+fn small_dev_shm(site: Site) -> Result {
+    let job = site.cases(&["one_call", "one_call_in_alloc_mem"])?.args(["--max-block=33554432"]);
+    run_with_private_dev_shm(job)?.require_all_taken().map(drop)
+}
+
+fn nothing_left_after_finalize(site: Site) -> Result {
+    let outcome = run_with_private_dev_shm(site.cases(&["communicators_never_freed"])?)?;
+    outcome.require_all_taken()?;
+    outcome.require_only_summary()
+}
+
+fn nothing_left_after_sigkill(site: Site) -> Result {
+    let outcome = run_with_private_dev_shm(site.cases(&["all_killed"])?)?;
+    outcome.require_no_failed_check()?;
+    let killed = outcome.stdout().contains("about to die") && !outcome.succeeded();
+    outcome.require(killed, "the ranks were not killed")
+}
