@@ -1,13 +1,32 @@
 //! One-sided alltoall.
+//!
+//! Ranks put data straight into each other's memory, a budget limits what is in flight, and a
+//! sender steps around a peer whose round trips show congestion. A [`Team`] comes from the threads
+//! of one process or, with the `mpi` feature, from an rsmpi communicator.
+//!
+//! ```
+#![doc = include_str!("../examples/threads.rs")]
+//! ```
 
+mod buffer;
+mod context;
 mod counters;
 mod data;
+mod engine;
+mod error;
 #[doc(hidden)]
 pub mod raw;
 mod report;
 mod settings;
+mod setup;
+mod team;
 
+pub use buffer::Buffer;
+pub use bytemuck::Pod;
+pub use context::Context;
 pub use counters::Counters;
+pub use error::{Error, Member, Reason, ResourceError, Result};
 pub use settings::{
     Algorithm, Device, FlowMode, SettingError, Settings, SettingsBuilder, Transports,
 };
+pub use team::Team;

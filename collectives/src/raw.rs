@@ -1,5 +1,74 @@
 //! What Sidestep's own front ends build on. None of it is stable.
 
+use std::ptr::NonNull;
+
+use sidestep_transport::Kind;
+
 pub use crate::data::{Block, Element, Layout, Stores};
+pub use crate::engine::Placement;
+pub use crate::error::Reason;
 pub use crate::report::{Report, ReportError};
 pub use crate::settings::{Environment, Setting, UnknownVariable};
+use crate::setup::{self, Fallback};
+pub use crate::setup::{Bootstrap, Stance};
+use crate::{Context, Result, Team};
+
+/// Forms a team under a host MPI. Collective: every rank gets the same kind of outcome.
+///
+/// # Errors
+/// [`Error::Declined`](crate::Error::Declined) means that every rank leaves its calls to the host.
+pub fn join(
+    context: &Context,
+    bootstrap: &mut dyn Bootstrap,
+    world_rank: usize,
+    stance: Stance,
+) -> Result<Team> {
+    setup::join(context, bootstrap, world_rank, stance, Fallback::HostMpi).map(Team::new)
+}
+
+/// One blocking call, in which `blocks(peer)` are what goes to, and comes from, each rank.
+/// In place, both are the same block. `idle` is called now and then after a short spin.
+///
+/// # Safety
+/// The blocks must be valid (see [`Block`]) until it returns.
+#[inline]
+pub unsafe fn exchange(
+    team: &mut Team,
+    placement: Placement,
+    blocks: impl FnMut(usize) -> (Block, Block),
+    mut idle: impl FnMut(),
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { team.engine.run(placement, blocks, &mut idle) }
+}
+
+/// Fails the team instead of making a call, so that its peers get an error and do not wait.
+/// Returns the error that the team now has.
+pub fn refuse(team: &mut Team, error: crate::Error) -> crate::Error {
+    team.engine.refuse(error)
+}
+
+/// Zeroed, page-aligned memory that peers reach directly.
+pub fn allocate(context: &Context, len: usize) -> Result<NonNull<u8>> {
+    Ok(context.allocate(len)?)
+}
+
+/// Frees what [`allocate`] gave, and says whether `start` was that.
+///
+/// # Safety
+/// Nothing may use the allocation any more.
+pub unsafe fn release(context: &Context, start: *mut u8) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { context.release(start) }
+}
+
+/// Closes the transports, unless a team is still alive. Allocations stay valid.
+pub fn close(context: &Context) {
+    context.close();
+}
+
+/// Opens each transport, and describes it or says why there is none.
+pub fn probe(context: &Context) -> Vec<(Kind, sidestep_transport::Result<String>)> {
+    let describe = |kind| Ok(context.port(kind)?.with(|transport| transport.describe()));
+    Kind::ALL.map(|kind| (kind, describe(kind))).into()
+}

@@ -89,7 +89,6 @@ impl Settings {
     }
 
     /// The variable and canonical value of each setting that all ranks of a team must agree on.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub(crate) fn shared(&self) -> Vec<(&'static str, String)> {
         let shared = Setting::ALL.iter().filter(|setting| setting.is_shared());
         shared

@@ -61,7 +61,12 @@ impl Peer {
     fn map_new(&mut self, extent: Extent) -> Result<usize> {
         let file = match &self.owner {
             Owner::Process(file) => file.as_fd(),
-            Owner::Thread { heap, .. } => heap.file(),
+            // Its owner's mapping serves this thread too.
+            Owner::Thread { heap, .. } => {
+                let start = extent.owner_address as usize;
+                let key = heap.key(std::ptr::without_provenance(start), extent.len);
+                return key.map(|_| start).ok_or(Error::Malformed("shared-memory key"));
+            }
         };
         // Touching a mapping past the end of its file is a SIGBUS.
         let file_len =

@@ -1,0 +1,66 @@
+//! Memory that peers reach directly.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+
+use bytemuck::Pod;
+
+use crate::{Context, Error, Result};
+
+/// The smallest page of any system that Sidestep runs on.
+const ALIGNMENT: usize = 4096;
+
+/// A slice that peers can read and write during a call, which saves a copy.
+///
+/// Made by [`Team::alloc`](crate::Team::alloc). It serves every team of the same context, and may
+/// outlive them. A forked child shares it with its parent.
+pub struct Buffer<T: Pod> {
+    values: NonNull<[T]>,
+    context: Context,
+}
+
+// SAFETY: it owns its values, as a `Box<[T]>` does. Peers touch them only in a call that borrows them.
+unsafe impl<T: Pod + Send> Send for Buffer<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T: Pod + Sync> Sync for Buffer<T> {}
+
+impl<T: Pod> Buffer<T> {
+    pub(crate) fn zeroed(context: &Context, len: usize) -> Result<Self> {
+        const { assert!(align_of::<T>() <= ALIGNMENT, "a buffer is aligned to a page at most") };
+        let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| {
+            Error::InvalidArgument(format!("{len} values are more than any memory holds"))
+        })?;
+        let values = NonNull::slice_from_raw_parts(context.allocate(bytes)?.cast(), len);
+        Ok(Self { values, context: context.clone() })
+    }
+}
+
+impl<T: Pod> Deref for Buffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the allocation is ours, and any bits are a `Pod` value.
+        unsafe { self.values.as_ref() }
+    }
+}
+
+impl<T: Pod> DerefMut for Buffer<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as for `deref`, and the borrow is exclusive.
+        unsafe { self.values.as_mut() }
+    }
+}
+
+impl<T: Pod> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+impl<T: Pod> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        // SAFETY: no call borrows the buffer, so no peer touches it.
+        unsafe { self.context.release(self.values.as_ptr().cast()) };
+    }
+}

@@ -1,0 +1,198 @@
+//! What the teams of one process share: settings, memory, transports and their connections.
+
+mod open;
+mod port;
+mod region;
+
+use std::collections::VecDeque;
+use std::io::Write;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
+use std::time::Instant;
+
+use sidestep_transport::flow::Nanos;
+use sidestep_transport::shm::Heap;
+use sidestep_transport::{self as transport, Kind, ProcessId};
+
+pub(crate) use self::port::{InboxId, Port};
+pub(crate) use self::region::Region;
+use crate::engine::Wiring;
+use crate::{Counters, Settings};
+
+/// How many retired teams are looked at whenever a team comes or goes.
+const REAPED_AT_ONCE: usize = 4;
+
+type Lazy<T> = OnceLock<transport::Result<T>>;
+
+/// Settings, memory and transports that teams borrow. One per process is enough.
+///
+/// Clones share everything. Transports open when a team first needs them, and close when the last
+/// clone, team and buffer is gone.
+#[derive(Clone)]
+pub struct Context(Arc<Shared>);
+
+struct Shared {
+    settings: Settings,
+    started: Instant,
+    id: Lazy<ProcessId>,
+    heap: Lazy<Arc<Heap>>,
+    ports: [Lazy<Arc<Port>>; Kind::ALL.len()],
+    teams: Mutex<Teams>,
+    memlock_notice: Once,
+}
+
+#[derive(Default)]
+struct Teams {
+    live: usize,
+    /// Dropped teams whose mailboxes a peer may still write to.
+    retired: VecDeque<Wiring>,
+    counters: Counters,
+}
+
+impl Context {
+    /// A context that has opened nothing yet.
+    pub fn new(settings: Settings) -> Self {
+        Self(Arc::new(Shared {
+            settings,
+            started: Instant::now(),
+            id: OnceLock::new(),
+            heap: OnceLock::new(),
+            ports: Default::default(),
+            teams: Mutex::default(),
+            memlock_notice: Once::new(),
+        }))
+    }
+
+    /// The settings that it was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// The sum over its teams that have been dropped.
+    pub fn counters(&self) -> Counters {
+        self.0.teams().counters.clone()
+    }
+
+    pub(crate) fn now(&self) -> Nanos {
+        Nanos(self.0.started.elapsed().as_nanos() as u64)
+    }
+
+    pub(crate) fn id(&self) -> transport::Result<ProcessId> {
+        self.0.id.get_or_init(ProcessId::fresh).clone()
+    }
+
+    pub(crate) fn heap(&self) -> transport::Result<&Arc<Heap>> {
+        self.0.heap.get_or_init(|| Heap::new().map(Arc::new)).as_ref().map_err(Clone::clone)
+    }
+
+    pub(crate) fn port(&self, kind: Kind) -> transport::Result<&Arc<Port>> {
+        let port = self.0.ports[kind as usize].get_or_init(|| {
+            Ok(Arc::new(Port::new(kind, open::open(kind, self.settings(), self.heap()?)?)))
+        });
+        port.as_ref().map_err(Clone::clone)
+    }
+
+    pub(crate) fn allocate(&self, len: usize) -> transport::Result<NonNull<u8>> {
+        self.heap()?.allocate(len)
+    }
+
+    /// Frees what [`allocate`](Self::allocate) gave, and says whether it was that.
+    ///
+    /// # Safety
+    /// Nothing may use the allocation any more.
+    pub(crate) unsafe fn release(&self, start: *mut u8) -> bool {
+        let Some(heap) = self.0.open_heap().filter(|heap| heap.key(start, 1).is_some()) else {
+            return false;
+        };
+        if !heap.is_inherited() {
+            self.0.open_ports().for_each(|port| port.forget_allocation(start.addr()));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { heap.release(start) }
+    }
+
+    /// Says once that user buffers are being staged because they cannot be pinned.
+    pub(crate) fn notice_memlock(&self, cause: &transport::Error) {
+        self.0.memlock_notice.call_once(|| {
+            let line = format!("sidestep: buffers are staged, which costs a copy: {cause}\n");
+            let _ = std::io::stderr().write_all(line.as_bytes());
+        });
+    }
+
+    pub(crate) fn team_formed(&self) {
+        let mut teams = self.0.teams();
+        teams.live += 1;
+        teams.reap();
+    }
+
+    pub(crate) fn team_dropped(&self, wiring: Wiring, counters: &Counters) {
+        let mut teams = self.0.teams();
+        teams.live -= 1;
+        teams.counters.add(counters);
+        teams.retired.push_back(wiring);
+        teams.reap();
+    }
+
+    /// Whether this process is a fork of the one that used the context.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.0.open_heap().is_some_and(|heap| heap.is_inherited())
+    }
+
+    /// Closes the transports, unless a team still needs them. Allocations stay valid.
+    pub(crate) fn close(&self) {
+        self.0.close();
+    }
+}
+
+impl Teams {
+    fn reap(&mut self) {
+        for _ in 0..self.retired.len().min(REAPED_AT_ONCE) {
+            if let Some(mut wiring) = self.retired.pop_front()
+                && !wiring.is_quiet()
+            {
+                self.retired.push_back(wiring);
+            }
+        }
+    }
+}
+
+impl Shared {
+    fn teams(&self) -> MutexGuard<'_, Teams> {
+        self.teams.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn open_heap(&self) -> Option<&Arc<Heap>> {
+        self.heap.get()?.as_ref().ok()
+    }
+
+    fn open_ports(&self) -> impl Iterator<Item = &Arc<Port>> {
+        self.ports.iter().filter_map(|port| port.get()?.as_ref().ok())
+    }
+
+    fn close(&self) {
+        let mut teams = self.teams();
+        if teams.live > 0 {
+            return;
+        }
+        for port in &self.ports {
+            // A port that was never opened must not open afterwards.
+            let closed = || Err(transport::Error::Unavailable("the context is closed".into()));
+            if let Ok(port) = port.get_or_init(closed) {
+                port.close();
+            }
+        }
+        teams.retired.clear();
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.open_heap().is_some_and(|heap| heap.is_inherited()) {
+            // The connections are the parent's.
+            std::mem::forget(std::mem::take(&mut self.ports));
+            std::mem::forget(std::mem::take(&mut self.teams));
+        } else {
+            self.close();
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Library memory that one port's peers can reach.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use sidestep_transport::shm::Heap;
+use sidestep_transport::{Access, Export, Result};
+
+use super::Port;
+
+/// Zeroed, page-aligned and exported until it is dropped.
+pub(crate) struct Region {
+    start: NonNull<u8>,
+    len: usize,
+    export: Export,
+    heap: Arc<Heap>,
+    port: Arc<Port>,
+}
+
+// SAFETY: a region owns its allocation, and hands out only raw pointers.
+unsafe impl Send for Region {}
+
+impl Region {
+    pub(crate) fn new(heap: &Arc<Heap>, port: &Arc<Port>, len: usize) -> Result<Self> {
+        let start = heap.allocate(len)?;
+        // SAFETY: the allocation lasts until `drop` has ended the export.
+        match port.with(|transport| unsafe { transport.export(start, len, Access::ReadWrite) }) {
+            Ok(export) => Ok(Self { start, len, export, heap: heap.clone(), port: port.clone() }),
+            Err(cause) => {
+                // SAFETY: nobody has seen the allocation.
+                unsafe { heap.release(start.as_ptr()) };
+                Err(cause)
+            }
+        }
+    }
+
+    pub(crate) fn at(&self, offset: usize) -> *mut u8 {
+        debug_assert!(offset <= self.len);
+        self.start.as_ptr().wrapping_add(offset)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn export(&self) -> &Export {
+        &self.export
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.port.unexport(self.export.id);
+        // SAFETY: a region is dropped only once no peer will touch it.
+        unsafe { self.heap.release(self.start.as_ptr()) };
+    }
+}

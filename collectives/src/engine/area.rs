@@ -1,0 +1,206 @@
+//! The part of a rank's mailbox that one peer writes, and the messages in it.
+//!
+//! Each message has a fixed place and starts with its signal word, which is set last. A reader
+//! waits for one exact value, so a signal that arrives torn or stale is never taken for news.
+
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use sidestep_transport::Key;
+
+/// The most chunks in a staging ring.
+pub(super) const MAX_CHUNKS: usize = 8;
+const LINE: usize = 64;
+pub(super) const SIGNAL: usize = size_of::<u64>();
+
+/// What each side of a pair says on entering a call. A payload within the eager limit follows it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Header {
+    /// The bytes that it sends, with the flags in the top byte.
+    sends: u64,
+    pub expects: u64,
+}
+
+impl Header {
+    /// The sender would rather have its block read.
+    pub(super) const OFFERS: u64 = 1 << 62;
+    /// The sender can read the block that it expects.
+    pub(super) const READS: u64 = 1 << 61;
+    pub(super) const MAX_LEN: u64 = (1 << 56) - 1;
+
+    pub(super) fn new(sends: usize, expects: usize, flags: u64) -> Self {
+        Self { sends: sends as u64 | flags, expects: expects as u64 }
+    }
+
+    pub(super) fn sends(self) -> u64 {
+        self.sends & Self::MAX_LEN
+    }
+
+    pub(super) fn has(self, flag: u64) -> bool {
+        self.sends & flag != 0
+    }
+}
+
+/// Memory that a peer may use for one block: chunk `i` is at `address + i % chunks * chunk_len`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Window {
+    pub address: u64,
+    pub chunk_len: u64,
+    pub chunks: u16,
+    /// 1 for a ring of the library's, 0 for the user's own buffer.
+    pub is_staged: u16,
+    /// The length of the key that follows.
+    pub key_len: u32,
+}
+
+impl Window {
+    /// The user's own block, as one chunk.
+    pub(super) fn direct(start: *mut u8, len: usize) -> Self {
+        Self { is_staged: 0, ..Self::ring(start, len, 1) }
+    }
+
+    pub(super) fn ring(start: *mut u8, chunk_len: usize, chunks: usize) -> Self {
+        Self {
+            address: start.expose_provenance() as u64,
+            chunk_len: chunk_len as u64,
+            chunks: chunks as u16,
+            is_staged: 1,
+            key_len: 0,
+        }
+    }
+}
+
+/// The last thing that a rank ever writes to a peer in this team.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Farewell {
+    /// The last call that it finished.
+    pub finished: u64,
+    pub cause: [u64; 5],
+}
+
+#[repr(C)]
+struct WindowSlot {
+    signal: u64,
+    window: Window,
+    key: [u8; Key::CAPACITY],
+}
+
+/// Everything but the two header slots, which follow it. Only its offsets are used.
+#[repr(C, align(64))]
+struct Control {
+    filled: [u64; MAX_CHUNKS],
+    freed: [u64; MAX_CHUNKS],
+    grant: WindowSlot,
+    _grant_padding: u64,
+    offer: WindowSlot,
+    _offer_padding: u64,
+    read: u64,
+    farewell_signal: u64,
+    farewell: Farewell,
+}
+
+/// The place of a message within an area.
+#[derive(Clone, Copy)]
+pub(super) struct Slot(pub usize);
+
+impl Slot {
+    /// The receiver's window for the writer's peer to fill. Its signal is the call's number.
+    pub(super) const GRANT: Self = Self(offset_of!(Control, grant));
+    /// The sender's window for its peer to read. Its signal is the call's number.
+    pub(super) const OFFER: Self = Self(offset_of!(Control, offer));
+    /// The offered block has been read. Its signal is the call's number.
+    pub(super) const READ: Self = Self(offset_of!(Control, read));
+    /// Its signal is 1.
+    pub(super) const FAREWELL: Self = Self(offset_of!(Control, farewell_signal));
+
+    /// A granted chunk holds its bytes. The signal counts the pair's chunks, over all calls.
+    pub(super) fn filled(chunk: usize) -> Self {
+        Self(offset_of!(Control, filled) + chunk % MAX_CHUNKS * SIGNAL)
+    }
+
+    /// A chunk may be filled again. The signal is the one that said it was filled.
+    pub(super) fn freed(chunk: usize) -> Self {
+        Self(offset_of!(Control, freed) + chunk % MAX_CHUNKS * SIGNAL)
+    }
+
+    /// Two suffice: a rank cannot finish a call before its peer has entered it.
+    #[inline]
+    pub(super) fn header(call: u64, eager_limit: usize) -> Self {
+        Self(size_of::<Control>() + (call % 2) as usize * header_slot_len(eager_limit))
+    }
+}
+
+#[inline]
+fn header_slot_len(eager_limit: usize) -> usize {
+    (SIGNAL + size_of::<Header>() + eager_limit).next_multiple_of(LINE)
+}
+
+/// A pointer to an area. Whoever holds one keeps its memory mapped.
+#[derive(Clone, Copy)]
+pub(crate) struct Area(*mut u8);
+
+// SAFETY: the protocol, not the thread, decides who may touch each slot.
+unsafe impl Send for Area {}
+
+impl Area {
+    pub(crate) fn len(eager_limit: usize) -> usize {
+        size_of::<Control>() + 2 * header_slot_len(eager_limit)
+    }
+
+    /// # Safety
+    /// `start` is on a cache line, and has [`len`](Self::len) bytes for as long as this is used.
+    pub(crate) unsafe fn new(start: *mut u8) -> Self {
+        Self(start)
+    }
+
+    #[inline]
+    pub(super) fn shows(self, slot: Slot, value: u64) -> bool {
+        self.signal(slot).load(Ordering::Acquire) == value
+    }
+
+    #[inline]
+    pub(super) fn show(self, slot: Slot, value: u64) {
+        self.signal(slot).store(value, Ordering::Release);
+    }
+
+    /// The slot's message, if its signal is `value`.
+    #[inline]
+    pub(super) fn read<T: Message>(self, slot: Slot, value: u64) -> Option<T> {
+        // SAFETY: the slot has room for its message, whose writer is done once the signal shows.
+        self.shows(slot, value).then(|| unsafe { self.body(slot).cast::<T>().read() })
+    }
+
+    /// Writes a message without its signal.
+    #[inline]
+    pub(super) fn write<T: Message>(self, slot: Slot, message: T) {
+        // SAFETY: the slot has room for its message, and its last one has been read.
+        unsafe { self.body(slot).cast::<T>().write(message) }
+    }
+
+    /// What follows the signal.
+    #[inline]
+    pub(super) fn body(self, slot: Slot) -> *mut u8 {
+        self.0.wrapping_add(slot.0 + SIGNAL)
+    }
+
+    /// What follows the slot's message: an eager payload, or a key.
+    #[inline]
+    pub(super) fn after<T: Message>(self, slot: Slot) -> *mut u8 {
+        self.body(slot).wrapping_add(size_of::<T>())
+    }
+
+    #[inline]
+    fn signal(&self, slot: Slot) -> &AtomicU64 {
+        // SAFETY: every slot starts with an aligned word inside the area.
+        unsafe { AtomicU64::from_ptr(self.0.add(slot.0).cast()) }
+    }
+}
+
+/// Plain words, for which any bits are a value.
+pub(super) trait Message: Copy {}
+impl Message for Header {}
+impl Message for Window {}
+impl Message for Farewell {}

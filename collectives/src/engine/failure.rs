@@ -1,0 +1,224 @@
+//! How a call fails: noticing, telling the peers why, and taking the call's memory back.
+
+use sidestep_transport as transport;
+use sidestep_transport::flow::Nanos;
+
+use super::area::Farewell;
+use super::wiring::Channel;
+use super::{Engine, Progress};
+use crate::{Error, Result};
+
+/// How long a lost peer's last bytes may still be on their way up from the kernel.
+const LAST_WORDS: Nanos = Nanos::millis(100);
+
+/// Why a team ended, in a form that a farewell can carry to the other ranks.
+#[derive(Clone)]
+pub(super) enum Cause {
+    Left {
+        rank: usize,
+    },
+    Mismatch {
+        sender: usize,
+        receiver: usize,
+        sent: u64,
+        expected: u64,
+    },
+    /// `how` is known only to the rank that saw it.
+    Lost {
+        rank: usize,
+        witness: Option<usize>,
+        how: Option<Box<transport::Error>>,
+    },
+    Failed {
+        rank: usize,
+    },
+    /// This rank's own error. To the others it is `Failed`.
+    Own(Box<Error>),
+}
+
+impl From<transport::Error> for Cause {
+    fn from(cause: transport::Error) -> Self {
+        Self::Own(Box::new(cause.into()))
+    }
+}
+
+impl Cause {
+    #[inline]
+    pub(super) fn compare(
+        (sender, sent): (usize, u64),
+        (receiver, expected): (usize, u64),
+    ) -> std::result::Result<(), Self> {
+        if sent == expected {
+            Ok(())
+        } else {
+            Err(Self::Mismatch { sender, receiver, sent, expected })
+        }
+    }
+
+    /// A peer that said why it was going is believed over the transport.
+    pub(super) fn lost(channel: &Channel, how: transport::Error) -> Self {
+        match channel.farewell() {
+            Some(farewell) => Self::decode(farewell, channel.peer),
+            None => Self::Lost { rank: channel.peer, witness: None, how: Some(Box::new(how)) },
+        }
+    }
+
+    fn encode(&self, own_rank: usize) -> [u64; 5] {
+        match *self {
+            Self::Left { rank } => [1, rank as u64, 0, 0, 0],
+            Self::Mismatch { sender, receiver, sent, expected } => {
+                [2, sender as u64, receiver as u64, sent, expected]
+            }
+            Self::Lost { rank, witness, .. } => {
+                [3, rank as u64, witness.unwrap_or(own_rank) as u64, 0, 0]
+            }
+            Self::Failed { rank } => [4, rank as u64, 0, 0, 0],
+            Self::Own(_) => [4, own_rank as u64, 0, 0, 0],
+        }
+    }
+
+    fn decode(farewell: Farewell, from: usize) -> Self {
+        let [kind, rank, other, sent, expected] = farewell.cause;
+        let (rank, other) = (rank as usize, other as usize);
+        match kind {
+            1 => Self::Left { rank },
+            2 => Self::Mismatch { sender: rank, receiver: other, sent, expected },
+            3 => Self::Lost { rank, witness: Some(other), how: None },
+            4 => Self::Failed { rank },
+            _ => Self::Failed { rank: from },
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Health {
+    failure: Option<Cause>,
+    has_said_farewell: bool,
+    /// Peers whose links are lost, by their place among the channels, and since when.
+    lost: Vec<(usize, Nanos)>,
+}
+
+impl Health {
+    #[inline]
+    pub(super) fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    fn lost_since(&self, index: usize) -> Option<Nanos> {
+        self.lost.iter().find(|(lost, _)| *lost == index).map(|(_, since)| *since)
+    }
+}
+
+impl Engine {
+    /// Fails the team instead of entering a call, so that the peers do not wait for this rank.
+    pub(crate) fn refuse(&mut self, error: Error) -> Error {
+        self.fail(Cause::Own(Box::new(error)));
+        self.leave();
+        self.error()
+    }
+
+    /// Asks after every peer that the call still needs. Call it now and then, when idle.
+    pub(crate) fn check_peers(&mut self) {
+        let now = self.context.now();
+        let mut needed = vec![false; self.pairs.len()];
+        self.pending.iter().for_each(|&index| needed[index] = true);
+        for (_, posted) in self.wiring.routes.iter().flat_map(|route| &route.in_flight) {
+            needed[super::index_of(posted.peer, self.call.rank)] = true;
+        }
+        for index in (0..needed.len()).filter(|&index| needed[index]) {
+            if let Some(cause) = self.check_peer(index, now) {
+                self.fail(cause);
+            }
+        }
+    }
+
+    fn check_peer(&mut self, index: usize, now: Nanos) -> Option<Cause> {
+        let channel = &self.wiring.channels[index];
+        let link = channel.check();
+        let since = self.health.lost_since(index);
+        if link.is_err() && since.is_none() {
+            self.health.lost.push((index, now));
+        }
+        if self.pairs[index].is_done() {
+            return None;
+        }
+        match channel.farewell() {
+            // All that a finished peer owes came before its farewell.
+            Some(last) if last.finished >= self.call.number => None,
+            Some(last) => Some(Cause::decode(last, channel.peer)),
+            // The call has been idle since the loss, so what the peer left behind was not enough.
+            None => link
+                .err()
+                .filter(|_| since.is_some_and(|since| now - since >= LAST_WORDS))
+                .map(|how| Cause::lost(channel, how)),
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, cause: Cause) {
+        self.health.failure.get_or_insert(cause);
+    }
+
+    /// Says farewell, once. Nothing that touches a peer's windows may be in flight.
+    pub(super) fn leave(&mut self) {
+        if !std::mem::replace(&mut self.health.has_said_farewell, true) {
+            let rank = self.call.rank;
+            let cause = self.health.failure.as_ref().unwrap_or(&Cause::Left { rank }).encode(rank);
+            self.wiring.say_farewell(Farewell { finished: self.finished, cause });
+        }
+    }
+
+    /// Gives the error once this rank touches no peer's memory, and no peer touches the call's.
+    ///
+    /// Windows go only to peers that have entered the call, so each of them soon finishes, sees
+    /// the farewell and answers it, or is lost.
+    #[cold]
+    pub(super) fn wind_down(&mut self) -> Result<Progress> {
+        let mut is_drained = true;
+        for route in &mut self.wiring.routes {
+            is_drained &= route.drain(|_, _| {});
+        }
+        if !is_drained && !self.health.has_said_farewell {
+            return Ok(Progress::Idle);
+        }
+        self.leave();
+        let is_exposed = |index: usize| {
+            let channel = &self.wiring.channels[index];
+            self.pairs[index].is_exposed(channel, &self.call)
+                && channel.farewell().is_none()
+                && self.health.lost_since(index).is_none()
+        };
+        if (0..self.pairs.len()).any(is_exposed) {
+            return Ok(Progress::Idle);
+        }
+        for index in 0..self.pairs.len() {
+            let (pair, site) = self.site(index);
+            pair.abandon(&site);
+        }
+        self.give_back_supplies();
+        Err(self.error())
+    }
+
+    fn error(&self) -> Error {
+        let member = |rank: usize| self.members[rank.min(self.size() - 1)].clone();
+        match self.health.failure.clone().expect("only a failed team has an error") {
+            Cause::Own(error) => *error,
+            Cause::Left { rank } => Error::PeerLeft { peer: member(rank) },
+            Cause::Failed { rank } => Error::PeerFailed { peer: member(rank) },
+            Cause::Mismatch { sender, receiver, sent, expected } => {
+                Error::LengthMismatch { sender, receiver, sent, expected }
+            }
+            Cause::Lost { rank, witness: Some(witness), .. } if rank == self.call.rank => {
+                let cause = "it has lost its link to this rank".into();
+                Error::PeerLost { peer: member(witness), cause }
+            }
+            Cause::Lost { rank, witness, how } => {
+                let cause = match how {
+                    Some(how) => how.to_string(),
+                    None => format!("rank {} has lost it", witness.unwrap_or(self.call.rank)),
+                };
+                Error::PeerLost { peer: member(rank), cause }
+            }
+        }
+    }
+}

@@ -1,0 +1,375 @@
+//! The exchange engine: one rank's side of one team.
+//!
+//! [`Engine::start`] and [`Engine::progress`] never block, so one thread can step many ranks.
+//! Waiting is a layer above, in `wait`.
+
+mod area;
+mod failure;
+mod mover;
+mod network;
+mod pacer;
+mod pair;
+mod supplies;
+mod wait;
+mod wiring;
+
+use std::collections::VecDeque;
+
+use sidestep_transport::Completion;
+
+pub(crate) use self::area::Area;
+use self::area::Header;
+use self::failure::{Cause, Health};
+use self::pacer::Pacer;
+use self::pair::{Pair, Sent, Site};
+use self::supplies::Supplies;
+pub(crate) use self::wait::Crowding;
+use self::wiring::index_of;
+pub(crate) use self::wiring::{Channel, Route, Wiring};
+use crate::data::{Block, Stores};
+use crate::{Context, Counters, Error, Member, Result};
+
+/// How many peers are looked at between two polls of the network.
+const PEERS_PER_POLL: usize = 32;
+/// The rank's own block is copied in pieces of this size, whenever the peers leave time for it.
+const OWN_PIECE: usize = 32 << 10;
+
+/// Whether a call receives into the blocks that it sends from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// What is sent and what is received do not overlap.
+    Separate,
+    /// Each peer's block is replaced by that peer's.
+    InPlace,
+}
+
+/// What one look at a call found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Progress {
+    /// The call is over.
+    Done,
+    /// Something moved.
+    Busy,
+    /// Nothing can move until a peer or the network does.
+    Idle,
+}
+
+/// What all pairs of the open call share.
+struct Call {
+    rank: usize,
+    /// Counts from 1, so that zeroed memory holds no signal.
+    number: u64,
+    placement: Placement,
+    stores: Stores,
+}
+
+/// What the engine keeps for each route.
+struct Traffic {
+    supplies: Supplies,
+    pacer: Pacer,
+    sent: Sent,
+}
+
+pub(crate) struct Engine {
+    members: Vec<Member>,
+    crowding: Crowding,
+    wiring: Wiring,
+    traffic: Vec<Traffic>,
+    has_network: bool,
+    call: Call,
+    /// Beside the channels.
+    pairs: Vec<Pair>,
+    /// The pairs that are not done, the next to look at first.
+    pending: VecDeque<usize>,
+    /// This rank's blocks for itself, and how much of them has been copied.
+    own: (Block, Block, usize),
+    /// The last call that ended well.
+    finished: u64,
+    health: Health,
+    completions: Vec<Completion>,
+    context: Context,
+}
+
+impl Engine {
+    pub(crate) fn new(
+        context: &Context,
+        rank: usize,
+        members: Vec<Member>,
+        wiring: Wiring,
+        crowding: Crowding,
+    ) -> Self {
+        let peers = wiring.channels.len();
+        let traffic = wiring.routes.iter().map(|route| Traffic {
+            supplies: Supplies::default(),
+            pacer: Pacer::new(context.settings(), route, peers),
+            sent: Sent::default(),
+        });
+        context.team_formed();
+        Self {
+            members,
+            crowding,
+            traffic: traffic.collect(),
+            has_network: wiring.routes.iter().any(|route| !route.port.is_mapped()),
+            wiring,
+            call: Call { rank, number: 0, placement: Placement::Separate, stores: Stores::Cached },
+            pairs: (0..peers).map(|_| Pair::new()).collect(),
+            pending: VecDeque::with_capacity(peers),
+            own: (Block::EMPTY, Block::EMPTY, 0),
+            finished: 0,
+            health: Health::default(),
+            completions: Vec::new(),
+            context: context.clone(),
+        }
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.context
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.call.rank
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// Enters a call in which `blocks(peer)` are what goes to, and comes from, each rank.
+    ///
+    /// # Safety
+    /// The last call must be over. The blocks must be valid (see [`Block`]) until
+    /// [`progress`](Self::progress) says that this one is, with `Done` or an error.
+    #[inline]
+    pub(crate) unsafe fn start(
+        &mut self,
+        placement: Placement,
+        mut blocks: impl FnMut(usize) -> (Block, Block),
+    ) {
+        if self.health.has_failed() {
+            return;
+        }
+        let rank = self.call.rank;
+        let (send, recv) = blocks(rank);
+        self.own = (send, recv, if placement == Placement::InPlace { send.len() } else { 0 });
+        for (pair, channel) in self.pairs.iter_mut().zip(&self.wiring.channels) {
+            (pair.send, pair.recv) = blocks(channel.peer);
+        }
+        self.call.number += 1;
+        self.call.placement = placement;
+        // SAFETY: the caller's promise.
+        if let Err(cause) = unsafe { self.enter() } {
+            self.fail(cause);
+        }
+    }
+
+    /// Advances the open call. After an error no peer touches the call's memory any more.
+    #[inline]
+    pub(crate) fn progress(&mut self) -> Result<Progress> {
+        if !self.health.has_failed() {
+            // SAFETY: `start` has the promise for the blocks.
+            match unsafe { self.advance() } {
+                Ok(progress) => return Ok(progress),
+                Err(cause) => self.fail(cause),
+            }
+        }
+        self.wind_down()
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        let mut counters = Counters::default();
+        for (route, Traffic { sent, .. }) in self.wiring.routes.iter().zip(&self.traffic) {
+            let paths = [("eager", sent.eager), ("staged", sent.staged), ("direct", sent.direct)];
+            for (path, bytes) in paths {
+                *counters.bytes_by_path.entry(path).or_default() += bytes;
+                *counters.bytes_by_transport.entry(route.port.kind.name()).or_default() += bytes;
+            }
+        }
+        for (index, channel) in self.wiring.channels.iter().enumerate() {
+            if !channel.is_mapped {
+                let stats = self.traffic[channel.route].pacer.stats(index);
+                counters.segments += stats.segments;
+                counters.rtt_samples += stats.rtt_samples;
+                counters.forced_sends += stats.forced_sends;
+                counters.skips += stats.skips;
+                if stats.skips > 0 {
+                    counters
+                        .skips_by_peer
+                        .insert(self.members[channel.peer].world_rank, stats.skips);
+                }
+            }
+        }
+        counters
+    }
+
+    unsafe fn enter(&mut self) -> std::result::Result<(), Cause> {
+        let (rank, size) = (self.call.rank, self.size());
+        let (own_send, own_recv, _) = &self.own;
+        let mut received = own_recv.len();
+        let own_lengths = Cause::compare((rank, own_send.len() as u64), (rank, received as u64));
+
+        // In place, ranks whose numbers have the same sum come at the same turn on both sides.
+        let mut peer = match self.call.placement {
+            Placement::Separate => rank,
+            Placement::InPlace => size - rank,
+        };
+        for _ in 0..size {
+            peer = if peer >= size { 0 } else { peer };
+            if peer != rank {
+                received = received.saturating_add(self.enlist(index_of(peer, rank))?);
+            }
+            peer += 1;
+        }
+        own_lengths?;
+        self.call.stores = Stores::for_total(received);
+
+        for (route, traffic) in self.wiring.routes.iter().zip(&mut self.traffic) {
+            let Traffic { supplies, pacer, .. } = traffic;
+            if supplies.is_needed() {
+                supplies.stage(&self.context, &route.port)?;
+                if !route.port.is_mapped() {
+                    pacer.begin(supplies.outgoing.blocks);
+                    if self.call.placement == Placement::Separate {
+                        // SAFETY: the caller's promise.
+                        unsafe { supplies.export(&self.context, &route.port) };
+                    }
+                }
+            }
+        }
+        for turn in 0..self.pending.len() {
+            let (pair, mut site) = self.site(self.pending[turn]);
+            // SAFETY: the caller's promise.
+            unsafe { pair.enter(&mut site) };
+        }
+        Ok(())
+    }
+
+    /// Notes what a pair will need, and returns the bytes that it receives.
+    #[inline]
+    fn enlist(&mut self, index: usize) -> std::result::Result<usize, Cause> {
+        let (Pair { send, recv, .. }, channel) = (&self.pairs[index], &self.wiring.channels[index]);
+        self.pending.push_back(index);
+        let longer = send.len().max(recv.len());
+        if longer > channel.eager_limit {
+            if longer as u64 > Header::MAX_LEN {
+                let problem = format!("a block of {longer} bytes is longer than any memory");
+                return Err(Cause::Own(Box::new(Error::InvalidArgument(problem))));
+            }
+            let supplies = &mut self.traffic[channel.route].supplies;
+            if send.len() > channel.eager_limit {
+                supplies.outgoing.add(send);
+            }
+            if recv.len() > channel.eager_limit {
+                supplies.incoming.add(recv);
+                if self.call.placement == Placement::InPlace {
+                    supplies.swap_order.push_back(index);
+                }
+            }
+        }
+        Ok(recv.len())
+    }
+
+    unsafe fn advance(&mut self) -> std::result::Result<Progress, Cause> {
+        let mut unseen = self.pending.len();
+        let mut changed = false;
+        loop {
+            let batch = unseen.min(PEERS_PER_POLL);
+            for _ in 0..batch {
+                // SAFETY: the caller's promise.
+                changed |= unsafe { self.visit_next() }?;
+            }
+            unseen -= batch;
+            if self.has_network {
+                // SAFETY: the caller's promise.
+                changed |= unsafe { self.drive_network() }?;
+            }
+            if changed || unseen == 0 {
+                break;
+            }
+        }
+        if !changed || self.pending.is_empty() {
+            // SAFETY: the caller's promise.
+            changed |= unsafe { self.copy_own_piece() };
+        }
+        let is_over = self.pending.is_empty()
+            && self.own.2 == self.own.0.len()
+            && self.wiring.routes.iter().all(|route| route.in_flight.is_empty());
+        if is_over {
+            self.finished = self.call.number;
+            self.give_back_supplies();
+            return Ok(Progress::Done);
+        }
+        Ok(if changed { Progress::Busy } else { Progress::Idle })
+    }
+
+    #[inline]
+    unsafe fn visit_next(&mut self) -> std::result::Result<bool, Cause> {
+        let Some(&index) = self.pending.front() else { return Ok(false) };
+        let (pair, mut site) = self.site(index);
+        // SAFETY: the caller's promise.
+        let changed = unsafe { pair.advance(&mut site) }?;
+        let route = site.channel.route;
+        if pair.is_done() {
+            self.pending.pop_front();
+        } else {
+            self.pending.rotate_left(1);
+        }
+        if changed && self.call.placement == Placement::InPlace {
+            let order = &mut self.traffic[route].supplies.swap_order;
+            while order.front().is_some_and(|&earliest| self.pairs[earliest].has_received()) {
+                order.pop_front();
+            }
+        }
+        Ok(changed)
+    }
+
+    #[inline]
+    unsafe fn copy_own_piece(&mut self) -> bool {
+        let (send, recv, copied) = &mut self.own;
+        let most =
+            if self.pending.is_empty() && !self.has_network { usize::MAX } else { OWN_PIECE };
+        let piece = *copied..*copied + most.min(send.len() - *copied);
+        if piece.is_empty() {
+            return false;
+        }
+        *copied = piece.end;
+        // SAFETY: the caller's promise, and the lengths were compared on entering.
+        unsafe { send.copy_to(recv, piece, self.call.stores) };
+        true
+    }
+
+    #[inline]
+    fn give_back_supplies(&mut self) {
+        for (route, traffic) in self.wiring.routes.iter().zip(&mut self.traffic) {
+            if traffic.supplies.is_needed() {
+                traffic.supplies.give_back(&route.port);
+                if !route.port.is_mapped() {
+                    route.port.remember(traffic.pacer.flow.path());
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn site(&mut self, index: usize) -> (&mut Pair, Site<'_>) {
+        let channel = &mut self.wiring.channels[index];
+        let Traffic { supplies, pacer, sent } = &mut self.traffic[channel.route];
+        let route = &mut self.wiring.routes[channel.route];
+        let (context, call) = (&self.context, &self.call);
+        (
+            &mut self.pairs[index],
+            Site { context, call, index, channel, route, supplies, pacer, sent },
+        )
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if self.context.is_inherited() {
+            // The mailboxes and connections are the parent's.
+            return std::mem::forget(std::mem::take(&mut self.wiring));
+        }
+        self.leave();
+        let counters = self.counters();
+        self.context.team_dropped(std::mem::take(&mut self.wiring), &counters);
+    }
+}

@@ -1,0 +1,229 @@
+//! Moves one block through a window that the peer has exposed, in either direction.
+
+use std::ops::Range;
+
+use sidestep_transport::flow::{Nanos, Turn};
+use sidestep_transport::{self as transport, Await, Direction, Payload, RemoteId};
+
+use super::area::{MAX_CHUNKS, Slot, Window};
+use super::pair::{Sent, Site};
+use super::wiring::{Channel, Purpose};
+use crate::data::{Block, Stores};
+
+/// The most that is copied for one peer before the others get a look.
+const LONGEST_COPY: usize = 256 << 10;
+
+#[derive(Clone, Copy)]
+enum Reach {
+    Mapped(usize),
+    Imported(RemoteId),
+}
+
+pub(super) struct Mover {
+    direction: Direction,
+    block: Block,
+    window: Window,
+    reach: Reach,
+    /// The signal that ends chunk 0. Each later chunk's is one more.
+    first_signal: u64,
+    /// The bytes copied or posted. In place, those of the block that may be overwritten.
+    pub moved: usize,
+    /// Segments and probes that have not completed.
+    pub in_flight: usize,
+    has_signalled_end: bool,
+}
+
+impl Mover {
+    /// Starts on the peer's grant (to put) or offer (to get), if that has come.
+    pub(super) fn start(
+        site: &mut Site<'_>,
+        direction: Direction,
+        block: Block,
+        first_signal: u64,
+    ) -> transport::Result<Option<Self>> {
+        let slot = match direction {
+            Direction::Put => Slot::GRANT,
+            Direction::Get => Slot::OFFER,
+        };
+        let Some(window) = site.channel.incoming.read::<Window>(slot, site.call.number) else {
+            return Ok(None);
+        };
+        if window.chunk_len == 0 || !(1..=MAX_CHUNKS).contains(&(window.chunks as usize)) {
+            return Err(transport::Error::Malformed("window"));
+        }
+        let reach = if site.channel.is_mapped {
+            Reach::Mapped(site.channel.map(slot, &window)?.expose_provenance())
+        } else {
+            Reach::Imported(site.channel.import(slot, &window)?.id)
+        };
+        Ok(Some(Self {
+            direction,
+            block,
+            window,
+            reach,
+            first_signal,
+            moved: 0,
+            in_flight: 0,
+            has_signalled_end: false,
+        }))
+    }
+
+    pub(super) fn chunks_in_all(&self) -> u64 {
+        (self.block.len() as u64).div_ceil(self.window.chunk_len)
+    }
+
+    fn is_staged(&self) -> bool {
+        self.window.is_staged != 0
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.has_signalled_end && self.in_flight == 0
+    }
+
+    /// Whether there are bytes left, and room for them.
+    pub(super) fn can_move(&self, channel: &Channel) -> bool {
+        let reused = self.chunk().checked_sub(self.window.chunks as usize);
+        self.moved < self.block.len()
+            && reused.is_none_or(|chunk| {
+                channel.incoming.shows(Slot::freed(chunk), self.first_signal + chunk as u64)
+            })
+    }
+
+    /// Copies a piece, or asks flow control for a turn. Says whether anything changed.
+    ///
+    /// # Safety
+    /// The block must be valid.
+    pub(super) unsafe fn advance(&mut self, site: &mut Site<'_>) -> bool {
+        if !self.can_move(site.channel) {
+            return self.signal_end_if_due(site);
+        }
+        let Reach::Mapped(window) = self.reach else {
+            site.pacer.ready(site.index);
+            return false;
+        };
+        let (chunk, (range, offset)) = (self.chunk(), self.take(LONGEST_COPY, site.sent));
+        let there = std::ptr::with_exposed_provenance_mut(window + offset);
+        // A ring is read again at once, so it should stay in the cache.
+        let stores = if self.is_staged() { Stores::Cached } else { site.call.stores };
+        // SAFETY: the window is mapped, and this chunk of it is ours until it is signalled.
+        unsafe {
+            match self.direction {
+                Direction::Put => self.block.pack(range, there, stores),
+                Direction::Get => self.block.unpack(range, there, stores),
+            }
+        }
+        if self.is_past(chunk) {
+            let (slot, value) = self.signal_for(chunk);
+            site.channel.publish(site.route, slot, 0, value);
+        }
+        true
+    }
+
+    /// Posts the next segment over a network. Says whether there was a buffer for it.
+    ///
+    /// # Safety
+    /// The block must be valid until the segment completes, and [`can_move`](Self::can_move) hold.
+    pub(super) unsafe fn post_segment(
+        &mut self,
+        site: &mut Site<'_>,
+        turn: Turn,
+        now: Nanos,
+    ) -> bool {
+        let Reach::Imported(remote) = self.reach else { return false };
+        let (direction, chunk, limits) = (self.direction, self.chunk(), site.route.port.limits);
+        let most = turn.most.min(limits.largest_payload);
+        let exported = match direction {
+            Direction::Put => site.supplies.exported_send(&self.block),
+            Direction::Get => site.supplies.exported_recv(&self.block),
+        };
+        let (local_address, local, (range, offset), bounce) = match exported {
+            Some((start, export)) => {
+                (start.wrapping_add(self.moved), export.id, self.take(most, site.sent), None)
+            }
+            // Only puts come here: a rank reads only into memory that it has exported.
+            None => {
+                let Some((bounce, room)) = site.supplies.take_bounce() else { return false };
+                let (start, export) = site.supplies.staged(bounce);
+                let (range, offset) = self.take(most.min(room), site.sent);
+                // SAFETY: the caller's promise, and the buffer has room.
+                unsafe { self.block.pack(range.clone(), start, Stores::Cached) };
+                (start, export.id, (range, offset), Some(bounce))
+            }
+        };
+        let remote_address = self.window.address + offset as u64;
+        let len = range.len();
+        let payload = Payload { direction, local, local_address, remote, remote_address, len };
+
+        if site.pacer.take_probe() {
+            self.in_flight += 1;
+            site.route.probe(site.channel, Purpose::Probe { direction, sent_at: now });
+        }
+        let completion = if site.pacer.is_paced() { Await::Remote } else { Await::Local };
+        // The last signal lets the peer leave. If acknowledging takes its CPU, hold that signal
+        // back until it has acknowledged everything.
+        let may_leave = completion == Await::Local || limits.passive_target;
+        let carries_signal = direction == Direction::Put
+            && self.is_past(chunk)
+            && (self.moved < self.block.len() || may_leave);
+        let signal = carries_signal.then(|| {
+            let (slot, value) = self.signal_for(chunk);
+            site.channel.signal(slot, value)
+        });
+        let segment = site.pacer.sent(turn, len, now);
+        self.in_flight += 1;
+        let purpose = Purpose::Segment { direction, segment, bounce };
+        // SAFETY: the ranges lie in the export and in the window, which last until the call ends.
+        unsafe { site.route.post(site.channel, purpose, Some(payload), signal, completion) };
+        true
+    }
+
+    /// Ends the import. Nothing of this mover may be in flight.
+    pub(super) fn close(&self, site: &Site<'_>) {
+        if let Reach::Imported(remote) = self.reach {
+            site.route.port.unimport(remote);
+        }
+    }
+
+    pub(super) fn signal_end_if_due(&mut self, site: &mut Site<'_>) -> bool {
+        let is_due =
+            self.moved == self.block.len() && self.in_flight == 0 && !self.has_signalled_end;
+        if is_due {
+            let (slot, value) = self.signal_for(self.chunks_in_all() as usize - 1);
+            site.channel.publish(site.route, slot, 0, value);
+        }
+        is_due
+    }
+
+    fn chunk(&self) -> usize {
+        self.moved / self.window.chunk_len as usize
+    }
+
+    fn is_past(&self, chunk: usize) -> bool {
+        self.moved == self.block.len() || self.chunk() > chunk
+    }
+
+    /// The next positions to move, within one chunk, and their offset in the window.
+    fn take(&mut self, most: usize, sent: &mut Sent) -> (Range<usize>, usize) {
+        let chunk_len = self.window.chunk_len as usize;
+        let (start, within) = (self.moved, self.moved % chunk_len);
+        let offset = self.chunk() % self.window.chunks as usize * chunk_len + within;
+        let left = (chunk_len - within).min(self.block.len() - start);
+        // Equal pieces of whole lines, so that no runt pays for a round trip of its own.
+        self.moved += left.div_ceil(left.div_ceil(most)).next_multiple_of(64).min(most).min(left);
+        if self.direction == Direction::Put {
+            let path = if self.is_staged() { &mut sent.staged } else { &mut sent.direct };
+            *path += (self.moved - start) as u64;
+        }
+        (start..self.moved, offset)
+    }
+
+    /// The signal that says `chunk` is done, which the caller now sends.
+    fn signal_for(&mut self, chunk: usize) -> (Slot, u64) {
+        self.has_signalled_end = self.moved == self.block.len();
+        let slot = match self.direction {
+            Direction::Put => Slot::filled(chunk),
+            Direction::Get => Slot::READ,
+        };
+        (slot, self.first_signal + chunk as u64)
+    }
+}

@@ -1,0 +1,88 @@
+//! Drives the routes that post: completions feed flow control, which hands out the next turns.
+
+use sidestep_transport::Completion;
+use sidestep_transport::flow::Nanos;
+
+use super::Engine;
+use super::failure::Cause;
+use super::wiring::{Posted, Purpose, index_of};
+
+/// Bounds what is posted between two polls when nothing else does.
+const SEGMENTS_PER_POLL: usize = 64;
+
+impl Engine {
+    /// Says whether anything completed or was posted.
+    pub(super) unsafe fn drive_network(&mut self) -> Result<bool, Cause> {
+        let mut changed = false;
+        for route in 0..self.wiring.routes.len() {
+            if self.wiring.routes[route].port.is_mapped() {
+                continue;
+            }
+            let mut completions = std::mem::take(&mut self.completions);
+            self.wiring.routes[route].poll(&mut completions);
+            changed |= !completions.is_empty();
+            let now = self.context.now();
+            // Every completion is retired, or winding down would wait for it.
+            let mut outcome = Ok(());
+            for completion in completions.drain(..) {
+                outcome = outcome.and(self.complete(route, completion, now));
+            }
+            self.completions = completions;
+            outcome?;
+            // SAFETY: the caller's promise.
+            changed |= unsafe { self.post_segments(route, now) };
+        }
+        Ok(changed)
+    }
+
+    fn complete(&mut self, route: usize, completion: Completion, now: Nanos) -> Result<(), Cause> {
+        let Posted { peer, purpose } = self.wiring.routes[route].retire(&completion);
+        let (pair, mut site) = self.site(index_of(peer, self.call.rank));
+        if let Err(cause) = completion.result {
+            // A peer that has finished the call got everything, and only its answer was lost.
+            if site.channel.farewell().is_none_or(|last| last.finished < site.call.number) {
+                return Err(Cause::lost(site.channel, cause));
+            }
+        }
+        let direction = match purpose {
+            Purpose::Message => return Ok(()),
+            Purpose::Probe { direction, sent_at } => {
+                site.pacer.flow.probed(now - sent_at);
+                direction
+            }
+            Purpose::Segment { direction, segment, bounce } => {
+                if site.pacer.is_paced() {
+                    site.pacer.flow.acked(segment, now);
+                }
+                if let Some(bounce) = bounce {
+                    site.supplies.free_bounce(bounce);
+                }
+                direction
+            }
+        };
+        if let Some(mover) = pair.mover(direction) {
+            mover.in_flight -= 1;
+            mover.signal_end_if_due(&mut site);
+        }
+        Ok(())
+    }
+
+    unsafe fn post_segments(&mut self, route: usize, now: Nanos) -> bool {
+        let mut posted = false;
+        for _ in 0..SEGMENTS_PER_POLL {
+            let Some(turn) = self.traffic[route].pacer.flow.next(now) else { break };
+            let (pair, mut site) = self.site(turn.peer);
+            let Some(mover) = pair.movable(site.channel) else { continue };
+            // SAFETY: the caller's promise.
+            let had_buffer = unsafe { mover.post_segment(&mut site, turn, now) };
+            if pair.movable(site.channel).is_some() {
+                site.pacer.ready(turn.peer);
+            }
+            if !had_buffer {
+                break;
+            }
+            posted = true;
+        }
+        posted
+    }
+}

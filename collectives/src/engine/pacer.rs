@@ -1,0 +1,55 @@
+//! Flow control as the engine holds it: one per route, and none for shared memory.
+
+use sidestep_transport::flow::{Config, Flow, Mode, Nanos, PeerStats, Segment, Turn};
+
+use super::wiring::Route;
+use crate::{FlowMode, Settings};
+
+pub(super) struct Pacer {
+    pub flow: Flow,
+    /// Each call times one empty operation, ahead of its own segments.
+    wants_probe: bool,
+}
+
+impl Pacer {
+    pub(super) fn new(settings: &Settings, route: &Route, peers: usize) -> Self {
+        let config = Config {
+            mode: match settings.flow() {
+                FlowMode::Rtt => Mode::Rtt,
+                FlowMode::Tokens => Mode::Tokens,
+                FlowMode::Off => Mode::Off,
+            },
+            threshold_percent: settings.rtt_threshold_percent(),
+            max_skips: settings.max_skips(),
+            budget_percent: settings.percent_bw(),
+            adapter_sharers: route.adapter_sharers,
+        };
+        let peers = if route.port.is_mapped() { 0 } else { peers };
+        Self { flow: Flow::new(config, route.port.path(), peers), wants_probe: false }
+    }
+
+    pub(super) fn begin(&mut self, receivers: usize) {
+        self.flow.begin(receivers);
+        self.wants_probe = self.flow.is_paced();
+    }
+
+    pub(super) fn take_probe(&mut self) -> bool {
+        std::mem::take(&mut self.wants_probe)
+    }
+
+    pub(super) fn is_paced(&self) -> bool {
+        self.flow.is_paced()
+    }
+
+    pub(super) fn ready(&mut self, index: usize) {
+        self.flow.ready(index);
+    }
+
+    pub(super) fn sent(&mut self, turn: Turn, len: usize, now: Nanos) -> Segment {
+        self.flow.sent(turn, len, now)
+    }
+
+    pub(super) fn stats(&self, index: usize) -> PeerStats {
+        self.flow.stats(index)
+    }
+}

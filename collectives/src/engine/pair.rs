@@ -1,0 +1,371 @@
+//! The protocol between this rank and one peer in one call.
+//!
+//! Both send a header on entering. A block within the eager limit travels with it. For a longer
+//! one, once each has the other's header, one side exposes a window and the other moves the bytes:
+//! the receiver reads the sender's buffer if both headers allow it, and otherwise the sender
+//! writes into the receiver's buffer, or into a ring that the receiver drains.
+
+use sidestep_transport::{Direction, Key};
+
+use super::area::{Header, Slot, Window};
+use super::failure::Cause;
+use super::mover::Mover;
+use super::pacer::Pacer;
+use super::supplies::{Lane, Supplies, in_heap};
+use super::wiring::{Channel, Route};
+use super::{Call, Placement};
+use crate::data::{Block, Stores};
+use crate::{Algorithm, Context};
+
+/// What a pair works with.
+pub(super) struct Site<'a> {
+    pub context: &'a Context,
+    pub call: &'a Call,
+    /// The pair's place among the channels.
+    pub index: usize,
+    pub channel: &'a mut Channel,
+    pub route: &'a mut Route,
+    pub supplies: &'a mut Supplies,
+    pub pacer: &'a mut Pacer,
+    pub sent: &'a mut Sent,
+}
+
+/// Payload bytes sent, by path, each counted as it is handed over.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sent {
+    pub eager: u64,
+    pub staged: u64,
+    pub direct: u64,
+}
+
+enum Outbound {
+    Done,
+    AwaitsGrant,
+    Offered,
+    Writing(Mover),
+}
+
+enum Inbound {
+    Done,
+    AwaitsOffer,
+    Reading(Mover),
+    NeedsLane,
+    /// The peer writes the user's buffer.
+    Granted,
+    /// The peer fills a ring, of which `drained` chunks have been copied out.
+    Staged {
+        lane: Lane,
+        drained: usize,
+    },
+}
+
+pub(super) struct Pair {
+    pub send: Block,
+    pub recv: Block,
+    /// This rank's header, until the peer's has come.
+    unanswered: Option<Header>,
+    outbound: Outbound,
+    inbound: Inbound,
+    /// Granted chunks in all earlier calls, which makes every chunk's signal a new value.
+    chunks_written: u64,
+    chunks_received: u64,
+}
+
+impl Pair {
+    pub(super) fn new() -> Self {
+        Self {
+            send: Block::EMPTY,
+            recv: Block::EMPTY,
+            unanswered: None,
+            outbound: Outbound::Done,
+            inbound: Inbound::Done,
+            chunks_written: 0,
+            chunks_received: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_received(&self) -> bool {
+        self.unanswered.is_none() && matches!(self.inbound, Inbound::Done)
+    }
+
+    #[inline]
+    pub(super) fn is_done(&self) -> bool {
+        self.has_received() && matches!(self.outbound, Outbound::Done)
+    }
+
+    /// Sends the header.
+    ///
+    /// # Safety
+    /// The blocks must be valid, here and in every later method, until the call ends.
+    #[inline]
+    pub(super) unsafe fn enter(&mut self, site: &mut Site<'_>) {
+        let limit = site.channel.eager_limit;
+        let slot = Slot::header(site.call.number, limit);
+        let is_short = self.send.len().max(self.recv.len()) <= limit;
+        let flags = if is_short { 0 } else { self.flags(site) };
+        let header = Header::new(self.send.len(), self.recv.len(), flags);
+        let eager = if self.send.len() <= limit { self.send.len() } else { 0 };
+
+        let area = site.channel.outgoing;
+        // SAFETY: the caller's promise; the slot has room up to the limit.
+        unsafe { self.send.pack(0..eager, area.after::<Header>(slot), Stores::Cached) };
+        area.write(slot, header);
+        site.channel.publish(site.route, slot, size_of::<Header>() + eager, site.call.number);
+        site.sent.eager += eager as u64;
+        self.unanswered = Some(header);
+    }
+
+    /// Does what can be done now, and says whether that was anything.
+    #[inline]
+    pub(super) unsafe fn advance(&mut self, site: &mut Site<'_>) -> Result<bool, Cause> {
+        let mut changed = false;
+        if let Some(ours) = self.unanswered {
+            let slot = Slot::header(site.call.number, site.channel.eager_limit);
+            let Some(theirs) = site.channel.incoming.read(slot, site.call.number) else {
+                return Ok(false);
+            };
+            // SAFETY: the caller's promise.
+            unsafe { self.meet(site, slot, ours, theirs) }?;
+            changed = true;
+        }
+        if !self.is_done() {
+            // SAFETY: the caller's promise.
+            changed |= unsafe { self.receive(site)? | self.transmit(site)? };
+        }
+        Ok(changed)
+    }
+
+    pub(super) fn mover(&mut self, direction: Direction) -> Option<&mut Mover> {
+        match (direction, &mut self.outbound, &mut self.inbound) {
+            (Direction::Put, Outbound::Writing(mover), _)
+            | (Direction::Get, _, Inbound::Reading(mover)) => Some(mover),
+            _ => None,
+        }
+    }
+
+    /// A mover that has bytes left, and room for them.
+    pub(super) fn movable(&mut self, channel: &Channel) -> Option<&mut Mover> {
+        match (&mut self.outbound, &mut self.inbound) {
+            (Outbound::Writing(mover), _) if mover.can_move(channel) => Some(mover),
+            (_, Inbound::Reading(mover)) if mover.can_move(channel) => Some(mover),
+            _ => None,
+        }
+    }
+
+    /// Whether the peer may yet touch memory that this rank has exposed to it.
+    pub(super) fn is_exposed(&self, channel: &Channel, call: &Call) -> bool {
+        let last_chunk = match self.inbound {
+            Inbound::Granted => Some(0),
+            Inbound::Staged { lane, .. } => Some((self.recv.len() - 1) / lane.chunk_len),
+            _ => None,
+        };
+        last_chunk.is_some_and(|chunk| !self.is_filled(channel, chunk))
+            || matches!(self.outbound, Outbound::Offered)
+                && !channel.incoming.shows(Slot::READ, call.number)
+    }
+
+    /// Gives the call up. Nothing of this pair may be in flight.
+    pub(super) fn abandon(&mut self, site: &Site<'_>) {
+        for direction in [Direction::Put, Direction::Get] {
+            if let Some(mover) = self.mover(direction) {
+                mover.close(site);
+            }
+        }
+        (self.outbound, self.inbound) = (Outbound::Done, Inbound::Done);
+    }
+
+    fn flags(&self, site: &Site<'_>) -> u64 {
+        // Reading wins within a machine, as the bytes land in the cache that will use them.
+        let prefers_reads = match site.context.settings().algorithm() {
+            Algorithm::Auto => site.channel.is_mapped,
+            Algorithm::Put => false,
+            Algorithm::Get => true,
+        };
+        if !prefers_reads || site.call.placement == Placement::InPlace {
+            return 0;
+        }
+        let offers = exposable(site.context, site.channel, &self.send, site.supplies, Side::Send);
+        let reads = site.channel.is_mapped || site.supplies.exported_recv(&self.recv).is_some();
+        (Header::OFFERS * u64::from(offers.is_some())) | (Header::READS * u64::from(reads))
+    }
+
+    #[inline]
+    unsafe fn meet(
+        &mut self,
+        site: &mut Site<'_>,
+        slot: Slot,
+        ours: Header,
+        theirs: Header,
+    ) -> Result<(), Cause> {
+        let (rank, peer) = (site.call.rank, site.channel.peer);
+        Cause::compare((peer, theirs.sends()), (rank, ours.expects))?;
+        Cause::compare((rank, ours.sends()), (peer, theirs.expects))?;
+        self.unanswered = None;
+
+        let limit = site.channel.eager_limit;
+        if self.send.len() > limit {
+            self.open_outbound(site, ours.has(Header::OFFERS) && theirs.has(Header::READS));
+        }
+        if self.recv.len() > limit {
+            self.open_inbound(site, theirs.has(Header::OFFERS) && ours.has(Header::READS));
+        } else {
+            let payload = site.channel.incoming.after::<Header>(slot);
+            // SAFETY: the lengths agree. In place, the block has gone out with our own header.
+            unsafe { self.recv.unpack(0..self.recv.len(), payload, Stores::Cached) };
+        }
+        Ok(())
+    }
+
+    fn open_outbound(&mut self, site: &mut Site<'_>, is_read: bool) {
+        self.outbound = Outbound::AwaitsGrant;
+        if is_read
+            && let Some((start, key)) =
+                exposable(site.context, site.channel, &self.send, site.supplies, Side::Send)
+        {
+            let window = Window::direct(start, self.send.len());
+            site.channel.expose(site.route, Slot::OFFER, site.call.number, window, key);
+            self.outbound = Outbound::Offered;
+        }
+    }
+
+    fn open_inbound(&mut self, site: &mut Site<'_>, is_read: bool) {
+        let direct = exposable(site.context, site.channel, &self.recv, site.supplies, Side::Recv)
+            .filter(|_| site.call.placement == Placement::Separate);
+        self.inbound = match direct {
+            _ if is_read => Inbound::AwaitsOffer,
+            Some((start, key)) => {
+                let window = Window::direct(start, self.recv.len());
+                site.channel.expose(site.route, Slot::GRANT, site.call.number, window, key);
+                Inbound::Granted
+            }
+            None => Inbound::NeedsLane,
+        };
+    }
+
+    unsafe fn transmit(&mut self, site: &mut Site<'_>) -> Result<bool, Cause> {
+        match &mut self.outbound {
+            Outbound::Done => return Ok(false),
+            Outbound::AwaitsGrant => {
+                let mover = Mover::start(site, Direction::Put, self.send, self.chunks_written + 1)?;
+                let Some(mover) = mover else { return Ok(false) };
+                self.chunks_written += mover.chunks_in_all();
+                self.outbound = Outbound::Writing(mover);
+            }
+            Outbound::Offered => {
+                if !site.channel.incoming.shows(Slot::READ, site.call.number) {
+                    return Ok(false);
+                }
+                site.sent.direct += self.send.len() as u64;
+                self.outbound = Outbound::Done;
+            }
+            Outbound::Writing(mover) => {
+                // SAFETY: the caller's promise.
+                let changed = unsafe { mover.advance(site) };
+                if !mover.is_finished() {
+                    return Ok(changed);
+                }
+                mover.close(site);
+                self.outbound = Outbound::Done;
+            }
+        }
+        Ok(true)
+    }
+
+    unsafe fn receive(&mut self, site: &mut Site<'_>) -> Result<bool, Cause> {
+        match &mut self.inbound {
+            Inbound::Done => return Ok(false),
+            Inbound::AwaitsOffer => {
+                let mover = Mover::start(site, Direction::Get, self.recv, site.call.number)?;
+                let Some(mover) = mover else { return Ok(false) };
+                self.inbound = Inbound::Reading(mover);
+            }
+            Inbound::Reading(mover) => {
+                // SAFETY: the caller's promise.
+                let changed = unsafe { mover.advance(site) };
+                if !mover.is_finished() {
+                    return Ok(changed);
+                }
+                mover.close(site);
+                self.inbound = Inbound::Done;
+            }
+            Inbound::NeedsLane => {
+                let Some(lane) = site.supplies.take_lane(site.index) else { return Ok(false) };
+                let (start, export) = site.supplies.staged(lane.offset);
+                let window = Window::ring(start, lane.chunk_len, lane.chunks);
+                site.channel.expose(site.route, Slot::GRANT, site.call.number, window, &export.key);
+                self.inbound = Inbound::Staged { lane, drained: 0 };
+            }
+            Inbound::Granted => {
+                if !self.is_filled(site.channel, 0) {
+                    return Ok(false);
+                }
+                self.chunks_received += 1;
+                self.inbound = Inbound::Done;
+            }
+            &mut Inbound::Staged { lane, drained } => {
+                // SAFETY: the caller's promise.
+                return Ok(unsafe { self.drain(site, lane, drained) });
+            }
+        }
+        Ok(true)
+    }
+
+    /// Copies `chunk` out of the ring, if it is there and its place is free.
+    unsafe fn drain(&mut self, site: &mut Site<'_>, lane: Lane, chunk: usize) -> bool {
+        let start = chunk * lane.chunk_len;
+        let end = self.recv.len().min(start + lane.chunk_len);
+        let is_unsent = site.call.placement == Placement::InPlace
+            && match &self.outbound {
+                Outbound::Done => false,
+                Outbound::Writing(mover) => mover.moved < end,
+                Outbound::AwaitsGrant | Outbound::Offered => true,
+            };
+        if is_unsent || !self.is_filled(site.channel, chunk) {
+            return false;
+        }
+        let (from, _) = site.supplies.staged(lane.offset + chunk % lane.chunks * lane.chunk_len);
+        // SAFETY: the caller's promise; the peer leaves the chunk alone until it is freed.
+        unsafe { self.recv.unpack(start..end, from, site.call.stores) };
+
+        self.inbound = Inbound::Staged { lane, drained: chunk + 1 };
+        if end == self.recv.len() {
+            self.chunks_received += chunk as u64 + 1;
+            site.supplies.free_lane(lane);
+            self.inbound = Inbound::Done;
+        } else if (chunk + lane.chunks) * lane.chunk_len < self.recv.len() {
+            site.channel.publish(site.route, Slot::freed(chunk), 0, self.signal_of(chunk));
+        }
+        true
+    }
+
+    fn signal_of(&self, chunk: usize) -> u64 {
+        self.chunks_received + 1 + chunk as u64
+    }
+
+    fn is_filled(&self, channel: &Channel, chunk: usize) -> bool {
+        channel.incoming.shows(Slot::filled(chunk), self.signal_of(chunk))
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Side {
+    Send,
+    Recv,
+}
+
+/// The start and key of a user's block, if the peer can reach it directly.
+fn exposable<'a>(
+    context: &'a Context,
+    channel: &Channel,
+    block: &Block,
+    supplies: &'a Supplies,
+    side: Side,
+) -> Option<(*mut u8, &'a Key)> {
+    let (start, export) = match side {
+        _ if channel.is_mapped => return in_heap(context, block),
+        Side::Send => supplies.exported_send(block)?,
+        Side::Recv => supplies.exported_recv(block)?,
+    };
+    Some((start, &export.key))
+}

@@ -1,0 +1,215 @@
+//! The memory that one call uses on one route: staging from the pool, and exports of user buffers.
+
+use std::collections::VecDeque;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use sidestep_transport::{self as transport, Access, Export, Key};
+
+use super::area::MAX_CHUNKS;
+use crate::context::{Context, Port, Region};
+use crate::data::Block;
+
+/// The staging of one call on one route. On a network a third of it bounces outgoing segments.
+const STAGING: usize = 3 << 20;
+/// Under a locked-memory limit, staging shrinks down to this.
+const LEAST_STAGING: usize = 48 << 10;
+/// A longer ring in shared memory would only push more out of the cache.
+const LONGEST_MAPPED_LANE: usize = 256 << 10;
+const SHORTEST_LANE: usize = 32 << 10;
+const SHORTEST_CHUNK: usize = 16 << 10;
+const BOUNCE_BUFFERS: usize = 16;
+const LINE: usize = 64;
+
+/// The blocks beyond the eager limit that go one way on a route.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Demand {
+    pub blocks: usize,
+    longest: usize,
+    /// The bytes in the contiguous blocks, and the addresses from the first to past the last.
+    contiguous: usize,
+    span: Option<(*mut u8, *mut u8)>,
+}
+
+impl Demand {
+    pub(super) fn add(&mut self, block: &Block) {
+        self.blocks += 1;
+        self.longest = self.longest.max(block.len());
+        if let Some(start) = block.as_contiguous() {
+            let end = start.wrapping_add(block.len());
+            let (low, high) = self.span.unwrap_or((start, end));
+            self.span = Some((low.min(start), high.max(end)));
+            self.contiguous = self.contiguous.saturating_add(block.len());
+        }
+    }
+}
+
+/// A ring of chunks in the staging area, lent to one peer.
+#[derive(Clone, Copy)]
+pub(super) struct Lane {
+    pub offset: usize,
+    pub chunk_len: usize,
+    pub chunks: usize,
+}
+
+/// An export that covers every contiguous block of a [`Demand`].
+#[derive(Clone, Copy)]
+struct Cover {
+    export: Export,
+    /// Made for this call, not for the life of an allocation.
+    is_temporary: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Supplies {
+    pub outgoing: Demand,
+    pub incoming: Demand,
+    /// In place: the peers whose blocks are yet to be received, in the order that all ranks share.
+    pub swap_order: VecDeque<usize>,
+    staging: Option<Region>,
+    free_lanes: Vec<Lane>,
+    free_bounces: Vec<usize>,
+    bounce_len: usize,
+    send_cover: Option<Cover>,
+    recv_cover: Option<Cover>,
+}
+
+// SAFETY: the pointers only name user memory.
+unsafe impl Send for Supplies {}
+
+impl Supplies {
+    #[inline]
+    pub(super) fn is_needed(&self) -> bool {
+        self.outgoing.blocks + self.incoming.blocks > 0
+    }
+
+    /// Takes a whole staging area, so that no call ever waits for another call's memory.
+    pub(super) fn stage(&mut self, context: &Context, port: &Arc<Port>) -> transport::Result<()> {
+        let staging = port.spare_staging.pop().map_or_else(|| new_staging(context, port), Ok)?;
+        let (mut room, mut longest) = (staging.len(), LONGEST_MAPPED_LANE);
+        if !port.is_mapped() {
+            self.bounce_len = (room / 3 / BOUNCE_BUFFERS / LINE) * LINE;
+            room -= BOUNCE_BUFFERS * self.bounce_len;
+            self.free_bounces
+                .extend((0..BOUNCE_BUFFERS).map(|index| room + index * self.bounce_len));
+            longest = room;
+        }
+        self.staging = Some(staging);
+
+        // One lane more than peers, as an in-place call keeps one in reserve.
+        let wanted = self.incoming.blocks + 1;
+        let fair = (room / wanted).max(SHORTEST_LANE).min(longest).min(room) / LINE * LINE;
+        let len = fair.min(self.incoming.longest.max(1).next_multiple_of(LINE));
+        let chunks = (len / SHORTEST_CHUNK).clamp(1, MAX_CHUNKS);
+        let chunk_len = (len / chunks).next_multiple_of(LINE);
+        let lanes = (room / (chunk_len * chunks)).min(wanted);
+        let lane = |index| Lane { offset: index * chunk_len * chunks, chunk_len, chunks };
+        self.free_lanes.extend((0..lanes).rev().map(lane));
+        Ok(())
+    }
+
+    /// Exports the user's buffers to a network, where that pays. What is refused gets staged.
+    ///
+    /// # Safety
+    /// The blocks of both demands must stay mapped until [`give_back`](Self::give_back).
+    pub(super) unsafe fn export(&mut self, context: &Context, port: &Port) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.recv_cover = cover(context, port, &self.incoming, Access::ReadWrite);
+            self.send_cover = cover(context, port, &self.outgoing, Access::Read);
+        }
+    }
+
+    pub(super) fn give_back(&mut self, port: &Port) {
+        for cover in [self.send_cover.take(), self.recv_cover.take()].into_iter().flatten() {
+            if cover.is_temporary {
+                port.unexport(cover.export.id);
+            }
+        }
+        if let Some(staging) = self.staging.take() {
+            drop(port.spare_staging.push(staging));
+        }
+        self.free_lanes.clear();
+        self.free_bounces.clear();
+        self.swap_order.clear();
+        (self.outgoing, self.incoming) = Default::default();
+    }
+
+    /// The export that holds an outgoing block, and the block's start.
+    pub(super) fn exported_send(&self, block: &Block) -> Option<(*mut u8, &Export)> {
+        Some((block.as_contiguous()?, &self.send_cover.as_ref()?.export))
+    }
+
+    pub(super) fn exported_recv(&self, block: &Block) -> Option<(*mut u8, &Export)> {
+        Some((block.as_contiguous()?, &self.recv_cover.as_ref()?.export))
+    }
+
+    /// In place, a lane drains only while the peer has lent one too, so ranks could wait for each
+    /// other in a circle. Keeping the last lane for the earliest pair breaks it: the earliest
+    /// pair of the whole team is the earliest on both of its sides.
+    pub(super) fn take_lane(&mut self, peer: usize) -> Option<Lane> {
+        let is_reserved = self.free_lanes.len() == 1
+            && self.swap_order.front().is_some_and(|&earliest| earliest != peer);
+        if is_reserved { None } else { self.free_lanes.pop() }
+    }
+
+    pub(super) fn free_lane(&mut self, lane: Lane) {
+        self.free_lanes.push(lane);
+    }
+
+    /// The offset and length of a buffer for one outgoing segment.
+    pub(super) fn take_bounce(&mut self) -> Option<(usize, usize)> {
+        Some((self.free_bounces.pop()?, self.bounce_len))
+    }
+
+    pub(super) fn free_bounce(&mut self, offset: usize) {
+        self.free_bounces.push(offset);
+    }
+
+    pub(super) fn staged(&self, offset: usize) -> (*mut u8, &Export) {
+        let staging = self.staging.as_ref().expect("lanes and bounces come from staging");
+        (staging.at(offset), staging.export())
+    }
+}
+
+/// The start of a block that peers on this machine can map, and the key that they need.
+#[inline]
+pub(super) fn in_heap<'a>(context: &'a Context, block: &Block) -> Option<(*mut u8, &'a Key)> {
+    let start = block.as_contiguous()?;
+    Some((start, context.heap().ok()?.key(start, block.len())?))
+}
+
+fn new_staging(context: &Context, port: &Arc<Port>) -> transport::Result<Region> {
+    let mut len = STAGING;
+    loop {
+        match Region::new(context.heap()?, port, len) {
+            // Leave most of the limit to mailboxes, other threads and the host MPI.
+            Err(transport::Error::Memlock { limit, .. }) if len > LEAST_STAGING => {
+                len = (len / 2).min((limit / 4) as usize).max(LEAST_STAGING);
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+unsafe fn cover(context: &Context, port: &Port, demand: &Demand, access: Access) -> Option<Cover> {
+    let (low, high) = demand.span?;
+    let len = high.addr().wrapping_sub(low.addr());
+    let outcome = match context.heap().ok()?.allocation_around(low, len) {
+        // SAFETY: `Context::release` forgets the export before it frees the allocation.
+        Some((start, len)) => unsafe { port.export_allocation(start, len) }
+            .map(|export| Cover { export, is_temporary: false }),
+        // Blocks that lie far apart may have anything between them, and it would all be pinned.
+        None if demand.contiguous < port.limits.worth_exporting.max(len / 4) => return None,
+        None => {
+            let start = NonNull::new(low)?;
+            // SAFETY: the blocks stay mapped. A gap that is not makes the export fail.
+            port.with(|transport| unsafe { transport.export(start, len, access) })
+                .map(|export| Cover { export, is_temporary: true })
+        }
+    };
+    if let Err(cause @ transport::Error::Memlock { .. }) = &outcome {
+        context.notice_memlock(cause);
+    }
+    outcome.ok()
+}

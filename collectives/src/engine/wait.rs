@@ -1,0 +1,91 @@
+//! The blocking call: progress, and what to do between looks.
+
+use sidestep_transport::flow::Nanos;
+
+use super::{Engine, Placement, Progress};
+use crate::Result;
+use crate::data::Block;
+
+/// How long a rank with a core of its own waits without a system call.
+const SPIN: Nanos = Nanos::micros(50);
+const LOOKS_PER_CLOCK_READ: u32 = 64;
+/// The host MPI may yield too, so driving it at every look would double the context switches.
+const YIELDS_PER_HOST_CALL: u32 = 8;
+const CHECK_INTERVAL: Nanos = Nanos::millis(50);
+
+/// Whether the team's ranks on this machine have a core each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Crowding {
+    OwnCores,
+    /// Spinning would only keep a peer from running.
+    SharedCores,
+}
+
+/// Unwinding would hand a buffer back to its owner while peers may still write to it.
+struct AbortOnUnwind;
+
+impl Drop for AbortOnUnwind {
+    fn drop(&mut self) {
+        std::process::abort();
+    }
+}
+
+impl Engine {
+    /// Runs a whole call. `drive_host` is called now and then once the spin is over.
+    ///
+    /// # Safety
+    /// The blocks must be valid (see [`Block`]) until it returns.
+    #[inline]
+    pub(crate) unsafe fn run(
+        &mut self,
+        placement: Placement,
+        blocks: impl FnMut(usize) -> (Block, Block),
+        drive_host: &mut dyn FnMut(),
+    ) -> Result<()> {
+        let guard = AbortOnUnwind;
+        // SAFETY: the caller's promise, and `wait` sees the call out.
+        unsafe { self.start(placement, blocks) };
+        let outcome = self.wait(drive_host);
+        std::mem::forget(guard);
+        outcome
+    }
+
+    fn wait(&mut self, drive_host: &mut dyn FnMut()) -> Result<()> {
+        let mut looks = 0u32;
+        let mut idle_since = None;
+        let mut is_spinning = self.crowding == Crowding::OwnCores;
+        let mut next_check = None;
+        loop {
+            match self.progress()? {
+                Progress::Done => return Ok(()),
+                Progress::Busy => {
+                    idle_since = None;
+                    is_spinning = self.crowding == Crowding::OwnCores;
+                    continue;
+                }
+                Progress::Idle => looks = looks.wrapping_add(1),
+            }
+            if is_spinning {
+                if looks.is_multiple_of(LOOKS_PER_CLOCK_READ) {
+                    let now = self.context.now();
+                    is_spinning = now - *idle_since.get_or_insert(now) < SPIN;
+                    self.check_peers_when_due(&mut next_check, now);
+                }
+                std::hint::spin_loop();
+                continue;
+            }
+            if looks.is_multiple_of(YIELDS_PER_HOST_CALL) {
+                self.check_peers_when_due(&mut next_check, self.context.now());
+                drive_host();
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    fn check_peers_when_due(&mut self, next_check: &mut Option<Nanos>, now: Nanos) {
+        if now >= *next_check.get_or_insert(now + CHECK_INTERVAL) {
+            *next_check = Some(now + CHECK_INTERVAL);
+            self.check_peers();
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! What ranks tell each other while they form a team.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Stance;
+use crate::{Error, Result};
+
+/// Changes whenever these messages or the mailbox do. It is the first byte of every message.
+const PROTOCOL: u8 = 1;
+
+/// Who a rank is, and its vote.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Hello {
+    pub stance: Stance,
+    /// The variable and value of each setting that ranks must share.
+    pub shared: Vec<(String, String)>,
+    pub id: u128,
+    pub world_rank: usize,
+    pub host: String,
+    pub pid: u32,
+    /// Equal for ranks under one running kernel.
+    pub machine: String,
+    pub node: Option<String>,
+    /// A bit for each core that it may run on.
+    pub cores: Vec<u64>,
+}
+
+/// How one peer connects to this rank, and where it writes.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Invite {
+    pub invitation: Vec<u8>,
+    pub adapter: String,
+    pub mailbox_key: Vec<u8>,
+    pub area_address: u64,
+}
+
+/// How an attempt with one transport went.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Verdict {
+    /// The sender's side of its link to the reader.
+    pub is_linked: bool,
+    /// Some peer is still out of the sender's reach. After the last transport, this says why.
+    pub unreached: Option<String>,
+    pub uses_tcp: bool,
+}
+
+pub(super) fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_extend(message, vec![PROTOCOL]).expect("plain data encodes into a vector")
+}
+
+/// Reads one message from each rank.
+pub(super) fn decode_all<T: DeserializeOwned>(messages: &[Vec<u8>]) -> Result<Vec<T>> {
+    let decode = |(rank, message): (usize, &Vec<u8>)| {
+        let problem = match message.split_first() {
+            Some((&PROTOCOL, body)) => match postcard::from_bytes(body) {
+                Ok(message) => return Ok(message),
+                Err(cause) => format!("sent a malformed message ({cause})"),
+            },
+            Some((other, _)) => format!(
+                "speaks protocol {other}, not {PROTOCOL}; all ranks need the same Sidestep release"
+            ),
+            None => "sent nothing".into(),
+        };
+        Err(Error::Bootstrap(format!("rank {rank} {problem}")))
+    };
+    messages.iter().enumerate().map(decode).collect()
+}

@@ -1,0 +1,288 @@
+//! Forms a team: one vote, then each transport in turn until every pair has a channel.
+//!
+//! [`Setup`] does no communication of its own and never waits for a peer's application. It says
+//! what to send, and is given what came back.
+
+mod attempt;
+mod messages;
+#[cfg(feature = "mpi")]
+pub(crate) mod mpi;
+mod vote;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use sidestep_transport::{Kind, Medium};
+
+use self::attempt::Attempt;
+use self::messages::{Verdict, decode_all, encode};
+use self::vote::Roster;
+use crate::engine::{Engine, Wiring};
+use crate::{Context, Error, Reason, Result};
+
+/// A way for ranks to talk before they have a team.
+pub trait Bootstrap {
+    /// This rank.
+    fn rank(&self) -> usize;
+
+    /// How many ranks there are.
+    fn size(&self) -> usize;
+
+    /// Sends `outgoing[p]` to each rank `p`, and returns what each sent here. It may block.
+    fn exchange(&mut self, outgoing: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>>;
+}
+
+/// A rank's vote.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Stance {
+    /// It wants a team.
+    Join,
+    /// Every rank is to leave its calls to the host MPI.
+    Decline(Reason),
+    /// Every rank is to get an error with this cause.
+    Fail(String),
+}
+
+/// What else could serve the calls, under `SIDESTEP_TRANSPORT=auto`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fallback {
+    /// The host MPI, which may know a better network than TCP.
+    HostMpi,
+    /// Nothing, so TCP will do.
+    None,
+}
+
+pub(crate) enum Step {
+    /// Exchange these, and step again with what came.
+    Exchange(Vec<Vec<u8>>),
+    /// Step again in a moment, with nothing.
+    Wait,
+    Done(Box<Engine>),
+}
+
+/// What the next step of an attempt is given.
+enum Stage {
+    Invites,
+    /// Empty messages, which say that their senders have connected.
+    Connected,
+    Knocks,
+    Verdicts,
+}
+
+pub(crate) struct Setup {
+    rank: usize,
+    fallback: Fallback,
+    stage: Stage,
+    roster: Option<Roster>,
+    untried: Vec<Kind>,
+    attempt: Option<Attempt>,
+    wiring: Wiring,
+    /// The peers without a channel, each with what this rank has seen fail.
+    unreached: BTreeMap<usize, Vec<String>>,
+    context: Context,
+}
+
+impl Setup {
+    /// The set-up of `rank` among `size`, and the first messages to exchange.
+    pub(crate) fn begin(
+        context: &Context,
+        (rank, size): (usize, usize),
+        world_rank: usize,
+        stance: Stance,
+        fallback: Fallback,
+    ) -> (Self, Vec<Vec<u8>>) {
+        let transports = context.settings().transports();
+        let setup = Self {
+            rank,
+            fallback: if transports.is_auto() { fallback } else { Fallback::None },
+            stage: Stage::Invites,
+            roster: None,
+            untried: Kind::ALL.into_iter().rev().filter(|&kind| transports.allows(kind)).collect(),
+            attempt: None,
+            wiring: Wiring::default(),
+            unreached: (0..size)
+                .filter(|&peer| peer != rank)
+                .map(|peer| (peer, Vec::new()))
+                .collect(),
+            context: context.clone(),
+        };
+        (setup, vec![encode(&vote::hello(context, world_rank, stance)); size])
+    }
+
+    pub(crate) fn step(&mut self, incoming: &[Vec<u8>]) -> Result<Step> {
+        let (Some(roster), Some(attempt)) = (&self.roster, &mut self.attempt) else {
+            self.roster = Some(vote::count(self.rank, &decode_all(incoming)?)?);
+            return Ok(if self.unreached.is_empty() { self.finish() } else { self.invite() });
+        };
+        Ok(match self.stage {
+            Stage::Invites => {
+                attempt.connect(roster, self.wiring.routes.len(), &decode_all(incoming)?);
+                if attempt.kind != Kind::Verbs {
+                    return Ok(self.verdicts());
+                }
+                // Connecting a queue pair sends nothing, so it proves nothing about the path.
+                self.stage = Stage::Connected;
+                Step::Exchange(vec![encode(&()); roster.members.len()])
+            }
+            Stage::Connected => {
+                attempt.knock();
+                self.stage = Stage::Knocks;
+                Step::Wait
+            }
+            Stage::Knocks if attempt.has_knocked() => self.verdicts(),
+            Stage::Knocks => Step::Wait,
+            Stage::Verdicts => return self.conclude(&decode_all(incoming)?),
+        })
+    }
+
+    fn roster(&self) -> &Roster {
+        self.roster.as_ref().expect("the vote comes first")
+    }
+
+    fn invite(&mut self) -> Step {
+        let kind = self.untried.pop().expect("settings allow at least one transport");
+        let roster = self.roster();
+        let peers = self.unreached.keys().copied();
+        let peers = peers.filter(|&peer| kind != Kind::Shm || roster.on_node[peer]).collect();
+        let attempt = Attempt::new(&self.context, roster, kind, peers);
+        let invites = (0..roster.members.len()).map(|peer| encode(&attempt.invite(roster, peer)));
+        let step = Step::Exchange(invites.collect());
+        (self.attempt, self.stage) = (Some(attempt), Stage::Invites);
+        step
+    }
+
+    fn verdicts(&mut self) -> Step {
+        let attempt = self.attempt.as_ref().expect("verdicts end an attempt");
+        let (mut first_unreached, mut uses_tcp) = (None, false);
+        for (&peer, causes) in &mut self.unreached {
+            match attempt.outcome(peer).unwrap_or(Err("it is on another node")) {
+                Ok(medium) => uses_tcp |= medium == Medium::Tcp,
+                Err(cause) => {
+                    causes.push(format!("{}: {cause}", attempt.kind));
+                    first_unreached.get_or_insert(peer);
+                }
+            }
+        }
+        let members = &self.roster().members;
+        let unreached = first_unreached.map(|peer| match self.untried.is_empty() {
+            true => format!(
+                "cannot reach {} by {}",
+                members[peer],
+                self.unreached[&peer].join("; nor by ")
+            ),
+            false => String::new(),
+        });
+        let verdicts = (0..members.len()).map(|peer| {
+            let is_linked = matches!(attempt.outcome(peer), Some(Ok(_)));
+            encode(&Verdict { is_linked, unreached: unreached.clone(), uses_tcp })
+        });
+        let step = Step::Exchange(verdicts.collect());
+        self.stage = Stage::Verdicts;
+        step
+    }
+
+    fn conclude(&mut self, verdicts: &[Verdict]) -> Result<Step> {
+        let linked =
+            self.attempt.take().and_then(|tried| tried.conclude(|peer| verdicts[peer].is_linked));
+        if let Some((route, channels)) = linked {
+            for channel in channels {
+                self.unreached.remove(&channel.peer);
+                self.wiring.channels.push(channel);
+            }
+            self.wiring.routes.push(route);
+        }
+        let mut complaints = self.roster().members.iter().zip(verdicts);
+        let complaint =
+            complaints.find_map(|(member, verdict)| Some((member, verdict.unreached.as_ref()?)));
+        let has_host = self.fallback == Fallback::HostMpi;
+        match complaint {
+            Some(_) if !self.untried.is_empty() => Ok(self.invite()),
+            Some(_) if has_host => Err(Error::Declined(Reason::CannotSetUp)),
+            Some((member, cause)) => {
+                Err(Error::Setup { member: member.clone(), cause: cause.clone() })
+            }
+            None if has_host && verdicts.iter().any(|verdict| verdict.uses_tcp) => {
+                Err(Error::Declined(Reason::OnlyTcp))
+            }
+            None => Ok(self.finish()),
+        }
+    }
+
+    fn finish(&mut self) -> Step {
+        let Roster { rank, members, crowding, .. } =
+            self.roster.take().expect("the vote comes first");
+        let mut wiring = std::mem::take(&mut self.wiring);
+        wiring.channels.sort_by_key(|channel| channel.peer);
+        Step::Done(Box::new(Engine::new(&self.context, rank, members, wiring, crowding)))
+    }
+}
+
+/// Forms this rank's side of a team, blocking in the bootstrap.
+pub(crate) fn join(
+    context: &Context,
+    bootstrap: &mut dyn Bootstrap,
+    world_rank: usize,
+    stance: Stance,
+    fallback: Fallback,
+) -> Result<Box<Engine>> {
+    let (rank, size) = (bootstrap.rank(), bootstrap.size());
+    let (mut setup, hellos) = Setup::begin(context, (rank, size), world_rank, stance, fallback);
+    let mut step = Step::Exchange(hellos);
+    loop {
+        step = match step {
+            Step::Exchange(outgoing) => {
+                let incoming = bootstrap.exchange(outgoing)?;
+                if incoming.len() != size {
+                    let problem = format!("{} ranks answered, of {size}", incoming.len());
+                    return Err(Error::Bootstrap(problem));
+                }
+                setup.step(&incoming)?
+            }
+            Step::Wait => {
+                std::thread::yield_now();
+                setup.step(&[])?
+            }
+            Step::Done(engine) => return Ok(engine),
+        };
+    }
+}
+
+/// Forms every side of a team on this thread, one rank for each context. `wait` is called
+/// whenever no rank can go on until a transport does.
+pub(crate) fn join_all(contexts: &[Context], mut wait: impl FnMut()) -> Result<Vec<Engine>> {
+    let size = contexts.len();
+    let begin = |(rank, context)| {
+        let (setup, hellos) =
+            Setup::begin(context, (rank, size), rank, Stance::Join, Fallback::None);
+        (setup, Step::Exchange(hellos))
+    };
+    let (mut setups, mut steps): (Vec<_>, Vec<_>) = contexts.iter().enumerate().map(begin).unzip();
+    loop {
+        let (mut engines, mut inboxes) = (Vec::new(), vec![Vec::with_capacity(size); size]);
+        for step in steps {
+            match step {
+                Step::Exchange(outgoing) => {
+                    inboxes
+                        .iter_mut()
+                        .zip(outgoing)
+                        .for_each(|(inbox, message)| inbox.push(message));
+                }
+                Step::Done(engine) => engines.push(*engine),
+                Step::Wait => unreachable!("every wait is seen out below"),
+            }
+        }
+        if engines.len() == size {
+            return Ok(engines);
+        }
+        let stepped = setups.iter_mut().zip(inboxes).map(|(setup, inbox)| setup.step(&inbox));
+        steps = stepped.collect::<Result<_>>()?;
+        while steps.iter().any(|step| matches!(step, Step::Wait)) {
+            wait();
+            for (setup, step) in setups.iter_mut().zip(&mut steps) {
+                if matches!(step, Step::Wait) {
+                    *step = setup.step(&[])?;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The first round: who is here, and whether there will be a team.
+//!
+//! Every rank reads the same hellos, so every rank comes to the same outcome.
+
+use std::sync::Arc;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use sidestep_transport::{Kind, ProcessId};
+
+use super::Stance;
+use super::messages::Hello;
+use crate::engine::Crowding;
+use crate::{Context, Error, Member, Reason, Result};
+
+/// The ranks of a team that is forming, as one of them sees them.
+pub(super) struct Roster {
+    pub rank: usize,
+    pub members: Vec<Member>,
+    pub ids: Vec<ProcessId>,
+    /// Under the same kernel as this rank.
+    pub on_machine: Vec<bool>,
+    /// Also allowed to share memory with it.
+    pub on_node: Vec<bool>,
+    pub crowding: Crowding,
+}
+
+pub(super) fn hello(context: &Context, world_rank: usize, stance: Stance) -> Hello {
+    let settings = context.settings();
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let id = context.id();
+    let stance = match (stance, &id) {
+        (Stance::Join, Err(cause)) => Stance::Fail(cause.to_string()),
+        (Stance::Join, _) => missing_transport(context).map_or(Stance::Join, Stance::Fail),
+        (stance, _) => stance,
+    };
+    Hello {
+        stance,
+        shared: settings.shared().into_iter().map(|(name, value)| (name.into(), value)).collect(),
+        id: id.map_or(0, |id| id.0),
+        world_rank,
+        machine: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_else(|_| host.clone()),
+        host,
+        pid: std::process::id(),
+        node: settings.node().map(Into::into),
+        cores: allowed_cores(),
+    }
+}
+
+pub(super) fn count(rank: usize, hellos: &[Hello]) -> Result<Roster> {
+    let members: Vec<_> = hellos.iter().enumerate().map(member).collect();
+    let declined = || {
+        hellos.iter().filter_map(|hello| match hello.stance {
+            Stance::Decline(reason) => Some(reason),
+            _ => None,
+        })
+    };
+    // Switching Sidestep off must work even where the rest of its settings are wrong.
+    if declined().any(|reason| reason == Reason::Disabled) {
+        return Err(Error::Declined(Reason::Disabled));
+    }
+    for (hello, member) in hellos.iter().zip(&members) {
+        if let Stance::Fail(cause) = &hello.stance {
+            return Err(Error::Setup { member: member.clone(), cause: cause.clone() });
+        }
+    }
+    for (hello, member) in hellos.iter().zip(&members) {
+        let mut settings = hellos[0].shared.iter().zip(&hello.shared);
+        if let Some(((variable, first), (_, other))) =
+            settings.find(|(first, other)| first != other)
+        {
+            return Err(Error::SettingsDiffer {
+                variable: variable.clone(),
+                ranks: Box::new([members[0].clone(), member.clone()]),
+                values: [first.clone(), other.clone()],
+            });
+        }
+    }
+    if let Some(reason) = declined().next() {
+        return Err(Error::Declined(reason));
+    }
+
+    let own = &hellos[rank];
+    let is_on_machine = |hello: &Hello| hello.machine == own.machine;
+    Ok(Roster {
+        rank,
+        members,
+        ids: hellos.iter().map(|hello| ProcessId(hello.id)).collect(),
+        on_machine: hellos.iter().map(is_on_machine).collect(),
+        on_node: hellos
+            .iter()
+            .map(|hello| is_on_machine(hello) && hello.node == own.node)
+            .collect(),
+        crowding: crowding(own, hellos.iter().filter(|hello| is_on_machine(hello))),
+    })
+}
+
+fn member((rank, hello): (usize, &Hello)) -> Member {
+    Member { rank, world_rank: hello.world_rank, host: Arc::from(&*hello.host), pid: hello.pid }
+}
+
+/// A transport that was asked for by name must open, whether or not this team needs it.
+fn missing_transport(context: &Context) -> Option<String> {
+    let transports = context.settings().transports();
+    let mut named =
+        Kind::ALL.into_iter().filter(|&kind| !transports.is_auto() && transports.allows(kind));
+    named.find_map(|kind| {
+        let cause = context.port(kind).err()?;
+        Some(format!("SIDESTEP_TRANSPORT names {kind}, which is not available: {cause}"))
+    })
+}
+
+fn allowed_cores() -> Vec<u64> {
+    let mut words = Vec::new();
+    if let Ok(cores) = sched_getaffinity(None) {
+        for core in (0..CpuSet::MAX_CPU).filter(|&core| cores.is_set(core)) {
+            words.resize(core / 64 + 1, 0);
+            words[core / 64] |= 1 << (core % 64);
+        }
+    }
+    words
+}
+
+/// Compares the ranks that may run where this one does with the cores that they have together.
+fn crowding<'a>(own: &Hello, neighbours: impl Iterator<Item = &'a Hello>) -> Crowding {
+    let (mut rivals, mut cores) = (0, Vec::new());
+    for other in neighbours {
+        if own.cores.iter().zip(&other.cores).any(|(ours, theirs)| ours & theirs != 0) {
+            rivals += 1;
+            cores.resize(cores.len().max(other.cores.len()), 0);
+            cores.iter_mut().zip(&other.cores).for_each(|(all, theirs)| *all |= theirs);
+        }
+    }
+    let cores: u32 = cores.iter().map(|word: &u64| word.count_ones()).sum();
+    if rivals > cores { Crowding::SharedCores } else { Crowding::OwnCores }
+}
