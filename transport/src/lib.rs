@@ -10,6 +10,7 @@ mod operation;
 mod os;
 pub mod shm;
 mod transport;
+pub mod ucx;
 pub mod verbs;
 
 pub use error::{Error, Result};

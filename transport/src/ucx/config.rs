@@ -1,0 +1,107 @@
+//! What Sidestep sets in its own UCX context. The environment and the host MPI's are untouched.
+
+use std::env;
+use std::ffi::CStr;
+use std::ops::Range;
+
+use super::route::Resource;
+
+/// One of UCX's variables, by the name that `ucp_config_modify` takes.
+#[derive(Debug, PartialEq)]
+pub(super) struct Setting {
+    pub(super) name: &'static CStr,
+    pub(super) value: &'static CStr,
+    /// The 1.x versions that need it under this name.
+    minors: Range<u32>,
+    /// It is left out if the user has set a `UCX_` variable with one of these endings.
+    yields_to: &'static [&'static str],
+    /// It is left out unless a transport's name starts with one of these, if there are any.
+    /// Old versions warn about a setting that no transport takes.
+    transports: &'static [&'static str],
+}
+
+const LATEST: u32 = u32::MAX;
+const INFINIBAND: &[&str] = &["rc_", "dc_", "ud_"];
+const SEGMENT_SIZES: &[&str] = &["TX_SEG_SIZE", "RX_SEG_SIZE"];
+
+const fn set(name: &'static CStr, value: &'static CStr, minors: Range<u32>) -> Setting {
+    Setting { name, value, minors, yields_to: &[], transports: &[] }
+}
+
+impl Setting {
+    const fn unless(self, yields_to: &'static [&'static str]) -> Self {
+        Self { yields_to, ..self }
+    }
+
+    const fn on(self, transports: &'static [&'static str]) -> Self {
+        Self { transports, ..self }
+    }
+
+    pub(super) fn suits(&self, resources: &[Resource]) -> bool {
+        let present = |prefix| resources.iter().any(|found| found.transport.starts_with(prefix));
+        self.transports.is_empty() || self.transports.iter().any(present)
+    }
+}
+
+/// Later rows override earlier ones. A row without `unless` is one that correctness rests on.
+static SETTINGS: [Setting; 15] = [
+    // Any other fence may wait for a peer. `Route` says where the weak one is enough.
+    set(c"FENCE_MODE", c"weak", 14..LATEST),
+    set(c"MAX_RMA_RAILS", c"1", 14..LATEST),
+    // One lane must not mix an adapter's puts with emulated ones, which they would overtake.
+    set(c"PROTO_ENABLE", c"n", 13..16),
+    set(c"PREFER_OFFLOAD", c"y", 16..LATEST),
+    // Makes a closed endpoint drop the emulated puts that still arrive for it.
+    set(c"PROTO_INDIRECT_ID", c"on", 13..LATEST),
+    // Messages stay in order only on one lane, and any further lane makes signals wait.
+    set(c"MAX_EAGER_RAILS", c"1", 13..LATEST),
+    set(c"MAX_RNDV_RAILS", c"1", 13..LATEST),
+    // TCP's own put crashes 1.22. From 1.17 a transport's variables have its prefix.
+    set(c"TCP_PUT_ENABLE", c"n", 17..LATEST).on(&["tcp"]),
+    // A registration cache needs hooks in `munmap`, for which the host MPI competes.
+    set(c"RCACHE_ENABLE", c"n", 13..LATEST),
+    set(c"REG_METHODS", c"direct", 13..16).on(INFINIBAND),
+    // These versions ignore the export's handle, and would register the source of each put again.
+    set(c"ZCOPY_THRESH", c"inf", 13..16).unless(&["ZCOPY_THRESH"]),
+    // By default an 8 KiB put takes two fragments, which the receiver must reassemble.
+    set(c"TX_SEG_SIZE", c"64k", 13..17).on(&["tcp"]).unless(SEGMENT_SIZES),
+    set(c"TCP_TX_SEG_SIZE", c"64k", 17..LATEST).on(&["tcp"]).unless(SEGMENT_SIZES),
+    // Only UCX's keepalive notices a death behind its shared memory, which users may turn on.
+    set(c"KEEPALIVE_INTERVAL", c"4s", 13..LATEST).unless(&["KEEPALIVE_INTERVAL"]),
+    // But over datagrams it takes a stopped peer for dead, and a probe of ours does not.
+    set(c"KEEPALIVE_INTERVAL", c"inf", 13..LATEST)
+        .on(&["ud_"])
+        .unless(&["KEEPALIVE_INTERVAL", "ERROR_HANDLING"]),
+];
+
+/// The settings for UCX 1.`minor` in this process's environment.
+pub(super) fn settings(minor: u32) -> Vec<&'static Setting> {
+    let variables: Vec<_> =
+        env::vars_os().filter_map(|(name, _)| name.into_string().ok()).collect();
+    select(minor, &variables)
+}
+
+fn select(minor: u32, variables: &[String]) -> Vec<&'static Setting> {
+    let user_set =
+        |ending| variables.iter().any(|name| name.starts_with("UCX_") && name.ends_with(ending));
+    let wanted =
+        |row: &&Setting| row.minors.contains(&minor) && !row.yields_to.iter().any(user_set);
+    SETTINGS.iter().filter(wanted).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn has(minor: u32, variable: &str, name: &CStr) -> bool {
+        select(minor, &[variable.to_owned()]).iter().any(|setting| setting.name == name)
+    }
+
+    #[test]
+    fn tuning_yields_to_the_user_and_correctness_does_not() {
+        assert!(has(22, "MY_TX_SEG_SIZE", c"TCP_TX_SEG_SIZE"));
+        assert!(!has(22, "UCX_TCP_RX_SEG_SIZE", c"TCP_TX_SEG_SIZE"));
+        assert!(has(22, "UCX_TCP_PUT_ENABLE", c"TCP_PUT_ENABLE"));
+        assert!(has(22, "UCX_FENCE_MODE", c"FENCE_MODE"));
+    }
+}

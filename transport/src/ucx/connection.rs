@@ -1,0 +1,285 @@
+//! One link: starts its steps in order, ends its operations, and fails as a whole.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::mem;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use sidestep_ucx_sys::{UCS_OK, ucs_status_t};
+use slab::Slab;
+
+use super::endpoint::{Endpoint, RemoteKey, Request, Started, Target};
+use super::invitation::Invitation;
+use super::messages::{Header, Inbox};
+use super::route::{Puts, Route};
+use super::steps::{Planner, Step, Work};
+use super::worker::Worker;
+use crate::{Await, Completion, Error, Result, Token};
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How long UCX gets to cancel a closed endpoint's requests. It needs no peer for that.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
+
+type Outcome = std::result::Result<(), ucs_status_t>;
+
+struct Unfinished {
+    /// The link's own operations have none.
+    token: Option<Token>,
+    steps: usize,
+}
+
+enum Health {
+    Open,
+    /// UCX may still touch the operations' memory, so nobody is told yet.
+    Closing {
+        cause: Error,
+        close: Option<Request>,
+        since: Instant,
+    },
+    Lost(Error),
+}
+
+pub(super) struct Connection {
+    pub(super) endpoint: Endpoint,
+    pub(super) route: Route,
+    /// The identity under which the peer seals its keys.
+    pub(super) peer: u64,
+    pub(super) inbox: Rc<RefCell<Inbox>>,
+    /// Our number at the peer, and our word in its mailbox.
+    seat: u32,
+    mailbox: Target,
+    mailbox_key: Option<RemoteKey>,
+    health: Health,
+    planner: Planner,
+    operations: Slab<Unfinished>,
+    /// These three name an operation by its place in `operations`.
+    queued: VecDeque<(usize, Step)>,
+    sending: VecDeque<(usize, Request)>,
+    round_trips: VecDeque<(usize, Request)>,
+    last_heartbeat: Option<Instant>,
+}
+
+impl Connection {
+    pub(super) fn new(worker: &mut Worker, invitation: &Invitation<'_>) -> Result<Self> {
+        // SAFETY: an invitation has passed its checksum.
+        let mut endpoint = unsafe { Endpoint::new(worker, invitation.address) }?;
+        // SAFETY: as above.
+        let key = unsafe { endpoint.unpack(invitation.mailbox_key) }
+            .inspect_err(|_| drop(endpoint.close()))?;
+        let route = endpoint.route();
+        Ok(Self {
+            endpoint,
+            route,
+            peer: invitation.identity,
+            inbox: Rc::default(),
+            seat: invitation.seat,
+            mailbox: Target { key: key.handle, address: invitation.mailbox },
+            mailbox_key: Some(key),
+            health: Health::Open,
+            planner: Planner::new(route.puts),
+            operations: Slab::new(),
+            queued: VecDeque::new(),
+            sending: VecDeque::new(),
+            round_trips: VecDeque::new(),
+            last_heartbeat: None,
+        })
+    }
+
+    /// Queues `work`, for [`advance`](Self::advance) to start.
+    ///
+    /// # Safety
+    /// Its ranges, regions and keys must last until its completion.
+    pub(super) unsafe fn post(&mut self, work: Work, token: Token) {
+        self.enqueue(Some(token), |planner, push| planner.plan(work, push));
+    }
+
+    fn enqueue(
+        &mut self,
+        token: Option<Token>,
+        plan: impl FnOnce(&mut Planner, &mut dyn FnMut(Step)),
+    ) {
+        let (operation, before) = (self.operations.vacant_key(), self.queued.len());
+        plan(&mut self.planner, &mut |step| self.queued.push_back((operation, step)));
+        if self.queued.len() == before {
+            self.queued.push_back((operation, Step::Nothing));
+        }
+        self.operations.insert(Unfinished { token, steps: self.queued.len() - before });
+    }
+
+    /// Keeps something in flight: an adapter learns of a death only by sending.
+    pub(super) fn beat(&mut self) {
+        let due = self.last_heartbeat.is_none_or(|at| at.elapsed() >= HEARTBEAT_INTERVAL);
+        if due && self.operations.is_empty() {
+            self.last_heartbeat = Some(Instant::now());
+            self.enqueue(None, |planner, push| planner.plan(Work::ROUND_TRIP, push));
+        }
+    }
+
+    /// Tells the peer that we are leaving, once all that was posted has arrived.
+    pub(super) fn say_goodbye(&mut self) {
+        let signal = Some((self.mailbox, 1));
+        self.enqueue(None, |planner, push| {
+            planner.confirm(&mut *push);
+            push(Step::Barrier);
+            planner.plan(Work { transfer: None, signal, completion: Await::Local }, push);
+        });
+    }
+
+    /// Waits for an adapter to send what it was given. A message has left when its step ends.
+    pub(super) fn flush_adapter(&mut self) {
+        if matches!(self.route.puts, Puts::OneLane | Puts::Scattered) {
+            self.enqueue(None, |_, push| push(Step::Flush));
+        }
+    }
+
+    /// Whether [`advance`](Self::advance) has anything to wait for.
+    pub(super) fn is_busy(&self) -> bool {
+        !self.operations.is_empty()
+            || !self.inbox.borrow().owed.is_empty()
+            || matches!(self.health, Health::Closing { .. })
+    }
+
+    /// Collects what has ended, and starts what may start.
+    pub(super) fn advance(&mut self, done: &mut Vec<Completion>) {
+        if let Health::Open = self.health {
+            let outcome = self.collect(done).and_then(|()| self.start_what_may(done));
+            if let Some(status) = self.endpoint.failure().or(outcome.err()) {
+                self.close(self.endpoint.lost(status));
+            }
+        } else {
+            self.finish_closing(done);
+        }
+    }
+
+    fn collect(&mut self, done: &mut Vec<Completion>) -> Outcome {
+        let inbox = &mut *self.inbox.borrow_mut();
+        for (operation, _) in inbox.awaited.drain(..mem::take(&mut inbox.answered)) {
+            end_step(&mut self.operations, operation, done);
+        }
+        let mut outcome = Ok(());
+        for requests in [&mut self.sending, &mut self.round_trips] {
+            while let Some((operation, request)) = requests.front() {
+                match request.outcome() {
+                    None => break,
+                    Some(UCS_OK) => end_step(&mut self.operations, *operation, done),
+                    Some(status) => outcome = outcome.and(Err(status)),
+                }
+                requests.pop_front();
+            }
+        }
+        outcome
+    }
+
+    fn start_what_may(&mut self, done: &mut Vec<Completion>) -> Outcome {
+        while let Some((operation, step)) = self.next_answer().or_else(|| self.next_queued()) {
+            if let Step::Answer(place) = step {
+                self.inbox.borrow_mut().awaited.push_back((operation, place));
+                continue;
+            }
+            match self.start(step)? {
+                Some(request) if step.only_sends() => self.sending.push_back((operation, request)),
+                Some(request) => self.round_trips.push_back((operation, request)),
+                None => end_step(&mut self.operations, operation, done),
+            }
+        }
+        Ok(())
+    }
+
+    /// Answers go ahead of our own queue, which is no part of the peer's round trip.
+    fn next_answer(&mut self) -> Option<(usize, Step)> {
+        if !self.sending.is_empty() {
+            return None;
+        }
+        let data = self.inbox.borrow_mut().owed.pop_front()?;
+        let header = Header { flags: Header::IS_ANSWER, ..Header::default() };
+        let operation = self.operations.insert(Unfinished { token: None, steps: 1 });
+        Some((operation, Step::Message(header, data)))
+    }
+
+    fn next_queued(&mut self) -> Option<(usize, Step)> {
+        let sent = self.sending.is_empty();
+        let may_start = match self.queued.front()?.1 {
+            Step::Transfer(_) | Step::Flush | Step::Answer(_) | Step::Nothing => true,
+            // Neither a fence nor a later message orders what still waits in UCX's own queue.
+            Step::Signal(..) | Step::Probe | Step::Message(..) => sent,
+            Step::Barrier => {
+                sent && self.round_trips.is_empty() && self.inbox.borrow().awaited.is_empty()
+            }
+        };
+        if may_start { self.queued.pop_front() } else { None }
+    }
+
+    fn start(&self, step: Step) -> Started {
+        // SAFETY: `post`'s callers, here and at the peer, vouch for the memory. A signal or message
+        // starts only when the last has ended, and the mailbox's key lasts until the link is lost.
+        unsafe {
+            match step {
+                Step::Transfer(transfer) => self.endpoint.transfer(transfer),
+                Step::Signal(target, value) => self.endpoint.fence_and_put(target, value),
+                Step::Probe => self.endpoint.probe(self.mailbox),
+                Step::Flush => self.endpoint.flush(),
+                Step::Message(header, data) => {
+                    self.endpoint.send(Header { seat: self.seat, ..header }, data)
+                }
+                Step::Answer(_) | Step::Barrier | Step::Nothing => Ok(None),
+            }
+        }
+    }
+
+    /// Breaks the link. What is unfinished will fail with `cause`.
+    pub(super) fn close(&mut self, cause: Error) {
+        if let Health::Open = self.health {
+            self.inbox.borrow_mut().close();
+            let close = self.endpoint.close();
+            self.health = Health::Closing { cause, close, since: Instant::now() };
+        }
+    }
+
+    fn finish_closing(&mut self, done: &mut Vec<Completion>) {
+        // The cause is known already; this is for the operations that ended well before it.
+        let _ = self.collect(done);
+        if let Health::Closing { cause, close, since } = &self.health {
+            let cancelled = self.sending.is_empty()
+                && self.round_trips.is_empty()
+                && close.as_ref().is_none_or(|request| request.outcome().is_some());
+            if cancelled || since.elapsed() > CANCEL_TIMEOUT {
+                self.health = Health::Lost(cause.clone());
+            }
+        }
+        if let Health::Lost(cause) = &self.health {
+            let tokens = self.operations.drain().filter_map(|operation| operation.token);
+            done.extend(tokens.map(|token| Completion { token, result: Err(cause.clone()) }));
+            self.queued.clear();
+            self.sending.clear();
+            self.round_trips.clear();
+            self.inbox.borrow_mut().awaited.clear();
+            self.mailbox_key = None;
+        }
+    }
+
+    /// Fails once the link is lost and nothing more can arrive by it.
+    pub(super) fn status(&self) -> Result<()> {
+        match &self.health {
+            Health::Lost(cause) => Err(cause.clone()),
+            Health::Open | Health::Closing { .. } => Ok(()),
+        }
+    }
+
+    /// Why the link is closed, or closing.
+    pub(super) fn cause(&self) -> Option<&Error> {
+        match &self.health {
+            Health::Open => None,
+            Health::Closing { cause, .. } | Health::Lost(cause) => Some(cause),
+        }
+    }
+}
+
+fn end_step(operations: &mut Slab<Unfinished>, operation: usize, done: &mut Vec<Completion>) {
+    operations[operation].steps -= 1;
+    if operations[operation].steps == 0 {
+        let token = operations.remove(operation).token;
+        done.extend(token.map(|token| Completion { token, result: Ok(()) }));
+    }
+}

@@ -1,0 +1,119 @@
+//! Puts and gets through UCP, on the system's own UCX.
+//!
+//! A signal is a put behind a fence wherever the link has one ordered path, and waits for a flush
+//! wherever it has not. Over TCP and datagrams, which cannot write to memory, both travel as active
+//! messages. Nothing here calls a UCX function that waits for a peer's application.
+//!
+//! Endpoints ask UCX to report failures, which rules out its shared memory unless the user sets
+//! `UCX_MM_ERROR_HANDLING=y`. That stays off by default, because a sender that is killed halfway
+//! through a message blocks the receiver's queue for every other sender.
+
+mod config;
+mod connection;
+mod endpoint;
+mod invitation;
+mod library;
+mod messages;
+mod route;
+mod seal;
+mod standby;
+mod state;
+mod steps;
+mod worker;
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::ptr::NonNull;
+
+use self::library::Library;
+use self::route::Resource;
+use self::standby::Standby;
+use crate::{
+    Access, Completion, Export, Import, Key, Limits, Link, LinkId, LocalId, Medium, Operation,
+    ProcessId, RemoteId, Result, Transport,
+};
+
+/// The UCX transport. It has a UCP context of its own, whether or not the host MPI uses UCX.
+pub struct Ucx {
+    standby: Standby,
+    description: String,
+    adapter: String,
+}
+
+impl Ucx {
+    /// Loads UCX, and opens the devices that the `UCX_` variables allow.
+    pub fn open() -> Result<Self> {
+        let version = Library::get()?.version();
+        let standby = Standby::start()?;
+        let resources = standby.state().resources().to_vec();
+        let names: Vec<_> =
+            resources.iter().map(|found| format!("{}/{}", found.transport, found.device)).collect();
+        let description = format!("UCX {version}: {}", names.join(", "));
+        Ok(Self { standby, description, adapter: adapter(&resources) })
+    }
+}
+
+/// The network devices, and the namespace in which their names hold.
+fn adapter(resources: &[Resource]) -> String {
+    let networked = resources.iter().filter(|resource| resource.medium() != Medium::Memory);
+    let devices: BTreeSet<_> = networked.map(|resource| resource.device.as_str()).collect();
+    let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
+    format!("{} in net:[{namespace}]", Vec::from_iter(devices).join(","))
+}
+
+impl Transport for Ucx {
+    fn limits(&self) -> Limits {
+        // The standby thread does answer for an absent application, but late.
+        Limits { largest_payload: 1 << 30, worth_exporting: 64 << 10, passive_target: false }
+    }
+
+    fn describe(&self) -> String {
+        self.description.clone()
+    }
+
+    fn adapter(&self) -> String {
+        self.adapter.clone()
+    }
+
+    fn invite(&mut self, peer: ProcessId) -> Result<Vec<u8>> {
+        Ok(self.standby.state().invite(peer))
+    }
+
+    fn connect(&mut self, peer: ProcessId, invitation: &[u8]) -> Result<Link> {
+        self.standby.state().connect(peer, invitation)
+    }
+
+    unsafe fn export(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<Export> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.standby.state().export(start, len, access) }
+    }
+
+    fn unexport(&mut self, local: LocalId) {
+        self.standby.state().unexport(local);
+    }
+
+    fn import(&mut self, link: LinkId, key: &Key) -> Result<Import> {
+        self.standby.state().import(link, key)
+    }
+
+    fn unimport(&mut self, remote: RemoteId) {
+        self.standby.state().unimport(remote);
+    }
+
+    unsafe fn post(&mut self, operation: Operation) {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.standby.state().post(operation) };
+    }
+
+    fn poll(&mut self, completions: &mut Vec<Completion>) {
+        self.standby.note_poll();
+        let mut state = self.standby.state();
+        state.progress();
+        completions.append(&mut state.done);
+    }
+
+    fn check(&mut self, link: LinkId) -> Result<()> {
+        self.standby.state().check(link)
+    }
+}

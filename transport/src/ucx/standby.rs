@@ -1,0 +1,145 @@
+//! A thread that drives the worker while the application is elsewhere.
+//!
+//! UCX moves nothing unless it is polled: a peer's emulated put, its half of a lazy wire-up and the
+//! tail of our own last message would all wait for this process's next call, which may never come.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, RwLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{mem, process, ptr};
+
+use super::state::State;
+use crate::{Error, Result};
+
+/// The pause after finding work. It doubles while there is none.
+const SHORTEST_NAP: Duration = Duration::from_micros(100);
+const LONGEST_NAP: Duration = Duration::from_millis(40);
+/// The pause after finding that the application polls.
+const WATCHING_NAP: Duration = Duration::from_millis(10);
+/// How long one turn may keep the application out.
+const LONGEST_TURN: Duration = Duration::from_micros(500);
+
+struct Shared {
+    state: Mutex<State>,
+    polled: AtomicBool,
+    stopping: AtomicBool,
+}
+
+/// The state, and the thread that watches over it.
+pub(super) struct Standby {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    pid: u32,
+}
+
+impl Standby {
+    pub(super) fn start() -> Result<Self> {
+        // UCX starts a thread too. Neither may take the application's signals.
+        let _blocked = BlockedSignals::new();
+        let shared = Arc::new(Shared {
+            state: Mutex::new(State::new()?),
+            polled: AtomicBool::new(false),
+            stopping: AtomicBool::new(false),
+        });
+        stand_down_at_exit();
+        let theirs = Arc::clone(&shared);
+        let thread = (thread::Builder::new().name("sidestep-ucx".into()))
+            .spawn(move || theirs.watch())
+            .map_err(Error::during("start the UCX standby thread"))?;
+        Ok(Self { shared, thread: Some(thread), pid: process::id() })
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        self.shared.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Keeps the thread out of the way for a while.
+    pub(super) fn note_poll(&self) {
+        self.shared.polled.store(true, Relaxed);
+    }
+}
+
+impl Drop for Standby {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if process::id() != self.pid {
+            // A forked child has no such thread, and the connections are its parent's. The thread's
+            // reference keeps the state from being dropped.
+            return mem::forget(thread);
+        }
+        self.shared.stopping.store(true, Relaxed);
+        thread.thread().unpark();
+        let _ = thread.join();
+    }
+}
+
+impl Shared {
+    fn watch(&self) {
+        let mut nap = WATCHING_NAP;
+        while !self.stopping.load(Relaxed) {
+            thread::park_timeout(nap);
+            nap = if self.polled.swap(false, Relaxed) {
+                WATCHING_NAP
+            } else if self.take_turn() {
+                SHORTEST_NAP
+            } else {
+                LONGEST_NAP.min(nap * 2)
+            };
+        }
+    }
+
+    /// Whether anything happened.
+    fn take_turn(&self) -> bool {
+        let exiting = EXITING.read().unwrap_or_else(PoisonError::into_inner);
+        let (false, Ok(mut state)) = (*exiting, self.state.try_lock()) else { return false };
+        let start = Instant::now();
+        // UCX does not count all of its work as progress, so one empty round proves little.
+        let mut round = || state.progress() | state.progress();
+        let happened = round();
+        while happened && start.elapsed() < LONGEST_TURN && round() {}
+        happened
+    }
+}
+
+/// Read-locked during each turn.
+static EXITING: RwLock<bool> = RwLock::new(false);
+
+/// Keeps the threads out of UCX once `exit` starts to run the library's destructors.
+fn stand_down_at_exit() {
+    static REGISTERED: Once = Once::new();
+    static PID: AtomicU32 = AtomicU32::new(0);
+    extern "C" fn stand_down() {
+        // A forked child may have inherited the lock, held.
+        if process::id() == PID.load(Relaxed) {
+            *EXITING.write().unwrap_or_else(PoisonError::into_inner) = true;
+        }
+    }
+    PID.store(process::id(), Relaxed);
+    REGISTERED.call_once(|| {
+        // SAFETY: the handler takes nothing and does not unwind.
+        unsafe { libc::atexit(stand_down) };
+    });
+}
+
+/// Blocks this thread's signals until dropped. Threads started meanwhile keep them blocked.
+struct BlockedSignals(libc::sigset_t);
+
+impl BlockedSignals {
+    fn new() -> Self {
+        // SAFETY: zeroes are a valid set, and both sets outlive the calls.
+        unsafe {
+            let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
+            Self(before)
+        }
+    }
+}
+
+impl Drop for BlockedSignals {
+    fn drop(&mut self) {
+        // SAFETY: the set is the one that `new` saved.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, ptr::null_mut()) };
+    }
+}

@@ -1,0 +1,268 @@
+//! All that one UCX transport owns. The caller and the standby thread take turns with it.
+
+use std::collections::HashMap;
+use std::mem::{self, ManuallyDrop};
+use std::ptr::NonNull;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::connection::Connection;
+use super::endpoint::{RemoteKey, Target, Transfer};
+use super::invitation::Invitation;
+use super::messages::Switchboard;
+use super::route::Resource;
+use super::seal::{self, Content};
+use super::steps::Work;
+use super::worker::{Region, Worker};
+use crate::{
+    Access, Completion, Error, Export, Import, Key, Link, LinkId, LocalId, Operation, ProcessId,
+    RemoteId, Result,
+};
+
+/// Peers beyond this many share word 0, so their goodbyes go unheard and leaving is slower.
+const MAILBOX_WORDS: usize = 8192;
+
+/// How long closing waits for what was posted to arrive.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How long it then waits for an adapter to deliver the goodbyes.
+const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
+
+struct Peer {
+    connection: Connection,
+    /// Its number in its messages, and its word in our mailbox.
+    seat: usize,
+    /// Whether it is in `State::busy`.
+    listed: bool,
+}
+
+pub(super) struct State {
+    /// Destroyed by hand: after its keys and requests, but before the memory that it points to.
+    worker: ManuallyDrop<Worker>,
+    address: Vec<u8>,
+    identity: u64,
+    /// A word for each peer, which it reads as a probe and sets when it leaves. Without that, an
+    /// adapter would retry for seconds before it learnt that a peer has closed.
+    mailbox: Box<[AtomicU64]>,
+    mailbox_key: Vec<u8>,
+    switchboard: Switchboard,
+    seats: HashMap<ProcessId, usize>,
+    links: HashMap<ProcessId, LinkId>,
+    peers: Vec<Peer>,
+    /// The peers that polling must visit.
+    busy: Vec<usize>,
+    exports: Slab<Region>,
+    imports: Slab<RemoteKey>,
+    pub(super) done: Vec<Completion>,
+}
+
+// SAFETY: the worker is in UCP's serialised mode, and its handles and every `Rc` are reached only
+// from here.
+unsafe impl Send for State {}
+
+impl State {
+    pub(super) fn new() -> Result<Self> {
+        let identity = crate::os::random()? as u64;
+        let mailbox: Box<[_]> = (0..MAILBOX_WORDS).map(|_| AtomicU64::new(0)).collect();
+        let mut worker = Worker::new()?;
+        let switchboard = Switchboard::attach(&mut worker)?;
+        let address = worker.address()?;
+        let (start, len) = (NonNull::from(&*mailbox).cast(), size_of_val(&*mailbox));
+        // SAFETY: the mailbox outlives the worker.
+        let (region, mailbox_key) = unsafe { worker.register(start, len, Access::ReadWrite) }?;
+        let mut exports = Slab::new();
+        exports.insert(region);
+        Ok(Self {
+            worker: ManuallyDrop::new(worker),
+            address,
+            identity,
+            mailbox,
+            mailbox_key,
+            switchboard,
+            seats: HashMap::new(),
+            links: HashMap::new(),
+            peers: Vec::new(),
+            busy: Vec::new(),
+            exports,
+            imports: Slab::new(),
+            done: Vec::new(),
+        })
+    }
+
+    pub(super) fn resources(&self) -> &[Resource] {
+        &self.worker.resources
+    }
+
+    fn seat_for(&mut self, peer: ProcessId) -> usize {
+        let next = self.seats.len() + 1;
+        *self.seats.entry(peer).or_insert(next)
+    }
+
+    pub(super) fn invite(&mut self, peer: ProcessId) -> Vec<u8> {
+        let seat = self.seat_for(peer);
+        let word = self.mailbox.get(seat).unwrap_or(&self.mailbox[0]);
+        let invitation = Invitation {
+            identity: self.identity,
+            seat: seat as u32,
+            mailbox: word.as_ptr().expose_provenance() as u64,
+            mailbox_key: &self.mailbox_key,
+            address: &self.address,
+        };
+        invitation.encode()
+    }
+
+    pub(super) fn connect(&mut self, peer: ProcessId, invitation: &[u8]) -> Result<Link> {
+        if !self.links.contains_key(&peer) {
+            let invitation =
+                Invitation::decode(invitation).ok_or(Error::Malformed("invitation"))?;
+            let connection = Connection::new(&mut self.worker, &invitation)?;
+            let seat = self.seat_for(peer);
+            self.switchboard.seat(seat, self.peers.len(), Rc::clone(&connection.inbox));
+            self.links.insert(peer, LinkId(self.peers.len()));
+            self.peers.push(Peer { connection, seat, listed: false });
+        }
+        let id = self.links[&peer];
+        Ok(Link { id, medium: self.peers[id.0].connection.route.medium })
+    }
+
+    /// # Safety
+    /// As for [`Transport::export`](crate::Transport::export).
+    pub(super) unsafe fn export(
+        &mut self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<Export> {
+        // SAFETY: the caller keeps the memory mapped.
+        let (region, packed) = unsafe { self.worker.register(start, len, access) }?;
+        let Some(key) = Key::new(&seal::seal(Content::Key { owner: self.identity }, packed)) else {
+            self.worker.unregister(region);
+            return Err(Error::Unavailable(
+                "UCX's keys are too long with so many devices; name fewer in UCX_NET_DEVICES"
+                    .into(),
+            ));
+        };
+        Ok(Export { id: LocalId(self.exports.insert(region)), key })
+    }
+
+    pub(super) fn unexport(&mut self, local: LocalId) {
+        if let Some(region) = self.exports.try_remove(local.0) {
+            self.worker.unregister(region);
+        }
+    }
+
+    pub(super) fn import(&mut self, link: LinkId, key: &Key) -> Result<Import> {
+        let connection = &self.peers[link.0].connection;
+        let packed = seal::open(Content::Key { owner: connection.peer }, key.as_bytes())
+            .ok_or(Error::Malformed("key"))?;
+        if let Some(cause) = connection.cause() {
+            return Err(cause.clone());
+        }
+        // SAFETY: the checksum says that this peer made the key, and that it is whole.
+        let key = unsafe { connection.endpoint.unpack(packed) }?;
+        Ok(Import { id: RemoteId(self.imports.insert(key)), mapping: None })
+    }
+
+    pub(super) fn unimport(&mut self, remote: RemoteId) {
+        self.imports.try_remove(remote.0);
+    }
+
+    /// # Safety
+    /// As for [`Transport::post`](crate::Transport::post).
+    pub(super) unsafe fn post(&mut self, operation: Operation) {
+        let Operation { link, payload, signal, completion, token } = operation;
+        let target = |id: RemoteId, address| Target { key: self.imports[id.0].handle, address };
+        let transfer = payload.map(|payload| Transfer {
+            direction: payload.direction,
+            local: payload.local_address,
+            region: self.exports[payload.local.0].handle,
+            len: payload.len,
+            target: target(payload.remote, payload.remote_address),
+        });
+        let signal = signal.map(|signal| (target(signal.remote, signal.address), signal.value));
+        // SAFETY: the caller keeps the ranges, exports and imports until the completion.
+        unsafe { self.peers[link.0].connection.post(Work { transfer, signal, completion }, token) };
+        self.advance(link.0);
+    }
+
+    fn advance(&mut self, index: usize) {
+        let peer = &mut self.peers[index];
+        peer.connection.advance(&mut self.done);
+        if peer.connection.is_busy() && !mem::replace(&mut peer.listed, true) {
+            self.busy.push(index);
+        }
+    }
+
+    /// Whether anything happened.
+    pub(super) fn progress(&mut self) -> bool {
+        let happened = self.worker.progress();
+        while let Some(index) = self.switchboard.next_owing() {
+            self.advance(index);
+        }
+        self.busy.retain(|&index| {
+            let peer = &mut self.peers[index];
+            peer.connection.advance(&mut self.done);
+            peer.listed = peer.connection.is_busy();
+            peer.listed
+        });
+        happened
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        !self.busy.is_empty()
+    }
+
+    pub(super) fn check(&mut self, link: LinkId) -> Result<()> {
+        self.heed_goodbye(link.0);
+        self.peers[link.0].connection.beat();
+        self.advance(link.0);
+        self.peers[link.0].connection.status()
+    }
+
+    fn heed_goodbye(&mut self, index: usize) {
+        let Peer { connection, seat, .. } = &self.peers[index];
+        let said = self.mailbox.get(*seat).is_some_and(|word| word.load(Ordering::Acquire) != 0);
+        if said && connection.cause().is_none() {
+            // What the peer answered before it left still counts.
+            self.progress();
+            self.peers[index].connection.close(Error::Lost("it closed its UCX connection".into()));
+        }
+    }
+
+    /// Does `act` to every link, and drives them until they are idle or the time is up.
+    fn settle(&mut self, timeout: Duration, act: impl Fn(&mut Connection)) {
+        let start = Instant::now();
+        for index in 0..self.peers.len() {
+            self.heed_goodbye(index);
+            act(&mut self.peers[index].connection);
+            self.advance(index);
+        }
+        while self.is_busy() && start.elapsed() < timeout {
+            if !self.progress() {
+                (0..self.peers.len()).for_each(|index| self.heed_goodbye(index));
+                thread::sleep(Duration::from_micros(100));
+            }
+        }
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.settle(DRAIN_TIMEOUT, Connection::say_goodbye);
+        self.settle(GOODBYE_TIMEOUT, Connection::flush_adapter);
+        // A closing link has its own deadline.
+        let cause = Error::Lost("this process closed its UCX connection".into());
+        self.settle(Duration::MAX, |connection| connection.close(cause.clone()));
+
+        self.imports.clear();
+        for region in self.exports.drain() {
+            self.worker.unregister(region);
+        }
+        // SAFETY: every link is lost by now, so holds no request or key; nothing uses it again.
+        unsafe { ManuallyDrop::drop(&mut self.worker) };
+    }
+}

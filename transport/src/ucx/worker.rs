@@ -1,0 +1,236 @@
+//! A UCP context with its one worker, and the memory registered there.
+
+use std::ptr::{self, NonNull};
+use std::{fs, slice};
+
+use rustix::process::{Resource as Rlimit, getrlimit};
+use sidestep_ucx_sys::*;
+
+use super::config::{self, Setting};
+use super::library::{Library, printed};
+use super::route::Resource;
+use crate::{Access, Error, Medium, Result};
+
+struct Context {
+    library: &'static Library,
+    handle: ucp_context_h,
+}
+
+impl Context {
+    fn new(library: &'static Library, settings: &[&Setting]) -> Result<Self> {
+        let api = &library.api;
+        let mut config = ptr::null_mut();
+        // SAFETY: null asks for the default prefix and file.
+        let status = unsafe { api.ucp_config_read(ptr::null(), ptr::null(), &mut config) };
+        library.ensure(status, "read the UCX_ variables")?;
+
+        let configured = settings.iter().try_for_each(|Setting { name, value, .. }| {
+            // SAFETY: the configuration is live, and UCX copies both strings.
+            let status = unsafe { api.ucp_config_modify(config, name.as_ptr(), value.as_ptr()) };
+            library.ensure(status, "configure UCX")
+        });
+        let params = ucp_params_t {
+            field_mask: UCP_PARAM_FIELD_FEATURES.into(),
+            features: (UCP_FEATURE_RMA | UCP_FEATURE_AM).into(),
+            ..Default::default()
+        };
+        let mut handle = ptr::null_mut();
+        // SAFETY: the mask names the fields that are set, and the configuration is live.
+        let status = configured.map(|()| unsafe {
+            api.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &mut handle)
+        });
+        // SAFETY: the context keeps a copy.
+        unsafe { api.ucp_config_release(config) };
+        match status? {
+            UCS_OK => Ok(Self { library, handle }),
+            status => Err(cannot_start(library, status)),
+        }
+    }
+
+    fn resources(&self) -> Result<Vec<Resource>> {
+        // SAFETY: the context and the stream are live.
+        printed(|stream| unsafe { self.library.api.ucp_context_print_info(self.handle, stream) })
+            .map(|description| Resource::list(&description))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: its worker and its registrations have ended.
+        unsafe { self.library.api.ucp_cleanup(self.handle) };
+    }
+}
+
+fn cannot_start(library: &Library, status: ucs_status_t) -> Error {
+    Error::Unavailable(format!(
+        "UCX {} cannot start ({}); check UCX_TLS and UCX_NET_DEVICES against `ucx_info -d`, and \
+         the locked-memory limit (`ulimit -l`)",
+        library.version(),
+        library.explain(status)
+    ))
+}
+
+/// Registered memory. It ends in [`Worker::unregister`].
+pub(super) struct Region {
+    pub(super) handle: ucp_mem_h,
+    len: usize,
+}
+
+pub(super) struct Worker {
+    pub(super) library: &'static Library,
+    pub(super) handle: ucp_worker_h,
+    pub(super) resources: Vec<Resource>,
+    registered_bytes: usize,
+    /// The least total that was refused, and under which limit. UCX logs each refusal.
+    refused: Option<(usize, u64)>,
+    context: Context,
+}
+
+impl Worker {
+    pub(super) fn new() -> Result<Self> {
+        let library = Library::get()?;
+        let mut settings = config::settings(library.minor);
+        let mut context = Context::new(library, &settings)?;
+        // Only a context can say which transports there are.
+        let resources = context.resources()?;
+        if settings.iter().any(|setting| !setting.suits(&resources)) {
+            settings.retain(|setting| setting.suits(&resources));
+            context = Context::new(library, &settings)?;
+        }
+
+        let params = ucp_worker_params_t {
+            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
+            thread_mode: UCS_THREAD_MODE_SERIALIZED,
+            ..Default::default()
+        };
+        let mut handle = ptr::null_mut();
+        // SAFETY: the context is live, and the mask names the field that is set.
+        match unsafe { library.api.ucp_worker_create(context.handle, &params, &mut handle) } {
+            UCS_OK => {
+                Ok(Self { library, handle, resources, registered_bytes: 0, refused: None, context })
+            }
+            status => Err(cannot_start(library, status)),
+        }
+    }
+
+    /// Whether anything happened.
+    pub(super) fn progress(&mut self) -> bool {
+        // SAFETY: the worker is live, and `&mut self` serialises its use.
+        unsafe { self.library.api.ucp_worker_progress(self.handle) != 0 }
+    }
+
+    pub(super) fn address(&mut self) -> Result<Vec<u8>> {
+        let api = &self.library.api;
+        let (mut address, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: the worker is live.
+        let status = unsafe { api.ucp_worker_get_address(self.handle, &mut address, &mut len) };
+        self.library.ensure(status, "get the UCX worker's address")?;
+        // SAFETY: UCX returned `len` bytes, which are copied before they are released.
+        unsafe {
+            let copy = slice::from_raw_parts(address.cast::<u8>(), len).to_vec();
+            api.ucp_worker_release_address(self.handle, address);
+            Ok(copy)
+        }
+    }
+
+    /// Returns the region and its packed key.
+    ///
+    /// # Safety
+    /// The memory must stay mapped until the region ends.
+    pub(super) unsafe fn register(
+        &mut self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<(Region, Vec<u8>)> {
+        let total = self.registered_bytes.saturating_add(len);
+        if let Some((refused, limit)) = self.refused
+            && total >= refused
+            && memlock_limit() == Some(limit)
+        {
+            return Err(Error::Memlock { bytes: len, limit });
+        }
+
+        let (library, api) = (self.library, &self.library.api);
+        let read = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ;
+        let write = UCP_MEM_MAP_PROT_LOCAL_WRITE | UCP_MEM_MAP_PROT_REMOTE_WRITE;
+        let params = ucp_mem_map_params_t {
+            field_mask: u64::from(
+                UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                    | UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                    | UCP_MEM_MAP_PARAM_FIELD_PROT
+                    | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+            ),
+            address: start.as_ptr().cast(),
+            length: len,
+            prot: if access == Access::Read { read } else { read | write },
+            memory_type: UCS_MEMORY_TYPE_HOST,
+            ..Default::default()
+        };
+        let mut handle = ptr::null_mut();
+        // SAFETY: the mask names the fields that are set, and the caller vouches for the memory.
+        let status = unsafe { api.ucp_mem_map(self.context.handle, &params, &mut handle) };
+        if status != UCS_OK
+            && let Some(limit) = self.limit_that_refuses(len)
+        {
+            self.refused = Some((total, limit));
+            return Err(Error::Memlock { bytes: len, limit });
+        }
+        library.ensure(status, "register memory with UCX")?;
+        self.registered_bytes = total;
+        let region = Region { handle, len };
+
+        let (mut packed, mut packed_len) = (ptr::null_mut(), 0);
+        // SAFETY: the context and the region are live.
+        let status =
+            unsafe { api.ucp_rkey_pack(self.context.handle, handle, &mut packed, &mut packed_len) };
+        if let Err(error) = library.ensure(status, "pack a UCX key") {
+            self.unregister(region);
+            return Err(error);
+        }
+        // SAFETY: UCX returned `packed_len` bytes, which are copied before they are released.
+        unsafe {
+            let key = slice::from_raw_parts(packed.cast::<u8>(), packed_len).to_vec();
+            api.ucp_rkey_buffer_release(packed);
+            Ok((region, key))
+        }
+    }
+
+    pub(super) fn unregister(&mut self, region: Region) {
+        self.registered_bytes -= region.len;
+        // SAFETY: the region is this context's, and is consumed here.
+        unsafe { self.library.api.ucp_mem_unmap(self.context.handle, region.handle) };
+    }
+
+    /// The locked-memory limit, if `len` more bytes would pass it. UCX does not keep the cause.
+    fn limit_that_refuses(&self, len: usize) -> Option<u64> {
+        let limit = memlock_limit()?;
+        let mut adapters: Vec<_> = (self.resources.iter())
+            .filter(|resource| resource.medium() == Medium::Fabric)
+            .map(|resource| &resource.device)
+            .collect();
+        adapters.sort();
+        adapters.dedup();
+        // Each adapter pins whole pages, and is charged for them separately.
+        let wanted = len.saturating_add(2 * rustix::param::page_size()) as u64;
+        let wanted = wanted.saturating_mul(adapters.len() as u64);
+        (pinned_bytes().unwrap_or(0).saturating_add(wanted) > limit).then_some(limit)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the worker after this; the context is dropped next.
+        unsafe { self.library.api.ucp_worker_destroy(self.handle) };
+    }
+}
+
+fn memlock_limit() -> Option<u64> {
+    getrlimit(Rlimit::Memlock).current
+}
+
+fn pinned_bytes() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
+    Some(kib.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
