@@ -1,0 +1,117 @@
+//! Checks each transport against the contract in the doc comments of `Transport`.
+//!
+//! To add a transport, describe it as a `Subject` and name it in a `suite!`.
+
+mod connecting;
+mod leaving;
+mod mixes;
+mod moving;
+mod node;
+mod process;
+mod ucx;
+
+use std::sync::Arc;
+
+use sidestep_transport::Medium;
+use sidestep_transport::shm::{Heap, Shm};
+
+use crate::node::Subject;
+
+/// A module of tests: every common case, and those after `also`, each in a process of its own.
+macro_rules! suite {
+    ($(#[$attribute:meta])* $name:ident: $subject:expr $(, also [$($extra:tt)*])?) => {
+        mod $name {
+            use super::*;
+
+            const SUBJECT: Subject = $subject;
+
+            suite!(@cases [$(#[$attribute])*]
+                connecting::it_describes_itself,
+                connecting::inviting_and_connecting_again_change_nothing,
+                connecting::malformed_invitations_are_refused,
+                connecting::malformed_keys_are_refused,
+                connecting::exports_may_overlap,
+                connecting::exports_and_imports_can_be_ended_and_made_again,
+                connecting::any_thread_may_call,
+                moving::puts_and_gets_move_exactly_their_bytes,
+                moving::signals_follow_earlier_puts,
+                moving::signals_follow_earlier_puts_to_a_peer_that_does_not_poll,
+                moving::empty_operations_complete_and_write_nothing,
+                moving::many_queued_posts_each_complete_once,
+                moving::local_completion_needs_no_further_call_from_either_side,
+                moving::warm_posts_do_not_allocate,
+                mixes::random_operations_match_a_model,
+                leaving::a_killed_idle_peer_is_noticed,
+                leaving::a_peer_killed_before_any_traffic_is_noticed,
+                leaving::a_killed_peer_ends_every_operation_and_spares_other_links,
+                leaving::a_peer_killed_while_sending_is_survived,
+                leaving::peers_may_leave_at_different_times_without_any_traffic,
+                leaving::a_stopped_peer_is_not_lost,
+                #[ignore = "takes a minute"]
+                leaving::a_peer_stopped_for_a_minute_is_not_lost,
+                leaving::dropping_delivers_what_was_posted,
+                leaving::dropping_does_not_wait_for_ever,
+                leaving::nothing_lands_after_a_drop,
+                leaving::exiting_without_a_drop_is_quiet,
+                $($($extra)*)?
+            );
+        }
+    };
+    (@cases $shared:tt $($(#[$own:meta])* $file:ident::$case:ident),* $(,)?) => {
+        $(suite!(@case $shared [$(#[$own])*] $file $case);)*
+    };
+    (@case [$($shared:tt)*] [$($own:tt)*] $file:ident $case:ident) => {
+        #[test]
+        #[allow(unused_attributes, reason = "a suite and a case may both be ignored")]
+        $($shared)*
+        $($own)*
+        fn $case() {
+            let path = concat!(module_path!(), "::", stringify!($case));
+            crate::process::isolate(path, &SUBJECT, crate::$file::$case);
+        }
+    };
+}
+
+suite!(shm: Subject {
+    environment: &[],
+    medium: Medium::Memory,
+    open: || {
+        let heap = Arc::new(Heap::new().unwrap());
+        let transport = Shm::open(Arc::clone(&heap)).unwrap();
+        (Box::new(transport), Box::new(move |len| heap.allocate(len).unwrap()))
+    },
+});
+
+suite!(ucx_tcp: Subject {
+    environment: &[("UCX_TLS", "tcp,self"), ("UCX_NET_DEVICES", "lo")],
+    medium: Medium::Tcp,
+    open: ucx::open,
+}, also [
+    connecting::memory_mapped_again_is_exported_afresh,
+    connecting::read_only_memory_can_be_sent,
+    ucx::the_process_is_left_as_it_was,
+    ucx::a_forked_child_leaves_the_links_alone,
+    #[ignore = "needs the right to make network namespaces"]
+    ucx::network_namespaces_are_different_adapters,
+]);
+
+suite!(ucx_default: Subject {
+    environment: &[("UCX_NET_DEVICES", "lo")],
+    medium: Medium::Tcp,
+    open: ucx::open,
+});
+
+suite!(ucx_memory: Subject {
+    environment: &[("UCX_NET_DEVICES", "lo"), ("UCX_MM_ERROR_HANDLING", "y")],
+    medium: Medium::Memory,
+    open: ucx::open,
+});
+
+suite!(#[ignore = "needs an RDMA device: run it under scripts/rxe"] ucx_rdma: Subject {
+    environment: &[("UCX_TLS", "rc_verbs,ud_verbs,self"), ("UCX_UD_VERBS_ETH_DGID_CHECK", "n")],
+    medium: Medium::Fabric,
+    open: ucx::open,
+}, also [
+    connecting::memory_mapped_again_is_exported_afresh,
+    connecting::a_memlock_refusal_is_named,
+]);

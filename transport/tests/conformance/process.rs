@@ -1,0 +1,156 @@
+//! Runs each case in a process of its own, and gives it peers that can be stopped and killed.
+//!
+//! A case thus has its own environment, cannot lend its sockets to another's children, and fails
+//! if a library prints anything or crashes on the way out.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command};
+use std::time::Duration;
+use std::{env, thread};
+
+use rustix::net::{RecvFlags, recv};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use sidestep_transport::{Key, LinkId, ProcessId};
+
+use crate::leaving::flood;
+use crate::node::{Area, Node, Subject, Window};
+
+const CASE: &str = "CONFORMANCE_CASE";
+const IS_PEER: &str = "CONFORMANCE_PEER";
+
+/// The size of a [`Peer`]'s area.
+pub(crate) const PEER_AREA: usize = 1 << 20;
+
+fn rerun(name: &str) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([name, "--exact", "--include-ignored", "--nocapture", "--quiet"]).env(CASE, name);
+    command
+}
+
+pub(crate) fn isolate(path: &str, subject: &Subject, case: fn(&Subject)) {
+    if env::var_os(CASE).is_some() {
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+        // SAFETY: it only sets a timer, which ends a case that hangs inside a call.
+        unsafe { libc::alarm(300) };
+        return if env::var_os(IS_PEER).is_some() { serve(subject) } else { case(subject) };
+    }
+    let (_crate, name) = path.split_once("::").unwrap();
+    let output = rerun(name).envs(subject.environment.iter().copied()).output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{}\n{text}", output.status);
+    let from_harness = |line: &str| {
+        matches!(line, "" | "." | "running 1 test")
+            || line.starts_with("test result: ok")
+            || line.ends_with("has been running for over 60 seconds")
+    };
+    assert!(text.contains("running 1 test"), "the case did not run:\n{text}");
+    assert!(text.lines().all(from_harness) || text.contains(MAY_PRINT), "not quiet:\n{text}");
+}
+
+const MAY_PRINT: &str = "this case lets libraries print";
+
+/// For a case that provokes a complaint which the transport cannot silence.
+pub(crate) fn allow_output() {
+    println!("{MAY_PRINT}");
+}
+
+/// A node in a child process. It exports one area, and polls until it is killed.
+pub(crate) struct Peer {
+    child: Child,
+    socket: UnixStream,
+}
+
+impl Peer {
+    /// Call it before opening a transport, or the child may inherit that one's descriptors.
+    pub(crate) fn spawn() -> Self {
+        let (socket, theirs) = UnixStream::pair().unwrap();
+        let mut command = rerun(&env::var(CASE).unwrap());
+        let child = command.env(IS_PEER, "1").stdin(OwnedFd::from(theirs)).spawn().unwrap();
+        Self { child, socket }
+    }
+
+    pub(crate) fn join(&mut self, node: &mut Node) -> Window {
+        let link = connect(&mut self.socket, node);
+        receive_window(&mut self.socket, node, link)
+    }
+
+    /// Makes it put to and get from `area` for ever.
+    pub(crate) fn flood(&mut self, area: &Area) {
+        send_area(&mut self.socket, area);
+    }
+
+    pub(crate) fn is_alive(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    pub(crate) fn stop(&self) {
+        let pid = Pid::from_child(&self.child);
+        kill_process(pid, Signal::STOP).unwrap();
+        assert!(waitpid(Some(pid), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
+    }
+
+    pub(crate) fn resume(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::CONT).unwrap();
+    }
+
+    pub(crate) fn kill(&mut self) {
+        // Both fail only if it has been killed already.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+fn serve(subject: &Subject) {
+    let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().unwrap());
+    let mut node = Node::open(subject);
+    let link = connect(&mut socket, &mut node);
+    let area = node.area(PEER_AREA);
+    send_area(&mut socket, &area);
+    while recv(&socket, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT).is_err() {
+        (0..16).for_each(|_| node.poll());
+        thread::sleep(Duration::from_micros(200));
+    }
+    let window = receive_window(&mut socket, &mut node, link);
+    loop {
+        flood(&mut node, &area, &window);
+        node.finish();
+    }
+}
+
+fn send_area(socket: &mut UnixStream, area: &Area) {
+    send(socket, area.export.key.as_bytes());
+    send(socket, &(area.address as u64).to_ne_bytes());
+}
+
+fn receive_window(socket: &mut UnixStream, node: &mut Node, link: LinkId) -> Window {
+    let key = Key::new(&receive(socket)).unwrap();
+    node.import(link, &key, u64::from_ne_bytes(receive(socket).try_into().unwrap()))
+}
+
+fn connect(socket: &mut UnixStream, node: &mut Node) -> LinkId {
+    send(socket, &node.id.0.to_ne_bytes());
+    let peer = ProcessId(u128::from_ne_bytes(receive(socket).try_into().unwrap()));
+    send(socket, &node.transport.invite(peer).unwrap());
+    node.transport.connect(peer, &receive(socket)).unwrap().id
+}
+
+fn send(socket: &mut UnixStream, message: &[u8]) {
+    socket.write_all(&message.len().to_ne_bytes()).unwrap();
+    socket.write_all(message).unwrap();
+}
+
+fn receive(socket: &mut UnixStream) -> Vec<u8> {
+    let mut len = [0; size_of::<usize>()];
+    socket.read_exact(&mut len).unwrap();
+    let mut message = vec![0; usize::from_ne_bytes(len)];
+    socket.read_exact(&mut message).unwrap();
+    message
+}
