@@ -3,18 +3,29 @@
 use std::sync::Arc;
 
 use sidestep_transport::shm::{Heap, Shm};
+use sidestep_transport::verbs::{Options, Verbs};
 use sidestep_transport::{Error, Kind, Result, Transport};
 
 use crate::Settings;
 
 pub(super) fn open(
     kind: Kind,
-    _settings: &Settings,
+    settings: &Settings,
     heap: &Arc<Heap>,
 ) -> Result<Box<dyn Transport>> {
     Ok(match kind {
         Kind::Shm => Box::new(Shm::open(heap.clone())?),
-        Kind::Verbs => return Err(Error::Unavailable("not built".into())),
+        Kind::Verbs => Box::new(Verbs::open(&verbs_options(settings))?),
         Kind::Ucx => return Err(Error::Unavailable("not built".into())),
     })
+}
+
+fn verbs_options(settings: &Settings) -> Options {
+    Options {
+        device: settings.device().map(|device| device.name().to_owned()),
+        port: settings.device().and_then(|device| device.port()),
+        gid_index: settings.gid_index(),
+        service_level: settings.service_level(),
+        traffic_class: settings.traffic_class(),
+    }
 }
