@@ -117,7 +117,7 @@ pub(crate) fn many_queued_posts_each_complete_once(subject: &Subject) {
     let flags = origin.window(window.link, &words);
     let bytes = pattern(1, local.len);
     local.write(0, &bytes);
-    let signalled = |index: &usize| index % 7 == 0 || *index == POSTS - 1;
+    let signalled = |index: &usize| index.is_multiple_of(7) || *index == POSTS - 1;
     for index in 0..POSTS {
         let signal = flags.signal(index * 8, index as u64 + 1).filter(|_| signalled(&index));
         let completion = if index % 3 == 0 { Await::Remote } else { Await::Local };
