@@ -54,7 +54,8 @@ static long run(size_t order) {
     long wrong = 0;
     for (size_t row = 0; row < side; row++)
         for (size_t column = 0; column < order; column++)
-            wrong += *cell(m.tiles, side, (int)(column / side), row, column % side) != original(order, column, rank * side + row);
+            wrong += *cell(m.tiles, side, (int)(column / side), row, column % side) !=
+                     original(order, column, rank * side + row);
     MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
     if (rank == 0)
         printf("%4zu x %-4zu %9.2f us per transpose, %9.2f us of it in MPI_Alltoall: %s\n", order, order,

@@ -13,7 +13,8 @@ static void transform_3d(ptrdiff_t nx, ptrdiff_t ny, ptrdiff_t nz, unsigned effo
     doing("%td x %td x %td", nx, ny, nz);
     ptrdiff_t planes, first, room = fftw_mpi_local_size_3d(nx, ny, nz, MPI_COMM_WORLD, &planes, &first);
     fftw_complex *in = fftw_alloc_complex(room), *out = fftw_alloc_complex(room);
-    fftw_plan plan = fftw_mpi_plan_dft_3d(nx, ny, nz, in, out, MPI_COMM_WORLD, FFTW_FORWARD, effort | FFTW_DESTROY_INPUT);
+    fftw_plan plan =
+        fftw_mpi_plan_dft_3d(nx, ny, nz, in, out, MPI_COMM_WORLD, FFTW_FORWARD, effort | FFTW_DESTROY_INPUT);
     CHECK(plan, "no plan");
     for (ptrdiff_t i = 0; i < planes * ny * nz; i++)
         in[i] = wave(first + i / (ny * nz), nx - 3, nx) * wave(i / nz % ny, 2, ny) * wave(i % nz, 1, nz);

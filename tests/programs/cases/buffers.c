@@ -86,7 +86,8 @@ static void alloc_mem_as_window(void) {
         fill_blocks(send, block, 1, WORLD);
         MPI_Win_fence(0, window);
         for (int peer = 0; peer < ranks; peer++)
-            MPI_Put(send + peer * block, (int)block, MPI_BYTE, peer, (MPI_Aint)(self * block), (int)block, MPI_BYTE, window);
+            MPI_Put(send + peer * block, (int)block, MPI_BYTE, peer, (MPI_Aint)(self * block), (int)block, MPI_BYTE,
+                    window);
         MPI_Win_fence(0, window);
         check_blocks(recv, block, 1, WORLD);
 
@@ -146,7 +147,11 @@ static void huge_blocks(void) {
 }
 
 const struct test_case buffer_cases[] = {
-    CASE(remapped_at_the_same_address), CASE(read_only_send_buffer), CASE(alloc_mem_on_any_side),
-    CASE(one_call_in_alloc_mem),        CASE(alloc_mem_as_window),   CASE(huge_blocks),
+    CASE(remapped_at_the_same_address),
+    CASE(read_only_send_buffer),
+    CASE(alloc_mem_on_any_side),
+    CASE(one_call_in_alloc_mem),
+    CASE(alloc_mem_as_window),
+    CASE(huge_blocks),
     {0},
 };

@@ -22,8 +22,7 @@ extern const struct test_case buffer_cases[], datatype_cases[], fault_cases[], f
     passed_cases[], resource_cases[], thread_cases[], timing_cases[];
 
 /* Runs the following statement for a small, a middling and a large block, to take each path of the protocol. */
-#define FOR_EACH_BLOCK(block) \
-    for (size_t step_ = 0, block; step_ < 3 && (block = typical_block(step_), true); step_++)
+#define FOR_EACH_BLOCK(block) for (size_t step_ = 0, block; step_ < 3 && (block = typical_block(step_), true); step_++)
 size_t typical_block(size_t step);
 
 /* Calls `run` on a communicator of the world's first `count` ranks, or of all where there are fewer. */

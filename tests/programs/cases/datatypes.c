@@ -36,19 +36,22 @@ static void interleaved_columns(void) {
 /* Predefined, and still not contiguous: padding lies inside one and after the other. */
 static void predefined_pairs(void) {
     int self = rank_in(WORLD), count = 3;
-#define EXCHANGE_PAIRS(first, datatype)                                                       \
-    do {                                                                                      \
-        struct { first value; int index; } send[3 * MAX_RANKS], recv[3 * MAX_RANKS], expected[3 * MAX_RANKS]; \
-        memset(send, 0, sizeof send);                                                         \
-        memset(recv, GUARD, sizeof recv);                                                     \
-        memset(expected, GUARD, sizeof expected);                                             \
-        for (int i = 0; i < count * size_of(WORLD); i++) {                                    \
-            send[i].value = (first)self, send[i].index = i;                                   \
+#define EXCHANGE_PAIRS(first, datatype)                                                           \
+    do {                                                                                          \
+        struct {                                                                                  \
+            first value;                                                                          \
+            int index;                                                                            \
+        } send[3 * MAX_RANKS], recv[3 * MAX_RANKS], expected[3 * MAX_RANKS];                      \
+        memset(send, 0, sizeof send);                                                             \
+        memset(recv, GUARD, sizeof recv);                                                         \
+        memset(expected, GUARD, sizeof expected);                                                 \
+        for (int i = 0; i < count * size_of(WORLD); i++) {                                        \
+            send[i].value = (first)self, send[i].index = i;                                       \
             expected[i].value = (first)(i / count), expected[i].index = self * count + i % count; \
-        }                                                                                     \
-        ledger_add_uniform(WORLD, count * (sizeof(first) + sizeof(int)));                     \
-        MPI_Alltoall(send, count, datatype, recv, count, datatype, WORLD);                    \
-        CHECK(!memcmp(recv, expected, sizeof recv), "wrong data or padding in " #datatype);   \
+        }                                                                                         \
+        ledger_add_uniform(WORLD, count * (sizeof(first) + sizeof(int)));                         \
+        MPI_Alltoall(send, count, datatype, recv, count, datatype, WORLD);                        \
+        CHECK(!memcmp(recv, expected, sizeof recv), "wrong data or padding in " #datatype);       \
     } while (0)
     EXCHANGE_PAIRS(short, MPI_SHORT_INT);
     EXCHANGE_PAIRS(double, MPI_DOUBLE_INT);
@@ -121,6 +124,6 @@ static void one_block_for_all(void) {
 }
 
 const struct test_case datatype_cases[] = {
-    CASE(interleaved_columns), CASE(predefined_pairs), CASE(absolute_addresses), CASE(empty_type), CASE(one_block_for_all),
-    {0},
+    CASE(interleaved_columns), CASE(predefined_pairs),  CASE(absolute_addresses),
+    CASE(empty_type),          CASE(one_block_for_all), {0},
 };

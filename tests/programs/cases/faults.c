@@ -30,7 +30,8 @@ static void mismatch(int sent, int expected, enum memory memory, enum placement 
     MPI_Comm comm = returning_errors();
     int self = rank_in(comm), ranks = size_of(comm), pitch = (sent > expected ? sent : expected) + GUARD_BYTES;
     int send_counts[MAX_RANKS], recv_counts[MAX_RANKS], displacements[MAX_RANKS];
-    for (int peer = 0; peer < ranks; peer++) send_counts[peer] = recv_counts[peer] = 16, displacements[peer] = peer * pitch;
+    for (int peer = 0; peer < ranks; peer++)
+        send_counts[peer] = recv_counts[peer] = 16, displacements[peer] = peer * pitch;
     if (self == 0) (placement == IN_PLACE ? recv_counts : send_counts)[1] = sent;
     if (self == 1) recv_counts[0] = expected;
 
@@ -53,7 +54,8 @@ static void mismatch(int sent, int expected, enum memory memory, enum placement 
 }
 
 static void mismatched_counts(void) {
-    static const int pairs[][2] = {{8, 4}, {4, 8}, {0, 8}, {8, 0}, {300000, 8}, {8, 300000}, {300001, 300000}, {300000, 300001}};
+    static const int pairs[][2] = {{8, 4},      {4, 8},      {0, 8},           {8, 0},
+                                   {300000, 8}, {8, 300000}, {300001, 300000}, {300000, 300001}};
     for (size_t i = 0; i < LENGTH(pairs); i++) {
         mismatch(pairs[i][0], pairs[i][1], HEAP, SEPARATE);
         mismatch(pairs[i][0], pairs[i][1], ALLOC_MEM, SEPARATE);

@@ -61,7 +61,8 @@ static void in_place_displacements_on(MPI_Comm comm) {
     check_ints(data, after, 16);
 
     ledger_add_uniform(comm, sizeof(int));
-    MPI_Alltoallw(MPI_IN_PLACE, NULL, NULL, NULL, data, counts, (int[]){0, 12}, (MPI_Datatype[]){MPI_INT, MPI_INT}, comm);
+    MPI_Alltoallw(MPI_IN_PLACE, NULL, NULL, NULL, data, counts, (int[]){0, 12}, (MPI_Datatype[]){MPI_INT, MPI_INT},
+                  comm);
     check_ints(data, before, 16);
 }
 
@@ -143,7 +144,14 @@ static void fork_between_calls(void) {
 static void one_call(void) { checked_alltoall(options.max_block, 1, WORLD); }
 
 const struct test_case field_cases[] = {
-    CASE(idle_ranks),      CASE(in_place_nothing_for_self), CASE(in_place_displacements),
-    CASE(strided_receive), CASE(only_rank_0_strided),       CASE(null_buffers),
-    CASE(communicators_never_freed), CASE(fork_between_calls), CASE(one_call), {0},
+    CASE(idle_ranks),
+    CASE(in_place_nothing_for_self),
+    CASE(in_place_displacements),
+    CASE(strided_receive),
+    CASE(only_rank_0_strided),
+    CASE(null_buffers),
+    CASE(communicators_never_freed),
+    CASE(fork_between_calls),
+    CASE(one_call),
+    {0},
 };

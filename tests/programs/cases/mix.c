@@ -14,7 +14,9 @@ struct plan {
 };
 
 /* Keeps the bytes that a whole call moves independent of the number of ranks. */
-static size_t max_uniform_block(int ranks) { return ranks <= 2 ? options.max_block : options.max_block * 4 / ranks / ranks; }
+static size_t max_uniform_block(int ranks) {
+    return ranks <= 2 ? options.max_block : options.max_block * 4 / ranks / ranks;
+}
 
 /* Paths change at or just under a power of two or a small multiple of one, depending on the size of a header. */
 static size_t random_len(uint64_t *random, size_t limit) {
@@ -61,7 +63,8 @@ static struct side random_side(uint64_t *random, const struct plan *plan, const 
         size_t multiple = plan->form == ALLTOALLV || !units[peer] ? plan->granule : units[peer];
         shapes[peer] = shape_basic(plan->unit);
         if (own_type && one_in(random, 2))
-            shapes[peer] = shape_random(random, plan->unit, one_in(random, 3) ? multiple : random_divisor(random, multiple));
+            shapes[peer] =
+                shape_random(random, plan->unit, one_in(random, 3) ? multiple : random_divisor(random, multiple));
         side.blocks[peer].shape = &shapes[own_type ? peer : 0];
         side.blocks[peer].count = units[peer] / side.blocks[peer].shape->units;
     }

@@ -18,7 +18,8 @@ static void intercommunicator(void) {
         }
         ledger_add_passed();
         if (form == 0) MPI_Alltoall(send, block, MPI_BYTE, recv, block, MPI_BYTE, inter);
-        if (form == 1) MPI_Alltoallv(send, counts, displacements, MPI_BYTE, recv, counts, displacements, MPI_BYTE, inter);
+        if (form == 1)
+            MPI_Alltoallv(send, counts, displacements, MPI_BYTE, recv, counts, displacements, MPI_BYTE, inter);
         if (form == 2) MPI_Alltoallw(send, counts, displacements, types, recv, counts, displacements, types, inter);
         for (int peer = 0; peer < remote; peer++)
             check_payload(recv + peer * block, block, form, 2 * peer + 1 - side, rank_in(WORLD));
@@ -39,7 +40,8 @@ static void intercommunicator(void) {
 static void nonblocking(void) {
     int block = (int)typical_block(1), counts[MAX_RANKS], displacements[MAX_RANKS];
     MPI_Datatype types[MAX_RANKS];
-    for (int peer = 0; peer < MAX_RANKS; peer++) counts[peer] = block, displacements[peer] = peer * block, types[peer] = MPI_BYTE;
+    for (int peer = 0; peer < MAX_RANKS; peer++)
+        counts[peer] = block, displacements[peer] = peer * block, types[peer] = MPI_BYTE;
     size_t len = (size_t)block * size_of(WORLD);
     unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, ALLOC_MEM);
     for (int form = 0; form < 3; form++) {
@@ -48,8 +50,10 @@ static void nonblocking(void) {
         ledger_add_passed();
         if (form == 0) MPI_Ialltoall(send, block, MPI_BYTE, recv, block, MPI_BYTE, WORLD, &request);
         if (form == 1)
-            MPI_Ialltoallv(send, counts, displacements, MPI_BYTE, recv, counts, displacements, MPI_BYTE, WORLD, &request);
-        if (form == 2) MPI_Ialltoallw(send, counts, displacements, types, recv, counts, displacements, types, WORLD, &request);
+            MPI_Ialltoallv(send, counts, displacements, MPI_BYTE, recv, counts, displacements, MPI_BYTE, WORLD,
+                           &request);
+        if (form == 2)
+            MPI_Ialltoallw(send, counts, displacements, types, recv, counts, displacements, types, WORLD, &request);
         checked_alltoall(block, 10 + form, WORLD);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
         check_blocks(recv, block, form, WORLD);

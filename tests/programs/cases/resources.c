@@ -54,7 +54,8 @@ static void communicator_churn(void) {
     /* The slack is for pools, the host MPI's included, that reach their full size late. */
     CHECK(after.mappings <= before.mappings + 8, "mappings: %zu, then %zu", before.mappings, after.mappings);
     CHECK(after.heap <= before.heap + 128 * KIB, "heap bytes: %zu, then %zu", before.heap, after.heap);
-    CHECK(after.resident <= before.resident + 4 * MIB, "resident bytes: %zu, then %zu", before.resident, after.resident);
+    CHECK(after.resident <= before.resident + 4 * MIB, "resident bytes: %zu, then %zu", before.resident,
+          after.resident);
 }
 
 const struct test_case resource_cases[] = {CASE(bounded_memory), CASE(communicator_churn), {0}};

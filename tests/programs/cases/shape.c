@@ -129,7 +129,8 @@ static struct shape nested(uint64_t *random, size_t unit, size_t units, int dept
 
 static struct shape tiled(uint64_t *random, size_t unit, size_t units, int depth) {
     static void (*const constructors[])(uint64_t *, const struct shape *, struct tiling *) = {
-        tile_contiguous, tile_vector, tile_vector, tile_permuted, tile_ragged, tile_subarray, tile_subarray, tile_darray,
+        tile_contiguous, tile_vector,   tile_vector,   tile_permuted,
+        tile_ragged,     tile_subarray, tile_subarray, tile_darray,
     };
     size_t copies = depth > 1 ? random_divisor(random, units) : units;
     struct shape inner = nested(random, unit, units / copies, depth - 1);
@@ -162,7 +163,8 @@ static struct shape tiled(uint64_t *random, size_t unit, size_t units, int depth
 /* A struct whose first member lies after its second. */
 static struct shape swapped_pair(uint64_t *random, size_t unit, size_t units, int depth) {
     size_t split = 1 + below(random, units - 1);
-    struct shape first = nested(random, unit, split, depth - 1), second = nested(random, unit, units - split, depth - 1);
+    struct shape first = nested(random, unit, split, depth - 1),
+                 second = nested(random, unit, units - split, depth - 1);
     MPI_Aint boundary = second.extent + (MPI_Aint)(unit * below(random, 2));
     MPI_Aint starts[] = {boundary - first.lb, -second.lb};
     MPI_Datatype type;

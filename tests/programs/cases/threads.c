@@ -30,7 +30,11 @@ static void concurrent_communicators(void) {
 
 /* Marks both ends of each allocation, so that two which overlap are found out. */
 static void *churn_allocations(void *index) {
-    struct { unsigned char *bytes; size_t len; uint64_t salt; } held[32] = {0};
+    struct {
+        unsigned char *bytes;
+        size_t len;
+        uint64_t salt;
+    } held[32] = {0};
     uint64_t random = scramble(options.seed, (size_t)index);
     size_t allocations = 100000 / THREADS, mark = 16;
     for (size_t i = 0; i < allocations + LENGTH(held); i++) {
@@ -57,9 +61,11 @@ static void alloc_mem_as_allocator(void) {
     in_threads(churn_allocations);
     struct usage after = current_usage();
     /* Threads bring stacks and heaps of their own, so the bounds only rule out a cost per allocation. */
-    CHECK(after.descriptors <= before.descriptors + 16, "descriptors: %zu, then %zu", before.descriptors, after.descriptors);
+    CHECK(after.descriptors <= before.descriptors + 16, "descriptors: %zu, then %zu", before.descriptors,
+          after.descriptors);
     CHECK(after.mappings <= before.mappings + 100, "mappings: %zu, then %zu", before.mappings, after.mappings);
-    CHECK(after.resident <= before.resident + 256 * MIB, "resident bytes: %zu, then %zu", before.resident, after.resident);
+    CHECK(after.resident <= before.resident + 256 * MIB, "resident bytes: %zu, then %zu", before.resident,
+          after.resident);
 }
 
 const struct test_case thread_cases[] = {CASE(concurrent_communicators), CASE(alloc_mem_as_allocator), {0}};

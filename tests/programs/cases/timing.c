@@ -102,7 +102,11 @@ static void very_late_rank(void) {
 }
 
 const struct test_case timing_cases[] = {
-    CASE(waiting_drives_the_host), CASE(receive_straight_after_returning), CASE(no_write_before_entry),
-    CASE(back_to_back),            CASE(wildcard_receive_pending),         CASE(very_late_rank),
+    CASE(waiting_drives_the_host),
+    CASE(receive_straight_after_returning),
+    CASE(no_write_before_entry),
+    CASE(back_to_back),
+    CASE(wildcard_receive_pending),
+    CASE(very_late_rank),
     {0},
 };
