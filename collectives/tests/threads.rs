@@ -76,7 +76,7 @@ impl Call {
         let rank = team.rank();
         let (sent, send_blocks) = self.image(number, |peer| (rank, peer));
         let (expected, recv_blocks) = self.image(number, |peer| (peer, rank));
-        let hold = |bytes: Vec<u8>, shared| -> Box<dyn std::ops::DerefMut<Target = [u8]>> {
+        let hold = |bytes: Vec<u8>, shared: bool| -> Box<dyn std::ops::DerefMut<Target = [u8]>> {
             if !shared {
                 return Box::new(bytes);
             }
