@@ -182,6 +182,11 @@ impl Flow {
         self.budget
     }
 
+    /// The round trip expected of a segment to a healthy peer, once there is a rate.
+    pub fn estimate(&self) -> Option<Nanos> {
+        self.path.estimate(self.budget)
+    }
+
     /// What has been learnt.
     pub fn path(&self) -> Path {
         self.path
@@ -214,7 +219,7 @@ impl Flow {
 
     /// For how long to skip the peer whose turn it is, if at all.
     fn skip_for(&mut self, index: usize, now: Nanos) -> Option<Nanos> {
-        let estimate = self.path.estimate(self.budget).filter(|_| self.config.mode == Mode::Rtt)?;
+        let estimate = self.estimate().filter(|_| self.config.mode == Mode::Rtt)?;
         let tolerated = estimate.0.saturating_mul(100 + u64::from(self.config.threshold_percent));
         let peer = &mut self.peers[index];
         let congested = peer.delay(now).0 > tolerated / 100;

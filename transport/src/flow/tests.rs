@@ -1,1 +1,173 @@
-//! Flow control on a virtual clock.
+//! Flow control on a virtual clock, against ports that serve one segment after another.
+
+use std::collections::BTreeMap;
+
+use super::*;
+
+const MIB: usize = 1 << 20;
+/// Nanoseconds per byte: 200 Mbit/s.
+const HEALTHY: u64 = 40;
+const BASE: Nanos = Nanos::micros(50);
+
+/// One sender, whose adapter is as fast as a healthy port.
+struct Network {
+    flow: Flow,
+    now: Nanos,
+    adapter_free_at: Nanos,
+    /// Each peer's nanoseconds per byte, and when its port is free.
+    ports: Vec<(u64, Nanos)>,
+    /// The peer and length of every segment sent.
+    log: Vec<(usize, usize)>,
+    most_in_flight: usize,
+}
+
+impl Network {
+    fn new(config: Config, ports: &[u64]) -> Self {
+        let mut flow = Flow::new(config, Path::default(), ports.len());
+        flow.probed(BASE);
+        Self {
+            flow,
+            now: Nanos(0),
+            adapter_free_at: Nanos(0),
+            ports: ports.iter().map(|&cost| (cost, Nanos(0))).collect(),
+            log: Vec::new(),
+            most_in_flight: 0,
+        }
+    }
+
+    /// Sends `block` bytes to every peer, and returns how long that took.
+    fn call(&mut self, block: usize) -> Nanos {
+        let (start, peers) = (self.now, self.ports.len());
+        let mut left = vec![block; peers];
+        let (mut acks, mut in_flight) = (BTreeMap::new(), 0);
+        self.flow.begin(peers);
+        (0..peers).for_each(|peer| self.flow.ready(peer));
+        loop {
+            while let Some(turn) = self.flow.next(self.now) {
+                let len = turn.most.min(left[turn.peer]);
+                let segment = self.flow.sent(turn, len, self.now);
+                acks.insert((self.carry(turn.peer, len), self.log.len()), (segment, len));
+                self.log.push((turn.peer, len));
+                in_flight += len;
+                assert!(!self.flow.is_paced() || in_flight <= self.flow.budget());
+                self.most_in_flight = self.most_in_flight.max(in_flight);
+                left[turn.peer] -= len;
+                if left[turn.peer] > 0 {
+                    self.flow.ready(turn.peer);
+                }
+            }
+            let next_ack = acks.keys().next().map(|&(at, _)| at);
+            let Some(next) = next_ack.into_iter().chain(self.flow.wake_at()).min() else { break };
+            self.now = next;
+            if next_ack == Some(next) {
+                let (_, (segment, len)) = acks.pop_first().unwrap();
+                in_flight -= len;
+                if self.flow.is_paced() {
+                    self.flow.acked(segment, self.now);
+                }
+            }
+        }
+        assert_eq!(left, vec![0; peers]);
+        self.now - start
+    }
+
+    /// When a segment sent now is acknowledged.
+    fn carry(&mut self, peer: usize, len: usize) -> Nanos {
+        self.adapter_free_at = self.adapter_free_at.max(self.now) + Nanos(HEALTHY * len as u64);
+        let (cost, free_at) = &mut self.ports[peer];
+        *free_at = (*free_at).max(self.adapter_free_at) + Nanos((*cost - HEALTHY) * len as u64);
+        *free_at + BASE
+    }
+
+    fn skips(&self) -> Vec<u64> {
+        (0..self.ports.len()).map(|peer| self.flow.stats(peer).skips).collect()
+    }
+}
+
+fn mode(mode: Mode) -> Config {
+    Config { mode, ..Config::default() }
+}
+
+#[test]
+fn off_posts_whole_blocks_at_once() {
+    let mut network = Network::new(mode(Mode::Off), &[HEALTHY; 3]);
+    network.call(MIB);
+    assert_eq!(network.log, [(0, MIB), (1, MIB), (2, MIB)]);
+    assert_eq!(network.most_in_flight, 3 * MIB);
+}
+
+#[test]
+fn small_blocks_go_whole_as_many_at_a_time_as_there_are_tokens() {
+    let mut network = Network::new(Config::default(), &[HEALTHY; 100]);
+    let budget = network.flow.budget();
+    network.call(2048);
+    assert_eq!(network.log, (0..100).map(|peer| (peer, 2048)).collect::<Vec<_>>());
+    assert!(network.most_in_flight > budget / 2 && network.most_in_flight < 100 * 2048);
+}
+
+#[test]
+fn healthy_peers_are_never_skipped_and_the_link_stays_full() {
+    for peers in [1, 3, 7, 40] {
+        let mut network = Network::new(Config::default(), &vec![HEALTHY; peers]);
+        let bound = (peers * MIB) as u64 * HEALTHY;
+        assert!(network.call(MIB).0 < bound + bound / 50);
+        assert_eq!(network.skips(), vec![0; peers]);
+    }
+}
+
+#[test]
+fn only_the_congested_peer_is_skipped_and_only_under_rtt() {
+    let mut ports = [HEALTHY; 7];
+    ports[2] = 30 * HEALTHY;
+    for (mode, is_skipped) in [(mode(Mode::Rtt), true), (mode(Mode::Tokens), false)] {
+        let mut network = Network::new(mode, &ports);
+        network.call(MIB);
+        let skipped: Vec<_> = network.skips().iter().map(|&skips| skips > 0).collect();
+        assert_eq!(skipped, [false, false, is_skipped, false, false, false, false]);
+    }
+}
+
+/// A flow that has learnt a rate, and whose peer 0 has just answered after `delay(estimate)`.
+fn after_one_answer(config: Config, delay: impl Fn(Nanos) -> Nanos) -> (Flow, Nanos) {
+    let mut network = Network::new(config, &[HEALTHY; 8]);
+    network.call(MIB);
+    let (mut flow, now) = (network.flow, network.now + Nanos::millis(1000));
+    flow.ready(0);
+    let turn = flow.next(now).unwrap();
+    let segment = flow.sent(turn, turn.most, now);
+    let now = now + delay(flow.estimate().unwrap());
+    flow.acked(segment, now);
+    flow.ready(0);
+    (flow, now)
+}
+
+#[test]
+fn the_threshold_is_a_quarter_over_the_estimate() {
+    for (percent, skips) in [(120, 0), (135, 1)] {
+        let delay = |estimate: Nanos| Nanos(estimate.0 * percent / 100);
+        let (mut flow, now) = after_one_answer(Config::default(), delay);
+        assert_eq!(flow.next(now).is_none(), skips > 0);
+        assert_eq!(flow.stats(0).skips, skips);
+    }
+}
+
+#[test]
+fn a_peer_is_sent_to_anyway_after_its_skips() {
+    for max_skips in [0, 2, 5] {
+        let config = Config { max_skips, ..Config::default() };
+        let (mut flow, mut now) = after_one_answer(config, |estimate| Nanos(estimate.0 * 12));
+        while flow.next(now).is_none() {
+            now = flow.wake_at().unwrap();
+        }
+        let stats = flow.stats(0);
+        assert_eq!((stats.skips, stats.forced_sends), (u64::from(max_skips), 1));
+    }
+}
+
+#[test]
+fn the_budget_scales_and_is_shared() {
+    let budget = |config| Flow::new(config, Path::default(), 1).budget();
+    let whole = budget(Config::default());
+    assert_eq!(budget(Config { budget_percent: 50, ..Config::default() }), whole / 2);
+    assert_eq!(budget(Config { adapter_sharers: 4, ..Config::default() }), whole / 4);
+}
