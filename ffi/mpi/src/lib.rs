@@ -1,1 +1,33 @@
-//! Sidestep under unmodified MPI programs.
+//! Sidestep under unmodified MPI programs: `libsidestep_mpi.so`.
+//!
+//! A call enters through `exports`. `alltoall` decides where it goes, `call` turns its arguments
+//! into blocks, and `communicator` owns the team that exchanges them. `host` is the MPI that the
+//! program brought, and `run` is what lasts from `MPI_Init` to `MPI_Finalize`.
+
+// One set of entry points serves every MPI because there each argument, be it an `int` or a
+// pointer, travels in a word of its own, low bytes first.
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
+compile_error!("libsidestep_mpi.so needs 64-bit little-endian Linux");
+
+mod alloc_mem;
+mod alltoall;
+mod attribute;
+mod bootstrap;
+mod call;
+mod communicator;
+mod datatype;
+mod error;
+mod exports;
+mod gpu;
+mod host;
+mod loader;
+mod next;
+mod run;
+mod tally;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// No update under this crate's locks can be left half done, so poison means nothing.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,191 @@
+//! Where an alltoall goes: to a team, to the host MPI, or to the error handler.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_int;
+use std::time::Instant;
+
+use crate::attribute::{ByHandle, generation};
+use crate::call::{Binding, Call, Form};
+use crate::communicator::{Communicator, Workspace};
+use crate::error::{Failure, Pass, Stop, contain, say};
+use crate::host::Host;
+use crate::host::abi::{Family, SUCCESS};
+use crate::next::Next;
+use crate::run::Run;
+use crate::tally;
+
+thread_local! {
+    /// Borrowed while this thread serves a call, which is also the guard against re-entry.
+    static CACHE: RefCell<Cache> = RefCell::default();
+    /// Set while a counted call is with the next tool, which may come back through another spelling.
+    static PASSING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// What spares the warm path every lock and every call into MPI.
+#[derive(Default)]
+struct Cache {
+    generation: u64,
+    communicators: ByHandle<Communicator>,
+    workspace: Workspace,
+}
+
+/// A blocking call from C.
+///
+/// # Safety
+/// `words` are the arguments of the function that `next` is named after.
+#[inline(always)]
+pub(crate) unsafe fn from_c(form: Form, binding: Binding, words: &[usize], next: &Next) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let pass = || next.call_alltoall(form, words);
+        match Run::get() {
+            Some(run) => route(run, &Call { form, binding, words }, pass),
+            None => pass(),
+        }
+    }
+}
+
+/// A blocking call from Fortran. The last word is `ierror`, which `mpi_f08` may leave out.
+///
+/// # Safety
+/// As for [`from_c`].
+#[inline(always)]
+pub(crate) unsafe fn from_fortran(form: Form, words: &[usize], next: &Next) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let Some(run) = Run::get().filter(|run| run.host.family == Family::OpenMpi) else {
+            next.call(words);
+            return;
+        };
+        let Some(fortran) = &run.fortran else {
+            pass_blocking(run, Pass::CANNOT_SET_UP, || next.call(words));
+            return;
+        };
+        let mut passed = false;
+        let code = route(run, &Call { form, binding: Binding::Fortran(fortran), words }, || {
+            passed = true;
+            next.call(words)
+        });
+        if !passed && let Some(ierror) = (words[form.words()] as *mut c_int).as_mut() {
+            *ierror = code;
+        }
+    }
+}
+
+/// A nonblocking or persistent call from C, which is counted and passed on.
+///
+/// # Safety
+/// As for [`from_c`].
+pub(crate) unsafe fn later_from_c(why: Pass, form: Form, words: &[usize], next: &Next) -> c_int {
+    // SAFETY: the caller's promise.
+    counted(why, || unsafe { next.call_alltoall(form, words) })
+}
+
+/// A nonblocking or persistent call from Fortran.
+///
+/// # Safety
+/// As for [`from_c`].
+pub(crate) unsafe fn later_from_fortran(why: Pass, words: &[usize], next: &Next) {
+    // SAFETY: the caller's promise.
+    counted(why, || unsafe { next.call(words) });
+}
+
+#[inline(always)]
+unsafe fn route(run: &Run, call: &Call, pass: impl FnOnce() -> c_int) -> c_int {
+    // SAFETY: the caller's promise.
+    let outcome = contain(|| unsafe { serve(run, call) });
+    // No borrow or lock is held from here on: an error handler may call MPI, or never return.
+    match outcome.unwrap_or_else(|| Some(Err(Failure::Panic.into()))) {
+        Some(Ok(())) => SUCCESS,
+        Some(Err(Stop::Pass(why))) => pass_blocking(run, why, pass),
+        // SAFETY: the caller's promise.
+        Some(Err(Stop::Fail(failure))) => unsafe { fail(run, call, failure) },
+        None => pass(),
+    }
+}
+
+/// `None` if the host MPI makes this call from inside one that we are serving.
+#[inline(always)]
+unsafe fn serve(run: &Run, call: &Call) -> Option<Result<(), Stop>> {
+    // An exit handler runs after the thread's own variables have gone.
+    let spare;
+    let cache = match CACHE.try_with(std::ptr::from_ref) {
+        // SAFETY: a thread's variables outlive the calls that it is making.
+        Ok(cache) => unsafe { &*cache },
+        Err(_) => {
+            spare = RefCell::default();
+            &spare
+        }
+    };
+    // SAFETY: the caller's promise.
+    Some(unsafe { cache.try_borrow_mut().ok()?.serve(run, call) })
+}
+
+impl Cache {
+    #[inline(always)]
+    unsafe fn serve(&mut self, run: &Run, call: &Call) -> Result<(), Stop> {
+        if run.is_finished() {
+            return Err(Pass::Finalized.into());
+        }
+        let generation = generation();
+        if self.generation != generation {
+            self.generation = generation;
+            self.communicators.clear();
+            self.workspace.datatypes.clear();
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            let comm = call.comm(run);
+            let communicator = self.communicators.get(comm, || Communicator::of(run, comm))?;
+            communicator.alltoall(run, call, &mut self.workspace)
+        }
+    }
+}
+
+#[inline(never)]
+fn pass_blocking(run: &Run, why: Pass, pass: impl FnOnce() -> c_int) -> c_int {
+    let start = (run.is_timed && !PASSING.get()).then(Instant::now);
+    let code = counted(why, pass);
+    if let Some(start) = start {
+        tally::add_time(start.elapsed());
+    }
+    code
+}
+
+fn counted(why: Pass, pass: impl FnOnce() -> c_int) -> c_int {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            PASSING.set(self.0);
+        }
+    }
+
+    let outer = Restore(PASSING.replace(true));
+    if !outer.0 {
+        contain(|| {
+            tally::add_passed(why);
+            Run::get().inspect(|run| run.amend_report());
+        });
+    }
+    pass()
+}
+
+#[cold]
+unsafe fn fail(run: &Run, call: &Call, failure: Box<Failure>) -> c_int {
+    let host: &Host = run.host;
+    let code = failure.code(&host.integers);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let comm = call.comm(run);
+        contain(|| {
+            say(&failure);
+            if !matches!(*failure, Failure::Team(_))
+                && let Ok(communicator) = Communicator::of(run, comm)
+            {
+                communicator.abandon(failure);
+            }
+        });
+        host.raise(comm, code);
+    }
+    code
+}

@@ -1,0 +1,219 @@
+//! What Sidestep keeps for each communicator.
+
+use std::cell::UnsafeCell;
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use sidestep::raw::{self, Placement};
+use sidestep::{Error, Team};
+
+use crate::attribute::Registry;
+use crate::bootstrap::{Collectives, is_within_world};
+use crate::call::{Call, Plan};
+use crate::datatype::Datatypes;
+use crate::error::{Failure, Pass, Stop, contain};
+use crate::gpu::{HostBuffers, Staging};
+use crate::host::abi::{Handle, SUCCESS};
+use crate::host::pmpi;
+use crate::run::Run;
+use crate::tally::Meter;
+
+static COMMUNICATORS: Registry<Communicator> = Registry::new();
+
+/// A communicator's team, or the reason why it has none.
+pub(crate) struct Communicator {
+    handle: Handle,
+    rank: usize,
+    size: usize,
+    state: UnsafeCell<State>,
+}
+
+// SAFETY: `state` is used only in an alltoall on the communicator, when it is freed, and at
+// finalize. MPI has the program keep all of those apart, whichever threads it uses.
+unsafe impl Sync for Communicator {}
+
+struct State {
+    route: Route,
+    meter: Meter,
+}
+
+enum Route {
+    /// The first valid call will hold the vote.
+    Undecided,
+    Taken(Box<Team>),
+    Stopped(Stop),
+}
+
+/// What a thread reuses from one call to the next.
+#[derive(Default)]
+pub(crate) struct Workspace {
+    pub(crate) datatypes: Datatypes,
+    plan: Plan,
+    host_buffers: HostBuffers,
+}
+
+impl Communicator {
+    /// The state of the communicator `handle`, made if need be. This involves no other rank.
+    ///
+    /// # Safety
+    /// `handle` is what a program passed as a communicator.
+    pub(crate) unsafe fn of(run: &Run, handle: Handle) -> Result<Arc<Self>, Stop> {
+        let (host, key) = (run.host, &run.communicator_key);
+        if handle == Handle(0) || handle == host.handles.comm_null {
+            return Err(Pass::InvalidArguments.into());
+        }
+        // SAFETY: the first call has the host check the handle.
+        unsafe {
+            if let Some(known) = COMMUNICATORS.get(key, handle).or(Err(Pass::InvalidArguments))? {
+                return Ok(known);
+            }
+            let (mut inter, mut rank, mut size) = (0, 0, 0);
+            pmpi!(host, comm_test_inter(handle, &mut inter))?;
+            pmpi!(host, comm_rank(handle, &mut rank))?;
+            pmpi!(host, comm_size(handle, &mut size))?;
+            let route = if inter != 0 {
+                Route::Stopped(Pass::Intercommunicator.into())
+            } else if !is_within_world(host, handle, size)? {
+                Route::Stopped(Pass::CANNOT_SET_UP.into())
+            } else {
+                Route::Undecided
+            };
+            let state = UnsafeCell::new(State { route, meter: Meter::default() });
+            let new = Self { handle, rank: rank as usize, size: size as usize, state };
+            Ok(COMMUNICATORS.attach(key, handle, new)?)
+        }
+    }
+
+    /// Serves one call.
+    ///
+    /// # Safety
+    /// `call` is a program's call on this communicator.
+    #[inline(always)]
+    pub(crate) unsafe fn alltoall(
+        &self,
+        run: &Run,
+        call: &Call,
+        Workspace { datatypes, plan, host_buffers }: &mut Workspace,
+    ) -> Result<(), Stop> {
+        // SAFETY: see `Sync` above.
+        let State { route, meter } = unsafe { &mut *self.state.get() };
+        if let Route::Stopped(stop) = route {
+            return Err(stop.clone());
+        }
+        // SAFETY: the caller's promise.
+        if let Err(stop) = unsafe { plan.fill(run, call, self.size, datatypes) } {
+            // The peers are on their way to the vote, and can hear of a failure only after it.
+            if matches!((&stop, &route), (Stop::Fail(_), Route::Undecided)) {
+                self.vote(run, route)?;
+            }
+            return Err(stop);
+        }
+
+        let mut lap = meter.start(run, plan.bytes());
+        let result = match route {
+            Route::Taken(team) => Ok(team),
+            _ => self.vote(run, route),
+        }
+        .and_then(|team| {
+            let mut idle = || {
+                lap.note_waiting();
+                run.drive_host();
+            };
+            // SAFETY: the program lends its buffers for the call, and `datatypes` keeps the
+            // plan's elements alive.
+            unsafe {
+                if plan.bytes() == 0 || host_buffers.cover(run, call.buffers()) {
+                    exchange(team, plan, idle)
+                } else {
+                    exchange_staged(run, team, plan, &mut idle)
+                }
+            }
+        });
+        if !matches!(result, Err(Stop::Pass(_))) {
+            meter.finish(lap);
+        }
+        result
+    }
+
+    #[cold]
+    fn vote<'a>(&self, run: &Run, route: &'a mut Route) -> Result<&'a mut Box<Team>, Stop> {
+        let Self { handle: comm, rank, size, .. } = *self;
+        let mut bootstrap = Collectives { host: run.host, comm, rank, size };
+        *route = match raw::join(&run.context, &mut bootstrap, run.world_rank, run.stance()) {
+            Ok(team) => Route::Taken(Box::new(team)),
+            Err(Error::Declined(reason)) => Route::Stopped(Pass::Declined(reason).into()),
+            Err(error) => Route::Stopped(error.into()),
+        };
+        match route {
+            Route::Taken(team) => Ok(team),
+            Route::Stopped(stop) => Err(stop.clone()),
+            Route::Undecided => unreachable!("the vote has been held"),
+        }
+    }
+
+    /// Leaves the team after a failure that it knows nothing of, so that the peers get an error
+    /// instead of waiting.
+    ///
+    /// # Safety
+    /// Called within the call that failed.
+    pub(crate) unsafe fn abandon(&self, failure: Box<Failure>) {
+        // SAFETY: see `Sync` above.
+        let route = unsafe { &mut (*self.state.get()).route };
+        if let Route::Taken(team) = route {
+            raw::refuse(team, Error::InvalidArgument(failure.to_string()));
+        }
+        *route = Route::Stopped(Stop::Fail(failure));
+    }
+
+    /// Drops the team. Threads' caches may keep the rest for a while.
+    unsafe fn retire(&self) {
+        // SAFETY: see `Sync` above.
+        let state = unsafe { &mut *self.state.get() };
+        std::mem::take(&mut state.meter).add_to_totals();
+        state.route = Route::Stopped(Pass::Finalized.into());
+    }
+}
+
+#[inline(always)]
+unsafe fn exchange(team: &mut Team, plan: &Plan, idle: impl FnMut()) -> Result<(), Stop> {
+    let placement = if plan.is_in_place() { Placement::InPlace } else { Placement::Separate };
+    // SAFETY: the caller's promise.
+    Ok(unsafe { raw::exchange(team, placement, |peer| plan.blocks(peer), idle) }?)
+}
+
+#[cold]
+unsafe fn exchange_staged(
+    run: &Run,
+    team: &mut Team,
+    plan: &mut Plan,
+    idle: &mut dyn FnMut(),
+) -> Result<(), Stop> {
+    // SAFETY: the caller's promise; `staging` owns what it puts in the plan.
+    unsafe {
+        let staging = Staging::begin(run, plan)?;
+        exchange(team, plan, idle)?;
+        staging.finish(run)
+    }
+}
+
+/// The attribute's delete callback. It waits for no peer.
+pub(crate) extern "C" fn on_free(_comm: usize, _key: c_int, id: usize, _extra: usize) -> c_int {
+    contain(|| {
+        if !Run::is_inherited()
+            && let Some(communicator) = COMMUNICATORS.remove(id)
+        {
+            // SAFETY: the communicator is being freed.
+            unsafe { communicator.retire() };
+        }
+    });
+    SUCCESS
+}
+
+/// Drops every team.
+///
+/// # Safety
+/// Called at finalize.
+pub(crate) unsafe fn retire_all() {
+    // SAFETY: the caller's promise.
+    COMMUNICATORS.drain().for_each(|communicator| unsafe { communicator.retire() });
+}

@@ -1,0 +1,117 @@
+//! Why a call was not served, and how the user hears of it.
+
+use std::ffi::c_int;
+use std::fmt::Display;
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use sidestep::raw::Reason;
+
+use crate::host::abi::{Integers, SUCCESS};
+
+/// Why a call ends early.
+#[derive(Clone, Debug)]
+pub(crate) enum Stop {
+    /// It goes to the host MPI, on every rank.
+    Pass(Pass),
+    /// It fails. Boxed, so that results stay small on the warm path.
+    Fail(Box<Failure>),
+}
+
+/// Why a call goes to the host MPI.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Pass {
+    Intercommunicator,
+    Nonblocking,
+    Persistent,
+    InvalidArguments,
+    Finalized,
+    Declined(Reason),
+}
+
+impl Pass {
+    pub(crate) const CANNOT_SET_UP: Self = Self::Declined(Reason::CannotSetUp);
+
+    /// The key in the report.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Intercommunicator => "intercommunicator",
+            Self::Nonblocking => "nonblocking",
+            Self::Persistent => "persistent",
+            Self::InvalidArguments => "invalid_arguments",
+            Self::Finalized => "finalized",
+            Self::Declined(reason) => reason.name(),
+        }
+    }
+}
+
+/// Why a call fails.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error(transparent)]
+    Team(#[from] sidestep::Error),
+    #[error(transparent)]
+    Host(#[from] HostError),
+    #[error(
+        "the MPI library describes a datatype of {size} bytes in a way that Sidestep cannot follow"
+    )]
+    Datatype { size: usize },
+    #[error("a datatype of {size} bytes is too large to stage from GPU memory; the limit is 2 GiB")]
+    StagedElement { size: usize },
+    #[error("there is no host memory to stage {size} bytes of GPU memory")]
+    StagingMemory { size: usize },
+    #[error("an internal error ended this alltoall")]
+    Panic,
+}
+
+impl Failure {
+    /// The MPI error class.
+    pub(crate) fn code(&self, integers: &Integers) -> c_int {
+        match self {
+            Self::Team(sidestep::Error::LengthMismatch { .. }) => integers.err_truncate,
+            _ => integers.err_other,
+        }
+    }
+}
+
+impl From<Pass> for Stop {
+    fn from(pass: Pass) -> Self {
+        Self::Pass(pass)
+    }
+}
+
+impl<T: Into<Failure>> From<T> for Stop {
+    #[cold]
+    fn from(failure: T) -> Self {
+        Self::Fail(Box::new(failure.into()))
+    }
+}
+
+/// The host MPI refused a call that Sidestep made.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("the MPI library's {function} failed with code {code}")]
+pub(crate) struct HostError {
+    function: &'static str,
+    code: c_int,
+}
+
+impl HostError {
+    pub(crate) fn check(function: &'static str, code: c_int) -> Result<(), Self> {
+        if code == SUCCESS { Ok(()) } else { Err(Self { function, code }) }
+    }
+}
+
+/// Prints one line on stderr, in one write so that ranks do not interleave.
+pub(crate) fn say(message: impl Display) {
+    print_line(&format!("sidestep: {message}"));
+}
+
+pub(crate) fn print_line(line: &str) {
+    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+/// Runs `work`, and gives `None` in place of a panic, which must not reach C.
+#[inline(always)]
+pub(crate) fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(work)).ok()
+}

@@ -1,0 +1,255 @@
+//! Keeping the CPU's hands off GPU memory.
+//!
+//! Under `auto` a process with a GPU runtime leaves its communicators to the host MPI. A runtime
+//! may also come after that vote, or the user may have named a transport. The call then has to
+//! stay with Sidestep, so the host MPI copies each GPU block to or from host memory.
+
+use std::ffi::{CStr, c_int};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use crate::call::{Piece, Plan};
+use crate::datatype::Datatype;
+use crate::error::{Failure, Stop};
+use crate::host::abi::Status;
+use crate::host::{Host, pmpi};
+use crate::run::Run;
+use crate::{loader, lock};
+
+struct Runtime {
+    /// How its files' names start. Python packages add a hash after this.
+    files: &'static [&'static str],
+    symbols: &'static [&'static CStr],
+    devices: &'static [&'static str],
+}
+
+/// CUDA, ROCm and Level Zero. `/dev/dxg` is any GPU under WSL.
+const RUNTIMES: [Runtime; 3] = [
+    Runtime {
+        files: &["libcuda.", "libcudart"],
+        symbols: &[c"cuInit", c"cudaMalloc"],
+        devices: &["/dev/nvidiactl", "/dev/nvmap", "/dev/dxg"],
+    },
+    Runtime {
+        files: &["libamdhip64", "libhsa-runtime64"],
+        symbols: &[c"hipInit", c"hsa_init"],
+        devices: &["/dev/kfd", "/dev/dxg"],
+    },
+    Runtime {
+        files: &["libze_loader"],
+        symbols: &[c"zeInit"],
+        devices: &["/dev/dri/renderD128", "/dev/dxg"],
+    },
+];
+
+/// A flag for each of [`RUNTIMES`].
+type Set = [bool; RUNTIMES.len()];
+
+static BEFORE_INIT: OnceLock<Set> = OnceLock::new();
+
+pub(crate) fn note_runtimes_before_init() {
+    BEFORE_INIT.get_or_init(loaded);
+}
+
+fn loaded() -> Set {
+    let paths = loader::loaded_paths();
+    let names = paths.iter().filter_map(|path| path.to_bytes().rsplit(|&byte| byte == b'/').next());
+    RUNTIMES.map(|runtime| {
+        names.clone().any(|name| runtime.files.iter().any(|file| name.starts_with(file.as_bytes())))
+    })
+}
+
+/// Watches for GPU runtimes in this process.
+pub(crate) struct Runtimes {
+    ignored: Set,
+    found: AtomicBool,
+    checked_at: AtomicU64,
+}
+
+impl Runtimes {
+    /// A runtime that the host MPI brought is ignored on a machine without its kind of GPU. With
+    /// one it counts, since nothing tells whether the program uses it too.
+    pub(crate) fn after_init(host: &Host) -> Self {
+        let now = loaded();
+        let before = BEFORE_INIT.get().unwrap_or(&now);
+        let ignored = std::array::from_fn(|index| {
+            let Runtime { symbols, devices, .. } = RUNTIMES[index];
+            let linked = symbols.iter().any(|symbol| host.library.symbol(symbol).is_some());
+            (linked || now[index] && !before[index])
+                && !devices.iter().any(|device| Path::new(device).exists())
+        });
+        Self { ignored, found: AtomicBool::new(false), checked_at: AtomicU64::new(0) }
+    }
+
+    /// Asks the loader, which takes its lock.
+    #[cold]
+    pub(crate) fn any_loaded(&self) -> bool {
+        let count = loader::load_count();
+        if self.checked_at.load(Ordering::Acquire) != count {
+            let any =
+                loaded().iter().zip(self.ignored).any(|(&loaded, ignored)| loaded && !ignored);
+            self.found.fetch_or(any, Ordering::Relaxed);
+            self.checked_at.store(count, Ordering::Release);
+        }
+        self.found.load(Ordering::Relaxed)
+    }
+}
+
+/// Buffers that a thread has used while no runtime was loaded. A runtime's memory would come at
+/// a new address, so only a new address is worth a question to the loader.
+#[derive(Default)]
+pub(crate) struct HostBuffers {
+    known: [usize; 8],
+    oldest: usize,
+}
+
+impl HostBuffers {
+    /// Whether these buffers are sure to be host memory.
+    #[inline(always)]
+    pub(crate) fn cover(&mut self, run: &Run, buffers: [usize; 2]) -> bool {
+        // MPI_BOTTOM says nothing about where the data is.
+        let is_known = |buffer| buffer != 0 && self.known.contains(&buffer);
+        !run.gpu.found.load(Ordering::Relaxed)
+            && (is_known(buffers[0]) && is_known(buffers[1]) || self.learn(run, buffers))
+    }
+
+    #[cold]
+    fn learn(&mut self, run: &Run, buffers: [usize; 2]) -> bool {
+        for buffer in buffers {
+            if !self.known.contains(&buffer) {
+                self.known[self.oldest] = buffer;
+                self.oldest = (self.oldest + 1) % self.known.len();
+            }
+        }
+        !run.gpu.any_loaded()
+    }
+}
+
+/// Host memory that stands in for one call's GPU blocks.
+pub(crate) struct Staging {
+    sent: Vec<Vec<u8>>,
+    received: Vec<(Piece, Vec<u8>)>,
+}
+
+#[derive(Clone, Copy)]
+enum Direction {
+    ToHost,
+    ToDevice,
+}
+
+impl Staging {
+    /// Fetches what is to be sent, and points `plan` at the stand-ins.
+    ///
+    /// # Safety
+    /// The plan is that of the call in progress.
+    pub(crate) unsafe fn begin(run: &Run, plan: &mut Plan) -> Result<Self, Stop> {
+        let mut staging = Self { sent: Vec::new(), received: Vec::new() };
+        let in_place = plan.is_in_place();
+        // SAFETY: the caller's promise; each stand-in has room for its piece.
+        unsafe {
+            for piece in &mut plan.sends {
+                if let Some((original, mut bytes)) = replace_if_on_device(piece)? {
+                    copy(run, &original, bytes.as_mut_ptr(), Direction::ToHost)?;
+                    staging.sent.push(bytes);
+                }
+            }
+            for piece in &mut plan.receives {
+                if let Some((original, mut bytes)) = replace_if_on_device(piece)? {
+                    if in_place {
+                        copy(run, &original, bytes.as_mut_ptr(), Direction::ToHost)?;
+                    }
+                    staging.received.push((original, bytes));
+                }
+            }
+        }
+        Ok(staging)
+    }
+
+    /// Delivers what was received.
+    ///
+    /// # Safety
+    /// The exchange has succeeded.
+    pub(crate) unsafe fn finish(mut self, run: &Run) -> Result<(), Stop> {
+        self.received.iter_mut().try_for_each(|(piece, bytes)| {
+            // SAFETY: the exchange has filled the stand-in.
+            unsafe { copy(run, piece, bytes.as_mut_ptr(), Direction::ToDevice) }
+        })
+    }
+}
+
+/// Gives the original piece, and the vector whose spare capacity now stands in for it.
+unsafe fn replace_if_on_device(piece: &mut Piece) -> Result<Option<(Piece, Vec<u8>)>, Failure> {
+    // SAFETY: the caller's plan keeps its datatypes alive.
+    let datatype = piece.datatype.map(|datatype| unsafe { datatype.as_ref() });
+    let Some(datatype) = datatype.filter(|of| !is_host_memory(of.lowest_byte(piece.base))) else {
+        return Ok(None);
+    };
+    let (size, mut bytes) = (piece.count * datatype.element.size(), Vec::new());
+    bytes.try_reserve_exact(size).or(Err(Failure::StagingMemory { size }))?;
+    let stand_in = Piece { base: bytes.as_mut_ptr() as usize, count: size, datatype: None };
+    Ok(Some((std::mem::replace(piece, stand_in), bytes)))
+}
+
+/// Has the kernel read a byte, which it refuses for inaccessible pages and device mappings alike.
+/// Where the call itself is forbidden every block is staged, which is slow but right.
+fn is_host_memory(address: usize) -> bool {
+    let mut byte = 0u8;
+    let to = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+    let from = libc::iovec { iov_base: address as *mut _, iov_len: 1 };
+    // SAFETY: the kernel checks `from`, and `to` is ours.
+    unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) == 1 }
+}
+
+/// Copies by a message to oneself, the one way that every GPU-aware MPI supports.
+unsafe fn copy(
+    run: &Run,
+    piece: &Piece,
+    packed: *mut u8,
+    direction: Direction,
+) -> Result<(), Stop> {
+    let Some(datatype) = piece.datatype else { return Ok(()) };
+    // SAFETY: the caller's plan keeps its datatypes alive.
+    let Datatype { handle, element, .. } = unsafe { datatype.as_ref() };
+    // Keeps threads' messages apart. Tag 0 is the idle probe's.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = lock(&ONE_AT_A_TIME);
+    let (host, size, tag) = (run.host, element.size(), 1);
+    let per_message = c_int::MAX as usize / size;
+    if per_message == 0 {
+        return Err(Failure::StagedElement { size }.into());
+    }
+    for first in (0..piece.count).step_by(per_message) {
+        let count = per_message.min(piece.count - first);
+        let start = piece.base.wrapping_add_signed(element.extent().wrapping_mul(first as isize));
+        let device = (start as *mut u8, count as c_int, *handle);
+        let stand_in =
+            (packed.wrapping_add(first * size), (count * size) as c_int, host.handles.packed);
+        let ((from, sent, sent_as), (to, received, received_as)) = match direction {
+            Direction::ToHost => (device, stand_in),
+            Direction::ToDevice => (stand_in, device),
+        };
+        let (comm, status) = (run.private, &mut Status::default());
+        // SAFETY: both sides describe the same part of the piece.
+        unsafe {
+            pmpi!(
+                host,
+                sendrecv(
+                    from,
+                    sent,
+                    sent_as,
+                    0,
+                    tag,
+                    to,
+                    received,
+                    received_as,
+                    0,
+                    tag,
+                    comm,
+                    status
+                )
+            )
+        }?;
+    }
+    Ok(())
+}

@@ -1,0 +1,136 @@
+//! The MPI that the program brought.
+
+pub(crate) mod abi;
+mod fortran;
+mod functions;
+
+use std::ffi::{CStr, c_int};
+use std::mem::transmute;
+use std::sync::OnceLock;
+
+use abi::{Family, Handle, Handles, Integers};
+pub(crate) use fortran::Fortran;
+pub(crate) use functions::{Delete, Functions};
+
+use crate::error::say;
+use crate::loader::{self, Address, Object};
+
+/// Calls one of the host's [`Functions`], and gives a `Result` that names it.
+macro_rules! pmpi {
+    ($host:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        $crate::error::HostError::check(
+            stringify!($function),
+            ($host.functions.$function)($($argument),*),
+        )
+    };
+}
+pub(crate) use pmpi;
+
+/// An MPI of a known family.
+pub(crate) struct Host {
+    pub(crate) family: Family,
+    pub(crate) handles: Handles,
+    pub(crate) integers: Integers,
+    pub(crate) functions: Functions,
+    pub(crate) library: Object,
+    call_errhandler: CallErrhandler,
+}
+
+/// An error handler may throw a C++ exception.
+type CallErrhandler = unsafe extern "C-unwind" fn(Handle, c_int) -> c_int;
+
+impl Host {
+    /// The host, or `None` if it is of no known family, which the first call says.
+    pub(crate) fn get() -> Option<&'static Self> {
+        static HOST: OnceLock<Option<Host>> = OnceLock::new();
+        let find = || {
+            let library = find_library();
+            let name = library.as_ref().map_or("this program's MPI".into(), Object::name);
+            let host = library.and_then(Self::recognise);
+            if host.is_none() {
+                say(format_args!(
+                    "{name} has neither Open MPI's nor MPICH's binary interface, so every call \
+                     is passed to it"
+                ));
+            }
+            host
+        };
+        HOST.get_or_init(find).as_ref()
+    }
+
+    fn recognise(library: Object) -> Option<Self> {
+        // A build with the standard ABI may still export its maker's private symbols.
+        let family = if library.name().contains("libmpi_abi.") {
+            return None;
+        } else if library.own_symbol(c"ompi_mpi_comm_world").is_some() {
+            Family::OpenMpi
+        } else {
+            // MPI_DUP_FN, which the MPICH ABI fixes.
+            library.own_symbol(c"MPIR_Dup_fn").map(|_| Family::Mpich)?
+        };
+        let handles = Handles::new(|_, object, value| match family {
+            Family::OpenMpi => variable(&library, object).map(|address| Handle(address.get())),
+            Family::Mpich => Some(family.handle(value as usize)),
+        })?;
+        let call_errhandler = library.symbol(c"PMPI_Comm_call_errhandler")?;
+        Some(Self {
+            family,
+            handles,
+            integers: Integers::new(|_, open_mpi, mpich| family.pick(open_mpi, mpich)),
+            // SAFETY: the library's family is known.
+            functions: unsafe { Functions::new(|name| library.symbol(name)) }?,
+            // SAFETY: the signature is the standard's.
+            call_errhandler: unsafe { transmute::<Address, CallErrhandler>(call_errhandler) },
+            library,
+        })
+    }
+
+    /// Whether `MPI_Init` has been called, and `MPI_Finalize` has not.
+    pub(crate) fn is_running(&self) -> bool {
+        let (mut initialized, mut finalized) = (0, 0);
+        // SAFETY: both may be called at any time.
+        unsafe {
+            (self.functions.initialized)(&mut initialized);
+            (self.functions.finalized)(&mut finalized);
+        }
+        initialized != 0 && finalized == 0
+    }
+
+    /// Calls the error handler of `comm`, which need not return.
+    ///
+    /// # Safety
+    /// `comm` is a live communicator.
+    pub(crate) unsafe fn raise(&self, comm: Handle, code: c_int) {
+        // SAFETY: the caller's promise.
+        unsafe { (self.call_errhandler)(comm, code) };
+    }
+
+    /// Entry `index` of a C array of handles.
+    ///
+    /// # Safety
+    /// The array has that entry.
+    #[inline]
+    pub(crate) unsafe fn handle_at(&self, array: usize, index: usize) -> Handle {
+        let entry = array + index * self.family.handle_size();
+        // SAFETY: the caller's promise.
+        self.family.handle(unsafe {
+            match self.family {
+                Family::OpenMpi => *(entry as *const usize),
+                Family::Mpich => *(entry as *const c_int) as usize,
+            }
+        })
+    }
+}
+
+/// The library behind the program's MPI calls. Starting from an `MPI_` name keeps a translation
+/// layer from being mistaken for the MPI that it has loaded for itself.
+fn find_library() -> Option<Object> {
+    let front = Object::around(loader::next(c"MPI_Comm_rank")?)?;
+    let name = c"PMPI_Comm_rank";
+    Object::around(loader::next_global(name).or_else(|| front.symbol(name))?)
+}
+
+/// A program's copy of a library's variable is the one in use, if there is one.
+fn variable(library: &Object, name: &CStr) -> Option<Address> {
+    loader::global(name).or_else(|| library.symbol(name))
+}

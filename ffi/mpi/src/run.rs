@@ -1,0 +1,244 @@
+//! What lasts from `MPI_Init` to `MPI_Finalize`.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Once, OnceLock};
+use std::time::{Duration, Instant};
+
+use sidestep::raw::{self, Environment, Reason, Report, Stance};
+use sidestep::{Context, SettingError};
+
+use crate::attribute::Key;
+use crate::error::{HostError, contain, print_line, say};
+use crate::host::abi::{Handle, SUCCESS, Status};
+use crate::host::{Fortran, Host, pmpi};
+use crate::next::Next;
+use crate::{communicator, datatype, gpu, loader, tally};
+
+static RUN: OnceLock<Option<Run>> = OnceLock::new();
+
+/// This process's part in the job.
+pub(crate) struct Run {
+    pub(crate) host: &'static Host,
+    pub(crate) fortran: Option<Fortran>,
+    pub(crate) context: Context,
+    pub(crate) world_rank: usize,
+    /// Whether anyone will read the time spent in alltoall.
+    pub(crate) is_timed: bool,
+    pub(crate) communicator_key: Key,
+    pub(crate) datatype_key: Key,
+    /// A communicator of this process alone, on which errors return.
+    pub(crate) private: Handle,
+    pub(crate) gpu: gpu::Runtimes,
+    pub(crate) bad_setting: Option<SettingError>,
+    world_size: usize,
+    is_spawned: bool,
+    process: u32,
+    has_voted: AtomicBool,
+    start: Instant,
+    length: OnceLock<Duration>,
+}
+
+/// Passes on any spelling of `MPI_Init`, and starts the run.
+///
+/// # Safety
+/// `words` are the arguments of the function that `next` is named after.
+pub(crate) unsafe fn init(words: &[usize], next: &Next) -> c_int {
+    contain(gpu::note_runtimes_before_init);
+    // SAFETY: the caller's promise.
+    let code = unsafe { next.call(words) };
+    if code == SUCCESS {
+        Run::get();
+    }
+    code
+}
+
+impl Run {
+    /// The run, started now if `MPI_Init` went unseen. `None` means that every call is passed on.
+    #[inline]
+    pub(crate) fn get() -> Option<&'static Self> {
+        match RUN.get() {
+            Some(run) => run.as_ref(),
+            None => Self::try_to_start(),
+        }
+    }
+
+    /// The run, if it has started.
+    pub(crate) fn started() -> Option<&'static Self> {
+        RUN.get()?.as_ref()
+    }
+
+    #[cold]
+    fn try_to_start() -> Option<&'static Self> {
+        contain(|| {
+            let host = Host::get()?;
+            if !host.is_running() {
+                static SAID: Once = Once::new();
+                SAID.call_once(|| {
+                    say("calls made without MPI_Init, as under MPI Sessions, go to the host MPI");
+                });
+                return None;
+            }
+            let complain = |error: &HostError| say(format_args!("cannot start: {error}"));
+            // SAFETY: MPI is running.
+            RUN.get_or_init(|| unsafe { Self::start(host) }.inspect_err(complain).ok()).as_ref()
+        })?
+    }
+
+    unsafe fn start(host: &'static Host) -> Result<Self, HostError> {
+        let handles = &host.handles;
+        let (mut rank, mut size, mut parent, mut private) = (0, 0, 0, 0);
+        // SAFETY: MPI is running, and the communicators are predefined or new.
+        unsafe {
+            pmpi!(host, comm_rank(handles.comm_world, &mut rank))?;
+            pmpi!(host, comm_size(handles.comm_world, &mut size))?;
+            pmpi!(host, comm_get_parent(&mut parent))?;
+            // Unlike a duplicate, a split runs none of the program's copy callbacks.
+            pmpi!(host, comm_split(handles.comm_self, 0, 0, &mut private))?;
+            pmpi!(host, comm_set_errhandler(host.family.handle(private), handles.errors_return))?;
+            // Finalize starts by deleting these attributes, however it is spelled. The first one
+            // set goes last, so the program's own callbacks still find us at work.
+            let finalize = Key::for_communicators(host, on_finalize)?;
+            finalize.set(handles.comm_self, 0)?;
+            finalize.free();
+        }
+
+        let Environment { settings, errors, unknown, .. } = Environment::read();
+        if rank == 0 {
+            unknown.iter().for_each(say);
+        }
+        Ok(Self {
+            host,
+            fortran: Fortran::new(host),
+            world_rank: rank as usize,
+            is_timed: settings.summary() || settings.report().is_some(),
+            context: Context::new(settings),
+            communicator_key: Key::for_communicators(host, communicator::on_free)?,
+            datatype_key: Key::for_datatypes(host, datatype::on_free)?,
+            private: host.family.handle(private),
+            gpu: gpu::Runtimes::after_init(host),
+            bad_setting: errors.into_iter().next(),
+            world_size: size as usize,
+            is_spawned: host.family.handle(parent) != handles.comm_null,
+            process: std::process::id(),
+            has_voted: AtomicBool::new(false),
+            start: Instant::now(),
+            length: OnceLock::new(),
+        })
+    }
+
+    /// Whether this process is a forked child. It shares its parent's teams, and must leave them be.
+    pub(crate) fn is_inherited() -> bool {
+        Self::started().is_some_and(|run| run.process != std::process::id())
+    }
+
+    #[inline]
+    pub(crate) fn is_finished(&self) -> bool {
+        self.length.get().is_some()
+    }
+
+    /// How this rank votes on a new communicator.
+    pub(crate) fn stance(&self) -> Stance {
+        self.has_voted.store(true, Ordering::Relaxed);
+        let settings = self.context.settings();
+        if settings.disable() {
+            Stance::Decline(Reason::Disabled)
+        } else if let Some(error) = &self.bad_setting {
+            Stance::Fail(error.to_string())
+        } else if settings.transports().is_auto() && self.gpu.any_loaded() {
+            Stance::Decline(Reason::GpuRuntime)
+        } else {
+            Stance::Join
+        }
+    }
+
+    /// Lets the host MPI advance the program's own messages. A probe drives it only if it finds
+    /// nothing, and nothing is ever sent with tag 0. Threads may share a probe, unlike a request.
+    pub(crate) fn drive_host(&self) {
+        let (host, mut found, mut status) = (self.host, 0, Status::default());
+        // SAFETY: this thread is inside an MPI call, so it may make others.
+        unsafe {
+            (host.functions.iprobe)(
+                host.integers.any_source,
+                0,
+                self.private,
+                &mut found,
+                &mut status,
+            )
+        };
+    }
+
+    unsafe fn finish(&self) {
+        self.length.get_or_init(|| self.start.elapsed());
+        // SAFETY: MPI is being finalized, and `is_finished` keeps later calls from all of this.
+        unsafe {
+            communicator::retire_all();
+            datatype::forget_all();
+            self.communicator_key.free();
+            self.datatype_key.free();
+            (self.host.functions.comm_free)(&mut { self.private });
+        }
+        let report = self.report();
+        self.write(&report);
+        raw::close(&self.context);
+
+        if self.world_rank != 0 {
+            return;
+        }
+        if !self.has_voted.load(Ordering::Relaxed) {
+            self.bad_setting.iter().for_each(say);
+        }
+        if self.context.settings().summary() {
+            print_line(&(report.summary() + &hidden_calls().unwrap_or_default()));
+        }
+    }
+
+    /// Writes the report again for a call that came after it, from a late attribute callback.
+    pub(crate) fn amend_report(&self) {
+        if self.is_finished() && !Self::is_inherited() {
+            self.write(&self.report());
+        }
+    }
+
+    fn report(&self) -> Report {
+        let totals = tally::totals();
+        Report {
+            rank: self.world_rank,
+            size: self.world_size,
+            calls_taken: totals.taken,
+            calls_passed: totals.passed.values().sum(),
+            passed_reasons: totals.passed,
+            alltoall_seconds: totals.time.as_secs_f64(),
+            run_seconds: self.length.get().map_or(0.0, Duration::as_secs_f64),
+            counters: self.context.counters(),
+        }
+    }
+
+    fn write(&self, report: &Report) {
+        if let Some(directory) = self.context.settings().report() {
+            // A spawned job numbers its ranks from 0 again.
+            let directory = if self.is_spawned { &directory.join("spawned") } else { directory };
+            report.write(directory).unwrap_or_else(say);
+        }
+    }
+}
+
+/// The end of the summary, if a tool ahead of us may have kept calls from us.
+fn hidden_calls() -> Option<String> {
+    let names = [c"MPI_Alltoall", c"MPI_Alltoallv", c"MPI_Alltoallw", c"mpi_alltoall_"];
+    let (name, file) = names.iter().find_map(|name| Some((name, loader::ahead_of_us(name)?)))?;
+    Some(format!(
+        "; {} defines {} ahead of Sidestep, so the calls that it hands to PMPI are neither taken \
+         nor counted: put libsidestep_mpi.so first",
+        file.escape_debug(),
+        name.to_string_lossy(),
+    ))
+}
+
+extern "C" fn on_finalize(_comm: usize, _key: c_int, _value: usize, _extra: usize) -> c_int {
+    if let Some(run) = Run::started().filter(|_| !Run::is_inherited()) {
+        // SAFETY: MPI is being finalized.
+        contain(|| unsafe { run.finish() });
+    }
+    SUCCESS
+}
