@@ -1,6 +1,7 @@
 //! The `sidestep` command.
 
 mod binary;
+mod info;
 mod library;
 mod run;
 mod search;
@@ -17,11 +18,14 @@ use clap::Parser;
 enum Command {
     /// Run one rank of an MPI program with Sidestep preloaded
     Run(run::Arguments),
+    /// Show what is installed, which transports would be used, and every setting
+    Info(info::Arguments),
 }
 
 fn main() -> ExitCode {
     match Command::parse() {
         Command::Run(arguments) => run::main(&arguments),
+        Command::Info(arguments) => info::main(&arguments),
     }
 }
 

@@ -1,4 +1,5 @@
 //! Tests of the `sidestep` command, as a user starts it.
 
+mod info;
 mod install;
 mod run;

@@ -1,0 +1,130 @@
+//! `sidestep info`: what was found, what would be used and why, and every setting.
+
+mod choice;
+mod mpi;
+mod text;
+
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use serde::Serialize;
+use sidestep::raw::{self, Environment, Setting};
+use sidestep::{Context, Settings};
+
+use crate::library::Library;
+use crate::say;
+use choice::{Choice, Peer, Transport};
+
+/// Rises when a field is removed or changes its meaning.
+const FORMAT: u32 = 1;
+
+#[derive(clap::Args)]
+#[command(after_help = "The exit status is 1 if it lists a problem that would stop a run.")]
+pub(crate) struct Arguments {
+    /// Print one JSON object instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Info {
+    format: u32,
+    version: &'static str,
+    library: Option<String>,
+    mpi: Vec<mpi::Installed>,
+    transports: Vec<Transport>,
+    same_node: Choice,
+    other_nodes: Choice,
+    settings: Vec<SettingInForce>,
+    warnings: Vec<String>,
+    problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct SettingInForce {
+    variable: &'static str,
+    value: Option<String>,
+    default: Option<String>,
+    source: Source,
+    shared: bool,
+    accepts: String,
+    meaning: &'static str,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Source {
+    Default,
+    Environment,
+    Invalid,
+}
+
+pub(crate) fn main(arguments: &Arguments) -> ExitCode {
+    let info = Info::gather(&Environment::read());
+    let text = if arguments.json {
+        serde_json::to_string_pretty(&info).expect("it holds only text and numbers") + "\n"
+    } else {
+        info.to_string()
+    };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            say(format_args!("cannot write to stdout: {error}"));
+            ExitCode::FAILURE
+        }
+        _ if info.problems.is_empty() => ExitCode::SUCCESS,
+        _ => ExitCode::FAILURE,
+    }
+}
+
+impl Info {
+    fn gather(environment: &Environment) -> Self {
+        let settings = &environment.settings;
+        let library = Library::find();
+        let probes = raw::probe(&Context::new(settings.clone()));
+        let transports: Vec<_> =
+            probes.into_iter().map(|(kind, probe)| Transport::new(kind, probe, settings)).collect();
+
+        let mut problems = Vec::from_iter(library.as_ref().err().map(ToString::to_string));
+        let mut warnings: Vec<_> = environment.unknown.iter().map(ToString::to_string).collect();
+        let objections = if settings.disable() { &mut warnings } else { &mut problems };
+        objections.extend(environment.errors.iter().map(ToString::to_string));
+        objections.extend(transports.iter().filter_map(|found| found.unmet_demand(settings)));
+        Self {
+            format: FORMAT,
+            version: env!("CARGO_PKG_VERSION"),
+            library: library.ok().map(|library| library.path().display().to_string()),
+            mpi: mpi::find(),
+            same_node: Choice::new(Peer::SameNode, &transports, settings),
+            other_nodes: Choice::new(Peer::OtherNode, &transports, settings),
+            transports,
+            settings: Setting::ALL
+                .iter()
+                .map(|row| SettingInForce::new(row, environment))
+                .collect(),
+            warnings,
+            problems,
+        }
+    }
+}
+
+impl SettingInForce {
+    fn new(setting: &Setting, environment: &Environment) -> Self {
+        let variable = setting.variable();
+        let source = if environment.errors.iter().any(|error| error.variable() == variable) {
+            Source::Invalid
+        } else if environment.is_set(variable) {
+            Source::Environment
+        } else {
+            Source::Default
+        };
+        Self {
+            variable,
+            value: setting.value(&environment.settings).filter(|_| source != Source::Invalid),
+            default: setting.value(&Settings::default()),
+            source,
+            shared: setting.is_shared(),
+            accepts: setting.accepts(),
+            meaning: setting.meaning(),
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Finds the MPI libraries on this machine, without loading or running any.
+
+use std::collections::BTreeSet;
+use std::env::consts::ARCH;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::binary::Binary;
+use crate::search;
+
+#[derive(Serialize)]
+pub(super) struct Installed {
+    pub(super) path: String,
+    pub(super) family: Family,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Family {
+    OpenMpi,
+    Mpich,
+    Unknown,
+}
+
+/// Those of the user's environment come first.
+pub(super) fn find() -> Vec<Installed> {
+    let directories = directories();
+    let files = directories.iter().flat_map(|directory| {
+        let is_candidate = |name: &String| name.starts_with("libmpi") && name.contains(".so");
+        let names: BTreeSet<_> = search::file_names(directory).filter(is_candidate).collect();
+        names.into_iter().filter_map(|name| directory.join(name).canonicalize().ok())
+    });
+    let mut seen = BTreeSet::new();
+    files.filter(|path| seen.insert(path.clone())).filter_map(|path| identify(&path)).collect()
+}
+
+fn directories() -> Vec<PathBuf> {
+    let has_launcher =
+        |bin: &PathBuf| ["mpirun", "mpiexec"].iter().any(|name| bin.join(name).exists());
+    let prefixes =
+        search::directories("PATH").into_iter().filter(has_launcher).map(|bin| bin.join(".."));
+    let system =
+        ["/usr/local", "/usr", "/usr/lib64/openmpi", "/usr/lib64/mpich"].map(PathBuf::from);
+    let multiarch = format!("lib/{ARCH}-linux-gnu");
+    let below = |prefix: PathBuf| ["lib", "lib64", &multiarch].map(|lib| prefix.join(lib));
+    let mut directories = search::directories("LD_LIBRARY_PATH");
+    directories.extend(prefixes.chain(system).flat_map(below));
+    directories
+}
+
+/// By its symbols, as vendors rename the file. `None` for a binding or a tool.
+fn identify(path: &Path) -> Option<Installed> {
+    let mut library = Binary::open(path)?;
+    if !library.exports("PMPI_Alltoall") {
+        return None;
+    }
+    let family = if library.exports("ompi_mpi_comm_world") {
+        Family::OpenMpi
+    } else if library.exports("MPIR_Dup_fn") {
+        Family::Mpich
+    } else {
+        Family::Unknown
+    };
+    Some(Installed { path: path.display().to_string(), family })
+}

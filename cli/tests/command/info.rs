@@ -1,0 +1,114 @@
+//! `sidestep info`.
+
+use std::fs::File;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use sidestep::raw::Setting;
+
+use crate::install::{Install, LIBRARY, finish};
+
+#[track_caller]
+fn json_of(command: &mut Command, status: i32) -> Value {
+    let outcome = finish(command);
+    assert_eq!(outcome.status, Some(status), "{}{}", outcome.stdout, outcome.stderr);
+    serde_json::from_str(&outcome.stdout).unwrap()
+}
+
+#[track_caller]
+fn find<'a>(list: &'a Value, key: &str, name: &str) -> &'a Value {
+    list.as_array().unwrap().iter().find(|item| item[key] == name).unwrap()
+}
+
+#[test]
+fn a_plain_installation_would_use_shared_memory() {
+    let install = Install::new();
+    let info = json_of(&mut install.sidestep(&["info", "--json"]), 0);
+    assert_eq!((&info["format"], &info["problems"]), (&json!(1), &json!([])));
+    assert_eq!(info["library"], json!(install.path("lib").join(LIBRARY)));
+    assert_eq!(info["same_node"]["transport"], "shm");
+    for name in ["shm", "verbs", "ucx"] {
+        assert_ne!(find(&info["transports"], "name", name)["detail"], "");
+    }
+
+    let manual = include_str!("../../../docs/settings.md");
+    for object in [&info, &info["transports"][0], &info["same_node"], &info["settings"][0]] {
+        for field in object.as_object().unwrap().keys() {
+            assert!(manual.contains(&format!("`{field}`")), "docs/settings.md lacks {field}");
+        }
+    }
+}
+
+#[test]
+fn the_text_has_every_setting_and_escapes_their_values() {
+    let install = Install::new();
+    let outcome = finish(install.sidestep(&["info"]).env("SIDESTEP_NODE", "a\nProblems\x1b[2J"));
+    let text = outcome.clean_output();
+    assert!(
+        Setting::ALL.iter().all(|setting| text.contains(&format!("  {}: ", setting.variable())))
+    );
+    assert!(text.contains(r"SIDESTEP_NODE: a\nProblems\u{1b}[2J (environment; default unset)"));
+}
+
+#[test]
+fn each_setting_shows_its_source_and_a_bad_one_hides_nothing_else() {
+    let install = Install::new();
+    let variables =
+        [("SIDESTEP_RTT_THRESHOLD", " 40 "), ("SIDESTEP_FLOW", "fast"), ("SIDESTEP_SKIPS", "1")];
+    let info = json_of(install.sidestep(&["info", "--json"]).envs(variables), 1);
+    for (variable, expected) in [
+        ("SIDESTEP_RTT_THRESHOLD", json!(["40%", "25%", "environment"])),
+        ("SIDESTEP_FLOW", json!([null, "rtt", "invalid"])),
+        ("SIDESTEP_MAX_SKIPS", json!(["5", "5", "default"])),
+    ] {
+        let setting = find(&info["settings"], "variable", variable);
+        assert_eq!(json!([setting["value"], setting["default"], setting["source"]]), expected);
+    }
+    assert!(info["warnings"][0].as_str().unwrap().ends_with("nearest is SIDESTEP_MAX_SKIPS"));
+    assert!(info["problems"][0].as_str().unwrap().starts_with("SIDESTEP_FLOW="));
+}
+
+#[test]
+fn a_named_transport_that_cannot_be_had_is_a_problem() {
+    let install = Install::new();
+    let mut command = install.sidestep(&["info", "--json"]);
+    command.envs([("SIDESTEP_TRANSPORT", "verbs"), ("SIDESTEP_DEVICE", "no_such_device")]);
+    let info = json_of(&mut command, 1);
+    assert!(info["problems"][0].as_str().unwrap().contains("verbs, which is unavailable"));
+    assert_eq!(info["same_node"]["transport"], Value::Null);
+    assert_eq!(json_of(command.env("SIDESTEP_DISABLE", "1"), 0)["problems"], json!([]));
+}
+
+#[test]
+fn a_missing_library_is_a_problem() {
+    let info = json_of(&mut Install::bare("bin").sidestep(&["info", "--json"]), 1);
+    assert!(info["library"].is_null() && info["problems"][0].as_str().unwrap().contains(LIBRARY));
+}
+
+#[test]
+fn an_mpi_is_known_by_its_symbols_not_its_name() {
+    let install = Install::new();
+    for (name, source) in [
+        ("mpi/libmpi_a.so.1", "int PMPI_Alltoall, ompi_mpi_comm_world;"),
+        ("mpi/libmpi_b.so.1", "int MPI_Alltoall;"),
+        ("mpi/libmpi_gnu_123.so.12", "int PMPI_Alltoall, MPIR_Dup_fn;"),
+        ("mpi/libmpich.so", "int PMPI_Alltoall;"),
+    ] {
+        install.shared_library(name, source);
+    }
+    let mut command = install.sidestep(&["info", "--json"]);
+    let info = json_of(command.env("LD_LIBRARY_PATH", "mpi:mpi/"), 0);
+    let is_ours = |mpi: &&Value| {
+        mpi["path"].as_str().unwrap().starts_with(install.path("").to_str().unwrap())
+    };
+    let families: Vec<_> =
+        info["mpi"].as_array().unwrap().iter().filter(is_ours).map(|mpi| &mpi["family"]).collect();
+    assert_eq!(families, ["open_mpi", "mpich", "unknown"]);
+}
+
+#[test]
+fn output_that_cannot_be_written_is_an_error() {
+    let install = Install::new();
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    finish(install.sidestep(&["info"]).stdout(full)).assert_said(1, "cannot write to stdout");
+}
