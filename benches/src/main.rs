@@ -1,3 +1,90 @@
-//! Times Sidestep against the host MPI.
+//! `sidestep-bench`: times Sidestep against the host MPI, under `mpirun`.
 
-fn main() {}
+mod buffers;
+mod failure;
+mod host;
+mod job;
+mod machine;
+mod options;
+mod output;
+mod pattern;
+mod payload;
+mod sizes;
+mod statistics;
+mod stopwatch;
+mod sweep;
+
+use std::panic;
+use std::process::{self, ExitCode};
+
+use clap::Parser;
+use sidestep::raw::Environment;
+use sidestep::{Context, Team};
+
+use buffers::Buffers;
+use failure::{Failure, Refusal, say};
+use job::{Job, Stop};
+use machine::Census;
+use options::Options;
+use output::Output;
+use stopwatch::Stopwatch;
+use sweep::Sweep;
+
+fn main() -> ExitCode {
+    // Unwinding would finalize MPI, and so wait for ranks that are waiting for this one.
+    let print_panic = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        print_panic(panic);
+        process::abort();
+    }));
+    // MPI starts first, since only ranks can agree on who explains a bad argument.
+    let universe = mpi::initialize().expect("nothing else starts MPI");
+    let mut job = Job::new(universe.world());
+    let (options, sweep) = match prepare(&mut job) {
+        Ok(prepared) => prepared,
+        Err(Stop(status)) => return status.into(),
+    };
+    if let Err(failure) = run(&options, sweep) {
+        say(format_args!("rank {}: {failure}", job.rank()));
+        job.abort();
+    }
+    ExitCode::SUCCESS
+}
+
+/// Does all that can be refused, so that nothing is refused once the timing has begun.
+fn prepare(job: &mut Job) -> Result<(Options, Sweep<'_>), Stop> {
+    let options = job.agree(Options::try_parse().map_err(Refusal::Arguments))?;
+    job.agree(job.all_equal(&options).then_some(()).ok_or(Refusal::OptionsDiffer))?;
+    job.agree(if job.size() > 1 { Ok(()) } else { Err(Refusal::OneRank(job::mpi_version())) })?;
+
+    let Environment { settings, errors, unknown, .. } = Environment::read();
+    job.agree(errors.into_iter().next().map_or(Ok(()), |error| Err(Refusal::Setting(error))))?;
+    if job.rank() == 0 {
+        unknown.iter().for_each(|variable| say(format_args!("warning: {variable}")));
+    }
+
+    let largest = options.pattern.shape(job.rank(), job.size(), options.sizes.largest());
+    let census = Census::take(job, largest.send_bytes().saturating_add(largest.receive_bytes()));
+    job.set_crowded(census.is_crowded());
+    job.agree(census.check_memory())?;
+    job.agree(largest.check_counts())?;
+
+    let team = Team::from_mpi(job.world(), &Context::new(settings));
+    let team = job.agree(team.map_err(Refusal::Team))?;
+    let buffers = job.agree(Buffers::allocate(options.buffers, &team, &largest))?;
+    let stopwatch = Stopwatch::new(job, census.machines());
+    Ok((
+        options,
+        Sweep { job, team, buffers, stopwatch, calls_made: 0, machines: census.machines() },
+    ))
+}
+
+fn run(options: &Options, mut sweep: Sweep) -> Result<(), Failure> {
+    let mut output = (sweep.job.rank() == 0).then(|| Output::begin(options, &sweep)).transpose()?;
+    for &bytes in options.sizes.iter() {
+        let row = sweep.measure(options.pattern, bytes, options.calls)?;
+        output.as_mut().map_or(Ok(()), |output| output.add(row))?;
+    }
+    let counters = sweep.team.counters();
+    Ok(output.map_or(Ok(()), |output| output.finish(&counters))?)
+}

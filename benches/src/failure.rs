@@ -1,0 +1,68 @@
+//! Why the benchmark does not start, or does not finish.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use crate::sizes::Bytes;
+use crate::sweep::Side;
+
+/// Found before the timing begins, and told once for the whole job.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    /// Also `--help` and `--version`.
+    #[error(transparent)]
+    Arguments(clap::Error),
+    #[error("the ranks were given different options")]
+    OptionsDiffer,
+    #[error(
+        "an alltoall needs at least 2 ranks: try `mpirun -np 2 sidestep-bench`. If you did, that \
+         mpirun belongs to another MPI; this program uses {0}"
+    )]
+    OneRank(String),
+    #[error(transparent)]
+    Setting(sidestep::SettingError),
+    #[error(
+        "the buffers need {needed} on one machine, where {limit} is {available}; use smaller --sizes"
+    )]
+    Memory { needed: Bytes, limit: &'static str, available: Bytes },
+    #[error("cannot allocate a buffer of {0}: {1}; use smaller --sizes")]
+    Allocation(Bytes, Box<dyn std::error::Error>),
+    #[error("the host MPI counts bytes in an int, and {0} is too many; use smaller --sizes")]
+    Counts(Bytes),
+    #[error("cannot start Sidestep: {0}")]
+    Team(sidestep::Error),
+}
+
+impl Refusal {
+    pub(crate) fn status(&self) -> u8 {
+        match self {
+            Self::Arguments(error) if !error.use_stderr() => 0,
+            _ => 2,
+        }
+    }
+
+    pub(crate) fn print(&self) {
+        match self {
+            Self::Arguments(error) => drop(error.print()),
+            other => say(other),
+        }
+    }
+}
+
+/// Found by one rank during the sweep. It aborts the job.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error("{side} delivered wrong data from rank {from}, at byte {offset} of {length}")]
+    WrongData { side: Side, from: usize, offset: usize, length: usize },
+    #[error("the host MPI failed with error code {0}")]
+    Host(i32),
+    #[error(transparent)]
+    Sidestep(#[from] sidestep::Error),
+    #[error("cannot write the results: {0}")]
+    Output(#[from] io::Error),
+}
+
+/// Writes a line to stderr in one piece, so that the lines of several ranks do not mix.
+pub(crate) fn say(message: impl Display) {
+    let _ = io::stderr().write_all(format!("sidestep-bench: {message}\n").as_bytes());
+}

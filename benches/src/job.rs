@@ -1,0 +1,126 @@
+//! What the ranks do together between the timed calls.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::thread;
+use std::time::Duration;
+
+use mpi::collective::SystemOperation;
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, CommunicatorCollectives};
+
+use crate::failure::Refusal;
+
+const NAP: Duration = Duration::from_micros(100);
+
+/// Every rank exits with this status. The reason has been printed.
+pub(crate) struct Stop(pub(crate) u8);
+
+pub(crate) struct Job {
+    world: SimpleCommunicator,
+    crowded: bool,
+}
+
+impl Job {
+    pub(crate) fn new(world: SimpleCommunicator) -> Self {
+        Self { world, crowded: false }
+    }
+
+    pub(crate) fn world(&self) -> &SimpleCommunicator {
+        &self.world
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.world.rank() as usize
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.world.size() as usize
+    }
+
+    /// Whether some machine has more ranks than cores.
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.crowded
+    }
+
+    pub(crate) fn set_crowded(&mut self, crowded: bool) {
+        self.crowded = crowded;
+    }
+
+    /// The greatest of all ranks' values. When crowded it sleeps, since a spinning rank would
+    /// take the core from one that is still in a timed call.
+    pub(crate) fn max(&self, value: i64) -> i64 {
+        self.reduce(value, || thread::sleep(NAP))
+    }
+
+    /// Returns on all ranks as nearly together as messages allow.
+    pub(crate) fn line_up(&self) {
+        self.reduce(0, thread::yield_now);
+    }
+
+    fn reduce(&self, value: i64, when_crowded: impl Fn()) -> i64 {
+        let (mut greatest, max) = (value, SystemOperation::max());
+        if !self.crowded {
+            self.world.all_reduce_into(&value, &mut greatest, max);
+            return greatest;
+        }
+        mpi::request::scope(|scope| {
+            let mut request =
+                self.world.immediate_all_reduce_into(scope, &value, &mut greatest, max);
+            while let Err(unfinished) = request.test() {
+                request = unfinished;
+                when_crowded();
+            }
+        });
+        greatest
+    }
+
+    pub(crate) fn any(&self, condition: bool) -> bool {
+        self.max(condition.into()) != 0
+    }
+
+    /// Every rank's words, by rank.
+    pub(crate) fn gather<const N: usize>(&self, words: [u64; N]) -> Vec<[u64; N]> {
+        let mut all = vec![[0; N]; self.size()];
+        self.world.all_gather_into(&words[..], all.as_flattened_mut());
+        all
+    }
+
+    pub(crate) fn all_equal(&self, value: impl Hash) -> bool {
+        let mine = fingerprint(value) as i64;
+        !self.any(self.max(mine) != mine)
+    }
+
+    /// Goes on only if every rank can. Otherwise the lowest rank that cannot says why.
+    pub(crate) fn agree<T>(&self, outcome: Result<T, Refusal>) -> Result<T, Stop> {
+        let (rank, nobody) = (self.rank() as i64, self.size() as i64);
+        let first = -self.max(-if outcome.is_err() { rank } else { nobody });
+        let status = match outcome {
+            Ok(value) if first == nobody => return Ok(value),
+            Err(refusal) if first == rank => {
+                refusal.print();
+                refusal.status()
+            }
+            _ => 0,
+        };
+        // This also keeps the others from exiting, and the launcher from killing the speaker.
+        Err(Stop(self.max(status.into()) as u8))
+    }
+
+    pub(crate) fn abort(&self) -> ! {
+        self.world.abort(1)
+    }
+}
+
+/// Equal for equal values, on every rank.
+pub(crate) fn fingerprint(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Such as "Open MPI v4.1.4".
+pub(crate) fn mpi_version() -> String {
+    let text = mpi::environment::library_version().unwrap_or_default();
+    let start = text.split([',', '\n', '\0']).next().unwrap_or_default();
+    start.split_whitespace().collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,31 @@
+//! The command line.
+
+use crate::buffers::Memory;
+use crate::pattern::Pattern;
+use crate::sizes::Sizes;
+
+/// Times Sidestep and the host MPI in turns, and checks every byte received
+#[derive(clap::Parser, Hash)]
+#[command(name = "sidestep-bench", version)]
+#[command(after_help = "Start it with the launcher:  mpirun -np 4 sidestep-bench --sizes 1K-1M")]
+pub(crate) struct Options {
+    /// Bytes per peer: a range that doubles (8-4M), a list (8,4K,1M), or both
+    #[arg(long, default_value = "8-4M")]
+    pub(crate) sizes: Sizes,
+
+    /// Who sends how much to whom
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Pattern::Alltoall)]
+    pub(crate) pattern: Pattern,
+
+    /// The memory that both sides send from and receive into
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Memory::Malloc)]
+    pub(crate) buffers: Memory,
+
+    /// Timed calls per size and side [default: what fits in 0.4 s, and at least 10]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
+    pub(crate) calls: Option<u32>,
+
+    /// Print one JSON object instead of a table
+    #[arg(long)]
+    pub(crate) json: bool,
+}

@@ -1,0 +1,127 @@
+//! The results, as a table that grows or as one JSON object.
+
+use std::io::{self, Write};
+
+use clap::ValueEnum;
+use serde::Serialize;
+use sidestep::Counters;
+
+use crate::buffers::Memory;
+use crate::job::mpi_version;
+use crate::options::Options;
+use crate::pattern::Pattern;
+use crate::sizes::Bytes;
+use crate::stopwatch::Stopwatch;
+use crate::sweep::{Row, Sweep};
+
+/// Rises when a field is removed or changes its meaning.
+const FORMAT: u32 = 1;
+
+/// What a reader must know to judge the figures.
+#[derive(Serialize)]
+struct Conditions {
+    format: u32,
+    version: &'static str,
+    mpi: String,
+    ranks: usize,
+    machines: usize,
+    oversubscribed: bool,
+    optimized: bool,
+    pattern: Pattern,
+    buffers: Memory,
+    timing: &'static str,
+}
+
+#[derive(Serialize)]
+struct Document<'a> {
+    #[serde(flatten)]
+    conditions: &'a Conditions,
+    results: &'a [Row],
+    counters: &'a Counters,
+}
+
+pub(crate) struct Output {
+    conditions: Conditions,
+    /// The rows so far if the output is JSON. A table prints them as they come.
+    held: Option<Vec<Row>>,
+}
+
+impl Output {
+    pub(crate) fn begin(options: &Options, sweep: &Sweep) -> io::Result<Self> {
+        let conditions = Conditions {
+            format: FORMAT,
+            version: env!("CARGO_PKG_VERSION"),
+            mpi: mpi_version(),
+            ranks: sweep.job.size(),
+            machines: sweep.machines,
+            oversubscribed: sweep.job.is_crowded(),
+            optimized: !cfg!(debug_assertions),
+            pattern: options.pattern,
+            buffers: options.buffers,
+            timing: match sweep.stopwatch {
+                Stopwatch::SharedClock { .. } => "shared_clock",
+                Stopwatch::Barrier => "barrier",
+            },
+        };
+        if !options.json {
+            print_heading(&conditions)?;
+        }
+        Ok(Self { conditions, held: options.json.then(Vec::new) })
+    }
+
+    pub(crate) fn add(&mut self, row: Row) -> io::Result<()> {
+        if let Some(rows) = &mut self.held {
+            rows.push(row);
+            return Ok(());
+        }
+        let Row { bytes, calls, host, sidestep, speedup } = row;
+        let [a, b, c, d] = [host.median_us, host.p99_us, sidestep.median_us, sidestep.p99_us];
+        let size = Bytes(bytes as u64).exact();
+        writeln!(
+            io::stdout(),
+            "{size:>10} {a:11.2} {b:11.2} {c:11.2} {d:11.2} {speedup:8.2}x {calls:7}"
+        )
+    }
+
+    pub(crate) fn finish(self, counters: &Counters) -> io::Result<()> {
+        let text = match &self.held {
+            Some(results) => serde_json::to_string_pretty(&Document {
+                conditions: &self.conditions,
+                results,
+                counters,
+            })?,
+            None => {
+                let transports: Vec<_> = counters.bytes_by_transport.keys().copied().collect();
+                format!(
+                    "\nAll data arrived intact. Sidestep's rank 0 used {}.",
+                    transports.join(" and ")
+                )
+            }
+        };
+        writeln!(io::stdout(), "{text}")
+    }
+}
+
+fn print_heading(conditions: &Conditions) -> io::Result<()> {
+    let Conditions { version, mpi, ranks, machines, .. } = conditions;
+    let (pattern, buffers) = (name(conditions.pattern), name(conditions.buffers));
+    let plural = if *machines == 1 { "" } else { "s" };
+    let mut out = io::stdout().lock();
+    writeln!(out, "Sidestep {version} against {mpi}")?;
+    writeln!(
+        out,
+        "{ranks} ranks on {machines} machine{plural}, {pattern} pattern, {buffers} buffers"
+    )?;
+    if conditions.oversubscribed {
+        writeln!(out, "There are more ranks than cores, so the times include waiting for a core.")?;
+    }
+    if !conditions.optimized {
+        writeln!(out, "This is a debug build, so Sidestep is slow. Build with --release.")?;
+    }
+    writeln!(out, "\n{:10} {:>23} {:>23}", "", "host MPI (us)", "Sidestep (us)")?;
+    writeln!(out, "  per peer      median         p99      median         p99  speed-up   calls")
+}
+
+fn name(choice: impl ValueEnum) -> String {
+    choice.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+}

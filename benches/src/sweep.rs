@@ -1,0 +1,111 @@
+//! Measures one size: the two sides in turns, on fresh data that is then checked.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use sidestep::Team;
+
+use crate::buffers::Buffers;
+use crate::failure::Failure;
+use crate::host::HostCall;
+use crate::job::Job;
+use crate::pattern::{Pattern, Shape};
+use crate::payload::Payload;
+use crate::statistics::Times;
+use crate::stopwatch::Stopwatch;
+
+/// Turns are short, so that a change in the machine's mood reaches both sides alike.
+const CALLS_PER_TURN: usize = 5;
+const LEAST_CALLS: usize = 10;
+const TIME_PER_SIZE: Duration = Duration::from_millis(400);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Side {
+    Host,
+    Sidestep,
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Host => "the host MPI",
+            Self::Sidestep => "Sidestep",
+        })
+    }
+}
+
+#[derive(serde::Serialize)]
+pub(crate) struct Row {
+    pub(crate) bytes: usize,
+    /// Timed calls of each side.
+    pub(crate) calls: usize,
+    pub(crate) host: Times,
+    pub(crate) sidestep: Times,
+    pub(crate) speedup: f64,
+}
+
+pub(crate) struct Sweep<'a> {
+    pub(crate) job: &'a Job,
+    pub(crate) team: Team,
+    pub(crate) buffers: Buffers,
+    pub(crate) stopwatch: Stopwatch,
+    pub(crate) machines: usize,
+    pub(crate) calls_made: u64,
+}
+
+impl Sweep<'_> {
+    /// Collective.
+    pub(crate) fn measure(
+        &mut self,
+        pattern: Pattern,
+        bytes: usize,
+        calls: Option<u32>,
+    ) -> Result<Row, Failure> {
+        let shape = pattern.shape(self.job.rank(), self.job.size(), bytes);
+        let host_call = HostCall::new(&shape);
+        let wanted = calls.map_or(usize::MAX, |calls| calls as usize);
+        let (mut host, mut sidestep) = (Vec::new(), Vec::new());
+        let began = Instant::now();
+        while host.len() < wanted {
+            let turn = CALLS_PER_TURN.min(wanted - host.len());
+            for (side, times) in [(Side::Host, &mut host), (Side::Sidestep, &mut sidestep)] {
+                // Not counted: it connects, faults pages in, and takes the caches from the other side.
+                self.checked_call(side, &shape, &host_call)?;
+                for _ in 0..turn {
+                    times.push(self.checked_call(side, &shape, &host_call)?);
+                }
+            }
+            let may_stop = calls.is_none() && host.len() >= LEAST_CALLS;
+            if may_stop && self.job.any(began.elapsed() > TIME_PER_SIZE) {
+                break;
+            }
+        }
+        let (calls, host, sidestep) = (host.len(), Times::of(host), Times::of(sidestep));
+        Ok(Row { bytes, calls, host, sidestep, speedup: host.median_us / sidestep.median_us })
+    }
+
+    /// Returns the call's nanoseconds.
+    fn checked_call(&mut self, side: Side, shape: &Shape, host: &HostCall) -> Result<i64, Failure> {
+        self.calls_made += 1;
+        let (call, rank) = (self.calls_made, self.job.rank());
+        let (send, receive) = self.buffers.cut(shape);
+        for (to, block) in shape.send.iter().enumerate() {
+            Payload { call, from: rank, to }.fill(&mut send[block.clone()]);
+        }
+        let nanoseconds = self.stopwatch.time(self.job, || match (side, shape.pattern) {
+            (Side::Host, _) => host.call(send, receive),
+            (Side::Sidestep, Pattern::Alltoall) => Ok(self.team.alltoall(send, receive)?),
+            (Side::Sidestep, _) => {
+                Ok(self.team.alltoallv(send, &shape.send, receive, &shape.receive)?)
+            }
+        })?;
+        for (from, block) in shape.receive.iter().enumerate() {
+            if let Some(offset) =
+                (Payload { call, from, to: rank }).first_wrong(&receive[block.clone()])
+            {
+                return Err(Failure::WrongData { side, from, offset, length: block.len() });
+            }
+        }
+        Ok(nanoseconds)
+    }
+}
