@@ -13,7 +13,9 @@ fn contiguous(criterion: &mut Criterion) {
         for stores in [Stores::Cached, Stores::Streaming] {
             group.bench_function(BenchmarkId::new(format!("{stores:?}"), len), |bencher| {
                 // SAFETY: both vectors have `len` bytes.
-                bencher.iter(|| unsafe { stores.copy(from.as_ptr(), black_box(to.as_mut_ptr()), len) });
+                bencher.iter(|| unsafe {
+                    stores.copy(from.as_ptr(), black_box(to.as_mut_ptr()), len)
+                });
             });
         }
     }

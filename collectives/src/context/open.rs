@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use sidestep_transport::shm::{Heap, Shm};
+use sidestep_transport::ucx::Ucx;
 use sidestep_transport::verbs::{Options, Verbs};
-use sidestep_transport::{Error, Kind, Result, Transport};
+use sidestep_transport::{Kind, Result, Transport};
 
 use crate::Settings;
 
@@ -16,7 +17,7 @@ pub(super) fn open(
     Ok(match kind {
         Kind::Shm => Box::new(Shm::open(heap.clone())?),
         Kind::Verbs => Box::new(Verbs::open(&verbs_options(settings))?),
-        Kind::Ucx => return Err(Error::Unavailable("not built".into())),
+        Kind::Ucx => Box::new(Ucx::open()?),
     })
 }
 
