@@ -63,7 +63,7 @@ fn prepare(job: &mut Job) -> Result<(Options, Sweep<'_>), Stop> {
         unknown.iter().for_each(|variable| say(format_args!("warning: {variable}")));
     }
 
-    let largest = options.pattern.shape(job.rank(), job.size(), options.sizes.largest());
+    let largest = options.pattern.shape(job.rank(), job.size(), options.sizes().largest());
     let census = Census::take(job, largest.send_bytes().saturating_add(largest.receive_bytes()));
     job.set_crowded(census.is_crowded());
     job.agree(census.check_memory())?;
@@ -81,7 +81,7 @@ fn prepare(job: &mut Job) -> Result<(Options, Sweep<'_>), Stop> {
 
 fn run(options: &Options, mut sweep: Sweep) -> Result<(), Failure> {
     let mut output = (sweep.job.rank() == 0).then(|| Output::begin(options, &sweep)).transpose()?;
-    for &bytes in options.sizes.iter() {
+    for bytes in options.sizes().iter() {
         let row = sweep.measure(options.pattern, bytes, options.calls)?;
         output.as_mut().map_or(Ok(()), |output| output.add(row))?;
     }

@@ -10,8 +10,8 @@ use crate::sizes::Sizes;
 #[command(after_help = "Start it with the launcher:  mpirun -np 4 sidestep-bench --sizes 1K-1M")]
 pub(crate) struct Options {
     /// Bytes per peer: a range that doubles (8-4M), a list (8,4K,1M), or both
-    #[arg(long, default_value = "8-4M")]
-    pub(crate) sizes: Sizes,
+    #[arg(long, num_args = 1.., default_value = "8-4M")]
+    sizes: Vec<Sizes>,
 
     /// Who sends how much to whom
     #[arg(long, value_enum, ignore_case = true, default_value_t = Pattern::Alltoall)]
@@ -28,4 +28,10 @@ pub(crate) struct Options {
     /// Print one JSON object instead of a table
     #[arg(long)]
     pub(crate) json: bool,
+}
+
+impl Options {
+    pub(crate) fn sizes(&self) -> Sizes {
+        Sizes::of(self.sizes.iter().flat_map(Sizes::iter).collect())
+    }
 }

@@ -26,8 +26,14 @@ pub(crate) enum SizesError {
 }
 
 impl Sizes {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &usize> {
-        self.0.iter()
+    pub(crate) fn of(mut sizes: Vec<usize>) -> Self {
+        sizes.sort_unstable();
+        sizes.dedup();
+        Self(sizes)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().copied()
     }
 
     pub(crate) fn largest(&self) -> usize {
@@ -52,9 +58,7 @@ impl FromStr for Sizes {
             let doubling = iter::successors(Some(first), |size| size.checked_mul(2));
             sizes.extend(doubling.take_while(|&size| size < last).chain([last]));
         }
-        sizes.sort_unstable();
-        sizes.dedup();
-        if sizes.is_empty() { Err(SizesError::Empty) } else { Ok(Self(sizes)) }
+        if sizes.is_empty() { Err(SizesError::Empty) } else { Ok(Self::of(sizes)) }
     }
 }
 

@@ -74,8 +74,9 @@ fn every_pattern_runs_on_both_kinds_of_buffer() {
         (3, "skewed", "malloc"),
         (3, "sparse", "malloc"),
     ] {
-        let arguments =
-            format!("--json --sizes 1,1001,256K --calls 7 --pattern {pattern} --buffers {buffers}");
+        let arguments = format!(
+            "--json --sizes 256K, 1,1001 --calls 7 --pattern {pattern} --buffers {buffers}"
+        );
         let document = results(&mut bench(ranks, &arguments));
         let found = ["format", "ranks", "pattern", "buffers"].map(|field| &document[field]);
         assert_eq!(json!(found), json!([1, ranks, pattern, buffers]));
@@ -96,6 +97,7 @@ fn every_pattern_runs_on_both_kinds_of_buffer() {
 #[test]
 fn the_manual_names_every_field() {
     let document = results(&mut bench(2, "--json --sizes 8 --calls 1"));
+    assert_eq!(document["timing"], "shared_clock");
     let manual = include_str!("../../docs/benchmark.md");
     for object in [&document, &document["results"][0], &document["results"][0]["host"]] {
         for field in object.as_object().unwrap().keys() {
@@ -120,6 +122,17 @@ fn ranks_on_one_core_are_noticed() {
     let mut command = mpirun(2);
     command.args(["taskset", "-c", core, BENCH, "--json", "--sizes", "8", "--calls", "2"]);
     assert_eq!(results(&mut command)["oversubscribed"], true);
+}
+
+#[test]
+#[ignore = "needs user and time namespaces"]
+fn ranks_with_different_clocks_are_timed_from_a_barrier() {
+    let arguments = "--json --sizes 8 --calls 3";
+    let shifted = ": -np 1 unshare --user --map-current-user --time --monotonic 1000";
+    let mut command = bench(1, arguments);
+    let document = results(command.args(shifted.split(' ')).arg(BENCH).args(arguments.split(' ')));
+    assert_eq!(document["timing"], "barrier");
+    assert!(document["results"][0]["host"]["p99_us"].as_f64().unwrap() < 999e6);
 }
 
 #[test]
