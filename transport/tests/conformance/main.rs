@@ -9,6 +9,7 @@ mod moving;
 mod node;
 mod process;
 mod ucx;
+mod verbs;
 
 use std::sync::Arc;
 
@@ -114,4 +115,25 @@ suite!(#[ignore = "needs an RDMA device: run it under scripts/rxe"] ucx_rdma: Su
 }, also [
     connecting::memory_mapped_again_is_exported_afresh,
     connecting::a_memlock_refusal_is_named,
+]);
+
+suite!(#[ignore = "needs RDMA devices: run it under scripts/rxe"] verbs_rxe: Subject {
+    environment: &[],
+    medium: Medium::Fabric,
+    open: verbs::open,
+}, also [
+    connecting::memory_mapped_again_is_exported_afresh,
+    connecting::read_only_memory_can_be_sent,
+    verbs::packet_loss_costs_no_data,
+    verbs::reordering_costs_no_data,
+    verbs::a_brief_outage_is_outlasted,
+    verbs::a_link_that_stays_down_is_lost_at_both_ends,
+    verbs::nothing_lands_after_a_loss,
+    verbs::a_closed_peer_is_known_without_a_timeout,
+    verbs::a_port_that_cannot_be_had_says_what_to_do,
+    verbs::a_failure_to_connect_names_both_ends,
+    verbs::the_local_rank_picks_the_device,
+    verbs::a_tiny_memlock_limit_suffices_and_a_refusal_is_named,
+    verbs::many_links_share_a_small_completion_queue,
+    verbs::a_forked_child_reads_the_data_and_disturbs_nothing,
 ]);
