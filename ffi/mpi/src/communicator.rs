@@ -117,7 +117,8 @@ impl Communicator {
         .and_then(|team| {
             let mut idle = || {
                 lap.note_waiting();
-                run.drive_host();
+                // SAFETY: this is within the program's call.
+                unsafe { run.progress.drive(run.host) };
             };
             // SAFETY: the program lends its buffers for the call, and `datatypes` keeps the
             // plan's elements alive.

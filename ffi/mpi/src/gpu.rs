@@ -211,7 +211,7 @@ unsafe fn copy(
     let Some(datatype) = piece.datatype else { return Ok(()) };
     // SAFETY: the caller's plan keeps its datatypes alive.
     let Datatype { handle, element, .. } = unsafe { datatype.as_ref() };
-    // Keeps threads' messages apart. Tag 0 is the idle probe's.
+    // Keeps threads' messages apart. Tag 0 belongs to `Progress`.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = lock(&ONE_AT_A_TIME);
     let (host, size, tag) = (run.host, element.size(), 1);

@@ -22,6 +22,7 @@ mod gpu;
 mod host;
 mod loader;
 mod next;
+mod progress;
 mod run;
 mod tally;
 

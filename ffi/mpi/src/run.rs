@@ -10,9 +10,10 @@ use sidestep::{Context, SettingError};
 
 use crate::attribute::Key;
 use crate::error::{HostError, contain, print_line, say};
-use crate::host::abi::{Handle, SUCCESS, Status};
+use crate::host::abi::{Handle, SUCCESS};
 use crate::host::{Fortran, Host, pmpi};
 use crate::next::Next;
+use crate::progress::Progress;
 use crate::{communicator, datatype, gpu, loader, tally};
 
 static RUN: OnceLock<Option<Run>> = OnceLock::new();
@@ -29,6 +30,7 @@ pub(crate) struct Run {
     pub(crate) datatype_key: Key,
     /// A communicator of this process alone, on which errors return.
     pub(crate) private: Handle,
+    pub(crate) progress: Progress,
     pub(crate) gpu: gpu::Runtimes,
     pub(crate) bad_setting: Option<SettingError>,
     world_size: usize,
@@ -116,6 +118,8 @@ impl Run {
             communicator_key: Key::for_communicators(host, communicator::on_free)?,
             datatype_key: Key::for_datatypes(host, datatype::on_free)?,
             private: host.family.handle(private),
+            // SAFETY: the communicator was split from MPI_COMM_SELF.
+            progress: unsafe { Progress::start(host, host.family.handle(private)) }?,
             gpu: gpu::Runtimes::after_init(host),
             bad_setting: errors.into_iter().next(),
             world_size: size as usize,
@@ -152,22 +156,6 @@ impl Run {
         }
     }
 
-    /// Lets the host MPI advance the program's own messages. A probe drives it only if it finds
-    /// nothing, and nothing is ever sent with tag 0. Threads may share a probe, unlike a request.
-    pub(crate) fn drive_host(&self) {
-        let (host, mut found, mut status) = (self.host, 0, Status::default());
-        // SAFETY: this thread is inside an MPI call, so it may make others.
-        unsafe {
-            (host.functions.iprobe)(
-                host.integers.any_source,
-                0,
-                self.private,
-                &mut found,
-                &mut status,
-            )
-        };
-    }
-
     unsafe fn finish(&self) {
         self.length.get_or_init(|| self.start.elapsed());
         // SAFETY: MPI is being finalized, and `is_finished` keeps later calls from all of this.
@@ -176,6 +164,7 @@ impl Run {
             datatype::forget_all();
             self.communicator_key.free();
             self.datatype_key.free();
+            self.progress.finish(self.host, self.private).unwrap_or_else(say);
             (self.host.functions.comm_free)(&mut { self.private });
         }
         let report = self.report();

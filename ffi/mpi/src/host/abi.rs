@@ -138,7 +138,6 @@ macro_rules! integers {
 }
 
 integers! {
-    any_source: "MPI_ANY_SOURCE", -1, -2;
     undefined: "MPI_UNDEFINED", -32766, -32766;
     err_truncate: "MPI_ERR_TRUNCATE", 15, 14;
     err_other: "MPI_ERR_OTHER", 16, 15;

@@ -74,7 +74,10 @@ functions! {
             (Handle, c_int, c_int, c_int, *mut c_int, *mut isize, *mut usize);
         type_free c"PMPI_Type_free" (*mut Handle);
         pack c"PMPI_Pack" (*const u8, c_int, Handle, *mut u8, c_int, *mut c_int, Handle);
-        iprobe c"PMPI_Iprobe" (c_int, c_int, Handle, *mut c_int, *mut Status);
+        irecv c"PMPI_Irecv" (*mut u8, c_int, Handle, c_int, c_int, Handle, *mut usize);
+        send c"PMPI_Send" (*const u8, c_int, Handle, c_int, c_int, Handle);
+        test c"PMPI_Test" (*mut Handle, *mut c_int, *mut Status);
+        wait c"PMPI_Wait" (*mut Handle, *mut Status);
         sendrecv c"PMPI_Sendrecv" (
             *const u8, c_int, Handle, c_int, c_int,
             *mut u8, c_int, Handle, c_int, c_int, Handle, *mut Status
