@@ -44,7 +44,7 @@ impl Setting {
 }
 
 /// Later rows override earlier ones. A row without `unless` is one that correctness rests on.
-static SETTINGS: [Setting; 15] = [
+static SETTINGS: [Setting; 16] = [
     // Any other fence may wait for a peer. `Route` says where the weak one is enough.
     set(c"FENCE_MODE", c"weak", 14..LATEST),
     set(c"MAX_RMA_RAILS", c"1", 14..LATEST),
@@ -66,6 +66,8 @@ static SETTINGS: [Setting; 15] = [
     // By default an 8 KiB put takes two fragments, which the receiver must reassemble.
     set(c"TX_SEG_SIZE", c"64k", 13..17).on(&["tcp"]).unless(SEGMENT_SIZES),
     set(c"TCP_TX_SEG_SIZE", c"64k", 17..LATEST).on(&["tcp"]).unless(SEGMENT_SIZES),
+    // A death must show within 20 s. Soft-RoCE takes 7 retries, the default, to mean for ever.
+    set(c"RC_RETRY_COUNT", c"6", 13..LATEST).on(&["rc_", "dc_"]).unless(&["RETRY_COUNT"]),
     // Only UCX's keepalive notices a death behind its shared memory, which users may turn on.
     set(c"KEEPALIVE_INTERVAL", c"4s", 13..LATEST).unless(&["KEEPALIVE_INTERVAL"]),
     // But over datagrams it takes a stopped peer for dead, and a probe of ours does not.

@@ -7,6 +7,11 @@
 //! Endpoints ask UCX to report failures, which rules out its shared memory unless the user sets
 //! `UCX_MM_ERROR_HANDLING=y`. That stays off by default, because a sender that is killed halfway
 //! through a message blocks the receiver's queue for every other sender.
+//!
+//! Three cases fall short of [`Transport::check`]. Where only UCX's datagrams are in use, as during
+//! wire-up on InfiniBand, 30 s of silence is a loss, and a death takes as long to show. A TCP path
+//! that goes silent is lost only when the kernel gives up. And a dead peer's sockets stay open for
+//! as long as a child that it forked lives.
 
 mod config;
 mod connection;

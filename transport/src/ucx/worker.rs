@@ -11,13 +11,19 @@ use super::library::{Library, printed};
 use super::route::Resource;
 use crate::{Access, Error, Medium, Result};
 
+/// What becomes of settings that UCX does not know.
+enum Refusals {
+    Ignored,
+    Fatal,
+}
+
 struct Context {
     library: &'static Library,
     handle: ucp_context_h,
 }
 
 impl Context {
-    fn new(library: &'static Library, settings: &[&Setting]) -> Result<Self> {
+    fn new(library: &'static Library, settings: &[&Setting], refusals: Refusals) -> Result<Self> {
         let api = &library.api;
         let mut config = ptr::null_mut();
         // SAFETY: null asks for the default prefix and file.
@@ -27,7 +33,10 @@ impl Context {
         let configured = settings.iter().try_for_each(|Setting { name, value, .. }| {
             // SAFETY: the configuration is live, and UCX copies both strings.
             let status = unsafe { api.ucp_config_modify(config, name.as_ptr(), value.as_ptr()) };
-            library.ensure(status, "configure UCX")
+            match refusals {
+                Refusals::Ignored => Ok(()),
+                Refusals::Fatal => library.ensure(status, "configure UCX"),
+            }
         });
         let params = ucp_params_t {
             field_mask: UCP_PARAM_FIELD_FEATURES.into(),
@@ -90,13 +99,10 @@ impl Worker {
     pub(super) fn new() -> Result<Self> {
         let library = Library::get()?;
         let mut settings = config::settings(library.minor);
-        let mut context = Context::new(library, &settings)?;
-        // Only a context can say which transports there are.
-        let resources = context.resources()?;
-        if settings.iter().any(|setting| !setting.suits(&resources)) {
-            settings.retain(|setting| setting.suits(&resources));
-            context = Context::new(library, &settings)?;
-        }
+        // Only a context can say which transports there are, and so which settings it will take.
+        let resources = Context::new(library, &settings, Refusals::Ignored)?.resources()?;
+        settings.retain(|setting| setting.suits(&resources));
+        let context = Context::new(library, &settings, Refusals::Fatal)?;
 
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),

@@ -175,13 +175,14 @@ pub(crate) fn a_memlock_refusal_is_named(subject: &Subject) {
     const LIMIT: u64 = 64 << 10;
     const LARGE: usize = 4 << 20;
     allow_output();
+    // First, because the kernel refuses calls on a device that was opened with other rights.
+    let mut rights = capabilities(None).unwrap();
+    rights.effective -= CapabilitySet::IPC_LOCK;
+    set_capabilities(None, rights).unwrap();
     let mut pair = Pair::new(subject, LEN);
     assert_works(&mut pair, 1);
 
-    let mut rights = capabilities(None).unwrap();
-    rights.effective -= CapabilitySet::IPC_LOCK;
-    let (rights_before, limit_before) = (capabilities(None).unwrap(), getrlimit(Resource::Memlock));
-    set_capabilities(None, rights).unwrap();
+    let limit_before = getrlimit(Resource::Memlock);
     setrlimit(Resource::Memlock, Rlimit { current: Some(LIMIT), ..limit_before }).unwrap();
     let start = NonNull::new(map(ptr::null_mut(), LARGE)).unwrap();
     for _ in 0..2 {
@@ -195,7 +196,7 @@ pub(crate) fn a_memlock_refusal_is_named(subject: &Subject) {
     assert_works(&mut pair, 2);
 
     setrlimit(Resource::Memlock, limit_before).unwrap();
-    set_capabilities(None, rights_before).unwrap();
+
     pair.local = pair.origin.export(start.as_ptr(), LARGE, Access::ReadWrite);
     assert_works(&mut pair, 3);
 }
