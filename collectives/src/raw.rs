@@ -31,7 +31,7 @@ pub fn join(
 ///
 /// # Safety
 /// The blocks must be valid (see [`Block`]) until it returns.
-#[inline]
+#[inline(always)]
 pub unsafe fn exchange(
     team: &mut Team,
     placement: Placement,

@@ -84,7 +84,7 @@ impl Block {
     ///
     /// # Safety
     /// See [`Block`]. `range` lies within the block, and `to` has room for it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn pack(&self, range: Range<usize>, mut to: *mut u8, stores: Stores) {
         // SAFETY: the caller's promise; the strips add up to `range`.
         unsafe {
@@ -103,7 +103,7 @@ impl Block {
     ///
     /// # Safety
     /// See [`Block`]. `range` lies within the block, and `from` holds as many bytes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn unpack(&self, range: Range<usize>, from: *const u8, stores: Stores) {
         let mut from = from.cast_mut();
         // SAFETY: the caller's promise; the strips add up to `range`.
@@ -123,7 +123,7 @@ impl Block {
     ///
     /// # Safety
     /// See [`Block`]. `range` lies within both blocks.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn copy_to(&self, to: &Self, range: Range<usize>, stores: Stores) {
         // SAFETY: the caller's promise.
         unsafe {

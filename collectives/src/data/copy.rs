@@ -58,6 +58,18 @@ unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Hints that the line at `address` will be written.
+#[inline(always)]
+pub(crate) fn prefetch_for_write(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing, and never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// `count` runs at `start`, `stride` apart.
 #[derive(Clone, Copy)]
 pub(super) struct Runs {

@@ -6,4 +6,5 @@ mod layout;
 
 pub use block::{Block, Element};
 pub use copy::Stores;
+pub(crate) use copy::prefetch_for_write;
 pub use layout::Layout;

@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use sidestep_transport::Key;
 
+use crate::data::prefetch_for_write;
+
 /// The most chunks in a staging ring.
 pub(super) const MAX_CHUNKS: usize = 8;
 const LINE: usize = 64;
@@ -178,6 +180,15 @@ impl Area {
     pub(super) fn write<T: Message>(self, slot: Slot, message: T) {
         // SAFETY: the slot has room for its message, and its last one has been read.
         unsafe { self.body(slot).cast::<T>().write(message) }
+    }
+
+    /// Starts to take the lines of a header and `payload` bytes from the cache of the peer that
+    /// last read them, so that the next write need not wait for that.
+    #[inline]
+    pub(super) fn claim(self, slot: Slot, payload: usize) {
+        for offset in (0..SIGNAL + size_of::<Header>() + payload).step_by(LINE) {
+            prefetch_for_write(self.0.wrapping_add(slot.0 + offset));
+        }
     }
 
     /// What follows the signal.

@@ -9,6 +9,7 @@ mod mover;
 mod network;
 mod pacer;
 mod pair;
+mod short;
 mod supplies;
 mod wait;
 mod wiring;
@@ -63,6 +64,36 @@ struct Call {
     stores: Stores,
 }
 
+/// This rank's blocks for itself.
+struct Own {
+    send: Block,
+    recv: Block,
+    copied: usize,
+}
+
+impl Own {
+    #[inline]
+    fn compare_lengths(&self, rank: usize) -> std::result::Result<(), Cause> {
+        Cause::compare((rank, self.send.len() as u64), (rank, self.recv.len() as u64))
+    }
+
+    /// Copies up to `most` more bytes, and says whether any were left.
+    ///
+    /// # Safety
+    /// The blocks must be valid, and equally long.
+    #[inline(always)]
+    unsafe fn copy(&mut self, most: usize, stores: Stores) -> bool {
+        let piece = self.copied..self.copied + most.min(self.send.len() - self.copied);
+        if piece.is_empty() {
+            return false;
+        }
+        self.copied = piece.end;
+        // SAFETY: the caller's promise.
+        unsafe { self.send.copy_to(&self.recv, piece, stores) };
+        true
+    }
+}
+
 /// What the engine keeps for each route.
 struct Traffic {
     supplies: Supplies,
@@ -76,13 +107,14 @@ pub(crate) struct Engine {
     wiring: Wiring,
     traffic: Vec<Traffic>,
     has_network: bool,
+    /// In a team of one node, the longest block with which a call is short.
+    short_limit: Option<usize>,
     call: Call,
     /// Beside the channels.
     pairs: Vec<Pair>,
     /// The pairs that are not done, the next to look at first.
     pending: VecDeque<usize>,
-    /// This rank's blocks for itself, and how much of them has been copied.
-    own: (Block, Block, usize),
+    own: Own,
     /// The last call that ended well.
     finished: u64,
     health: Health,
@@ -104,17 +136,20 @@ impl Engine {
             pacer: Pacer::new(context.settings(), route, peers),
             sent: Sent::default(),
         });
+        let has_network = wiring.routes.iter().any(|route| !route.port.is_mapped());
+        let eager_limit = wiring.routes.first().map_or(usize::MAX, |route| route.eager_limit);
         context.team_formed();
         Self {
             members,
             crowding,
             traffic: traffic.collect(),
-            has_network: wiring.routes.iter().any(|route| !route.port.is_mapped()),
+            has_network,
+            short_limit: (!has_network).then_some(eager_limit),
             wiring,
             call: Call { rank, number: 0, placement: Placement::Separate, stores: Stores::Cached },
             pairs: (0..peers).map(|_| Pair::new()).collect(),
             pending: VecDeque::with_capacity(peers),
-            own: (Block::EMPTY, Block::EMPTY, 0),
+            own: Own { send: Block::EMPTY, recv: Block::EMPTY, copied: 0 },
             finished: 0,
             health: Health::default(),
             completions: Vec::new(),
@@ -135,31 +170,45 @@ impl Engine {
     }
 
     /// Enters a call in which `blocks(peer)` are what goes to, and comes from, each rank.
+    /// It is `Done` already if it is short and the peers are on time.
     ///
     /// # Safety
     /// The last call must be over. The blocks must be valid (see [`Block`]) until
     /// [`progress`](Self::progress) says that this one is, with `Done` or an error.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn start(
         &mut self,
         placement: Placement,
         mut blocks: impl FnMut(usize) -> (Block, Block),
-    ) {
+    ) -> Progress {
         if self.health.has_failed() {
-            return;
+            return Progress::Busy;
         }
-        let rank = self.call.rank;
-        let (send, recv) = blocks(rank);
-        self.own = (send, recv, if placement == Placement::InPlace { send.len() } else { 0 });
+        let (send, recv) = blocks(self.call.rank);
+        let mut longest = send.len().max(recv.len());
+        self.own = Own { send, recv, copied: 0 };
         for (pair, channel) in self.pairs.iter_mut().zip(&self.wiring.channels) {
-            (pair.send, pair.recv) = blocks(channel.peer);
+            let (send, recv) = blocks(channel.peer);
+            longest = longest.max(send.len()).max(recv.len());
+            (pair.send, pair.recv) = (send, recv);
+        }
+        if placement == Placement::InPlace {
+            self.own.copied = send.len();
         }
         self.call.number += 1;
         self.call.placement = placement;
         // SAFETY: the caller's promise.
-        if let Err(cause) = unsafe { self.enter() } {
+        let entered = unsafe {
+            if self.short_limit.is_some_and(|limit| longest <= limit) {
+                self.enter_short()
+            } else {
+                self.enter().map(|()| Progress::Busy)
+            }
+        };
+        entered.unwrap_or_else(|cause| {
             self.fail(cause);
-        }
+            Progress::Busy
+        })
     }
 
     /// Advances the open call. After an error no peer touches the call's memory any more.
@@ -201,11 +250,11 @@ impl Engine {
         counters
     }
 
+    #[inline(never)]
     unsafe fn enter(&mut self) -> std::result::Result<(), Cause> {
         let (rank, size) = (self.call.rank, self.size());
-        let (own_send, own_recv, _) = &self.own;
-        let mut received = own_recv.len();
-        let own_lengths = Cause::compare((rank, own_send.len() as u64), (rank, received as u64));
+        self.own.compare_lengths(rank)?;
+        let mut received = self.own.recv.len();
 
         // In place, ranks whose numbers have the same sum come at the same turn on both sides.
         let mut peer = match self.call.placement {
@@ -219,7 +268,6 @@ impl Engine {
             }
             peer += 1;
         }
-        own_lengths?;
         self.call.stores = Stores::for_total(received);
 
         for (route, traffic) in self.wiring.routes.iter().zip(&mut self.traffic) {
@@ -287,11 +335,13 @@ impl Engine {
             }
         }
         if !changed || self.pending.is_empty() {
-            // SAFETY: the caller's promise.
-            changed |= unsafe { self.copy_own_piece() };
+            let is_last = self.pending.is_empty() && !self.has_network;
+            let most = if is_last { usize::MAX } else { OWN_PIECE };
+            // SAFETY: the caller's promise, and the lengths were compared on entering.
+            changed |= unsafe { self.own.copy(most, self.call.stores) };
         }
         let is_over = self.pending.is_empty()
-            && self.own.2 == self.own.0.len()
+            && self.own.copied == self.own.send.len()
             && self.wiring.routes.iter().all(|route| route.in_flight.is_empty());
         if is_over {
             self.finished = self.call.number;
@@ -308,10 +358,10 @@ impl Engine {
         // SAFETY: the caller's promise.
         let changed = unsafe { pair.advance(&mut site) }?;
         let route = site.channel.route;
-        if pair.is_done() {
-            self.pending.pop_front();
-        } else {
-            self.pending.rotate_left(1);
+        let is_done = pair.is_done();
+        self.pending.pop_front();
+        if !is_done {
+            self.pending.push_back(index);
         }
         if changed && self.call.placement == Placement::InPlace {
             let order = &mut self.traffic[route].supplies.swap_order;
@@ -320,21 +370,6 @@ impl Engine {
             }
         }
         Ok(changed)
-    }
-
-    #[inline]
-    unsafe fn copy_own_piece(&mut self) -> bool {
-        let (send, recv, copied) = &mut self.own;
-        let most =
-            if self.pending.is_empty() && !self.has_network { usize::MAX } else { OWN_PIECE };
-        let piece = *copied..*copied + most.min(send.len() - *copied);
-        if piece.is_empty() {
-            return false;
-        }
-        *copied = piece.end;
-        // SAFETY: the caller's promise, and the lengths were compared on entering.
-        unsafe { send.copy_to(recv, piece, self.call.stores) };
-        true
     }
 
     #[inline]

@@ -62,8 +62,8 @@ enum Inbound {
 pub(super) struct Pair {
     pub send: Block,
     pub recv: Block,
-    /// This rank's header, until the peer's has come.
-    unanswered: Option<Header>,
+    /// The flags of this rank's header, until the peer's header has come.
+    unanswered: Option<u64>,
     outbound: Outbound,
     inbound: Inbound,
     /// Granted chunks in all earlier calls, which makes every chunk's signal a new value.
@@ -98,22 +98,52 @@ impl Pair {
     ///
     /// # Safety
     /// The blocks must be valid, here and in every later method, until the call ends.
-    #[inline]
     pub(super) unsafe fn enter(&mut self, site: &mut Site<'_>) {
-        let limit = site.channel.eager_limit;
-        let slot = Slot::header(site.call.number, limit);
-        let is_short = self.send.len().max(self.recv.len()) <= limit;
+        let is_short = self.send.len().max(self.recv.len()) <= site.channel.eager_limit;
         let flags = if is_short { 0 } else { self.flags(site) };
-        let header = Header::new(self.send.len(), self.recv.len(), flags);
-        let eager = if self.send.len() <= limit { self.send.len() } else { 0 };
-
-        let area = site.channel.outgoing;
-        // SAFETY: the caller's promise; the slot has room up to the limit.
-        unsafe { self.send.pack(0..eager, area.after::<Header>(slot), Stores::Cached) };
-        area.write(slot, header);
+        // SAFETY: the caller's promise.
+        let (slot, eager) = unsafe { self.write_header(site.channel, site.call, flags) };
         site.channel.publish(site.route, slot, size_of::<Header>() + eager, site.call.number);
         site.sent.eager += eager as u64;
-        self.unanswered = Some(header);
+    }
+
+    /// Writes the header but not its signal. Returns its slot, and how much payload is with it.
+    #[inline(always)]
+    pub(super) unsafe fn write_header(
+        &mut self,
+        channel: &Channel,
+        call: &Call,
+        flags: u64,
+    ) -> (Slot, usize) {
+        let slot = Slot::header(call.number, channel.eager_limit);
+        let eager = if self.send.len() <= channel.eager_limit { self.send.len() } else { 0 };
+        // SAFETY: the caller's promise; the slot has room up to the limit.
+        unsafe { self.send.pack(0..eager, channel.outgoing.after::<Header>(slot), Stores::Cached) };
+        channel.outgoing.write(slot, Header::new(self.send.len(), self.recv.len(), flags));
+        self.unanswered = Some(flags);
+        (slot, eager)
+    }
+
+    /// Takes the peer's header, if it has come, and the payload that is with it.
+    #[inline(always)]
+    pub(super) unsafe fn read_header(
+        &mut self,
+        channel: &Channel,
+        call: &Call,
+    ) -> Result<Option<Header>, Cause> {
+        let slot = Slot::header(call.number, channel.eager_limit);
+        let Some(theirs) = channel.incoming.read::<Header>(slot, call.number) else {
+            return Ok(None);
+        };
+        Cause::compare((channel.peer, theirs.sends()), (call.rank, self.recv.len() as u64))?;
+        Cause::compare((call.rank, self.send.len() as u64), (channel.peer, theirs.expects))?;
+        self.unanswered = None;
+        if self.recv.len() <= channel.eager_limit {
+            let payload = channel.incoming.after::<Header>(slot);
+            // SAFETY: the lengths agree. In place, the block has gone out with our own header.
+            unsafe { self.recv.unpack(0..self.recv.len(), payload, Stores::Cached) };
+        }
+        Ok(Some(theirs))
     }
 
     /// Does what can be done now, and says whether that was anything.
@@ -121,12 +151,16 @@ impl Pair {
     pub(super) unsafe fn advance(&mut self, site: &mut Site<'_>) -> Result<bool, Cause> {
         let mut changed = false;
         if let Some(ours) = self.unanswered {
-            let slot = Slot::header(site.call.number, site.channel.eager_limit);
-            let Some(theirs) = site.channel.incoming.read(slot, site.call.number) else {
+            // SAFETY: the caller's promise.
+            let Some(theirs) = unsafe { self.read_header(site.channel, site.call) }? else {
                 return Ok(false);
             };
-            // SAFETY: the caller's promise.
-            unsafe { self.meet(site, slot, ours, theirs) }?;
+            if self.send.len() > site.channel.eager_limit {
+                self.open_outbound(site, ours & Header::OFFERS != 0 && theirs.has(Header::READS));
+            }
+            if self.recv.len() > site.channel.eager_limit {
+                self.open_inbound(site, ours & Header::READS != 0 && theirs.has(Header::OFFERS));
+            }
             changed = true;
         }
         if !self.is_done() {
@@ -188,33 +222,6 @@ impl Pair {
         let offers = exposable(site.context, site.channel, &self.send, site.supplies, Side::Send);
         let reads = site.channel.is_mapped || site.supplies.exported_recv(&self.recv).is_some();
         (Header::OFFERS * u64::from(offers.is_some())) | (Header::READS * u64::from(reads))
-    }
-
-    #[inline]
-    unsafe fn meet(
-        &mut self,
-        site: &mut Site<'_>,
-        slot: Slot,
-        ours: Header,
-        theirs: Header,
-    ) -> Result<(), Cause> {
-        let (rank, peer) = (site.call.rank, site.channel.peer);
-        Cause::compare((peer, theirs.sends()), (rank, ours.expects))?;
-        Cause::compare((rank, ours.sends()), (peer, theirs.expects))?;
-        self.unanswered = None;
-
-        let limit = site.channel.eager_limit;
-        if self.send.len() > limit {
-            self.open_outbound(site, ours.has(Header::OFFERS) && theirs.has(Header::READS));
-        }
-        if self.recv.len() > limit {
-            self.open_inbound(site, theirs.has(Header::OFFERS) && ours.has(Header::READS));
-        } else {
-            let payload = site.channel.incoming.after::<Header>(slot);
-            // SAFETY: the lengths agree. In place, the block has gone out with our own header.
-            unsafe { self.recv.unpack(0..self.recv.len(), payload, Stores::Cached) };
-        }
-        Ok(())
     }
 
     fn open_outbound(&mut self, site: &mut Site<'_>, is_read: bool) {

@@ -35,7 +35,7 @@ impl Engine {
     ///
     /// # Safety
     /// The blocks must be valid (see [`Block`]) until it returns.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn run(
         &mut self,
         placement: Placement,
@@ -44,12 +44,15 @@ impl Engine {
     ) -> Result<()> {
         let guard = AbortOnUnwind;
         // SAFETY: the caller's promise, and `wait` sees the call out.
-        unsafe { self.start(placement, blocks) };
-        let outcome = self.wait(drive_host);
+        let outcome = match unsafe { self.start(placement, blocks) } {
+            Progress::Done => Ok(()),
+            _ => self.wait(drive_host),
+        };
         std::mem::forget(guard);
         outcome
     }
 
+    #[inline(never)]
     fn wait(&mut self, drive_host: &mut dyn FnMut()) -> Result<()> {
         let mut looks = 0u32;
         let mut idle_since = None;
