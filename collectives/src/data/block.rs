@@ -26,6 +26,11 @@ impl Element {
         self.layout.size()
     }
 
+    /// Whether any number of values are just the bytes from the base on.
+    pub fn is_dense(&self) -> bool {
+        self.layout.run_offset() == Some(0) && self.extent == self.size() as isize
+    }
+
     /// The distance from one value to the next.
     #[inline]
     pub fn extent(&self) -> isize {

@@ -5,8 +5,10 @@
 
 mod area;
 mod failure;
+mod header;
 mod mover;
 mod network;
+mod own;
 mod pacer;
 mod pair;
 mod short;
@@ -21,6 +23,7 @@ use sidestep_transport::Completion;
 pub(crate) use self::area::Area;
 use self::area::Header;
 use self::failure::{Cause, Health};
+use self::own::Own;
 use self::pacer::Pacer;
 use self::pair::{Pair, Sent, Site};
 use self::supplies::Supplies;
@@ -56,42 +59,13 @@ pub(crate) enum Progress {
 }
 
 /// What all pairs of the open call share.
+#[derive(Clone, Copy)]
 struct Call {
     rank: usize,
     /// Counts from 1, so that zeroed memory holds no signal.
     number: u64,
     placement: Placement,
     stores: Stores,
-}
-
-/// This rank's blocks for itself.
-struct Own {
-    send: Block,
-    recv: Block,
-    copied: usize,
-}
-
-impl Own {
-    #[inline]
-    fn compare_lengths(&self, rank: usize) -> std::result::Result<(), Cause> {
-        Cause::compare((rank, self.send.len() as u64), (rank, self.recv.len() as u64))
-    }
-
-    /// Copies up to `most` more bytes, and says whether any were left.
-    ///
-    /// # Safety
-    /// The blocks must be valid, and equally long.
-    #[inline(always)]
-    unsafe fn copy(&mut self, most: usize, stores: Stores) -> bool {
-        let piece = self.copied..self.copied + most.min(self.send.len() - self.copied);
-        if piece.is_empty() {
-            return false;
-        }
-        self.copied = piece.end;
-        // SAFETY: the caller's promise.
-        unsafe { self.send.copy_to(&self.recv, piece, stores) };
-        true
-    }
 }
 
 /// What the engine keeps for each route.
@@ -149,7 +123,7 @@ impl Engine {
             call: Call { rank, number: 0, placement: Placement::Separate, stores: Stores::Cached },
             pairs: (0..peers).map(|_| Pair::new()).collect(),
             pending: VecDeque::with_capacity(peers),
-            own: Own { send: Block::EMPTY, recv: Block::EMPTY, copied: 0 },
+            own: Own::NONE,
             finished: 0,
             health: Health::default(),
             completions: Vec::new(),
@@ -170,6 +144,8 @@ impl Engine {
     }
 
     /// Enters a call in which `blocks(peer)` are what goes to, and comes from, each rank.
+    /// `blocks` may be asked more than once for a rank.
+    ///
     /// It is `Done` already if it is short and the peers are on time.
     ///
     /// # Safety
@@ -184,25 +160,18 @@ impl Engine {
         if self.health.has_failed() {
             return Progress::Busy;
         }
-        let (send, recv) = blocks(self.call.rank);
-        let mut longest = send.len().max(recv.len());
-        self.own = Own { send, recv, copied: 0 };
-        for (pair, channel) in self.pairs.iter_mut().zip(&self.wiring.channels) {
-            let (send, recv) = blocks(channel.peer);
-            longest = longest.max(send.len()).max(recv.len());
-            (pair.send, pair.recv) = (send, recv);
-        }
-        if placement == Placement::InPlace {
-            self.own.copied = send.len();
-        }
         self.call.number += 1;
         self.call.placement = placement;
+        let size = self.size();
+        let is_short = self.short_limit.is_some_and(|limit| {
+            (0..size).map(&mut blocks).all(|(send, recv)| send.len().max(recv.len()) <= limit)
+        });
         // SAFETY: the caller's promise.
         let entered = unsafe {
-            if self.short_limit.is_some_and(|limit| longest <= limit) {
-                self.enter_short()
+            if is_short {
+                self.enter_short(placement, blocks)
             } else {
-                self.enter().map(|()| Progress::Busy)
+                self.enter(blocks).map(|()| Progress::Busy)
             }
         };
         entered.unwrap_or_else(|cause| {
@@ -251,10 +220,13 @@ impl Engine {
     }
 
     #[inline(never)]
-    unsafe fn enter(&mut self) -> std::result::Result<(), Cause> {
+    unsafe fn enter(
+        &mut self,
+        mut blocks: impl FnMut(usize) -> (Block, Block),
+    ) -> std::result::Result<(), Cause> {
         let (rank, size) = (self.call.rank, self.size());
-        self.own.compare_lengths(rank)?;
-        let mut received = self.own.recv.len();
+        self.own = Own::new(rank, self.call.placement, blocks(rank))?;
+        let mut received = self.own.left();
 
         // In place, ranks whose numbers have the same sum come at the same turn on both sides.
         let mut peer = match self.call.placement {
@@ -264,7 +236,8 @@ impl Engine {
         for _ in 0..size {
             peer = if peer >= size { 0 } else { peer };
             if peer != rank {
-                received = received.saturating_add(self.enlist(index_of(peer, rank))?);
+                received =
+                    received.saturating_add(self.enlist(index_of(peer, rank), blocks(peer))?);
             }
             peer += 1;
         }
@@ -293,8 +266,14 @@ impl Engine {
 
     /// Notes what a pair will need, and returns the bytes that it receives.
     #[inline]
-    fn enlist(&mut self, index: usize) -> std::result::Result<usize, Cause> {
-        let (Pair { send, recv, .. }, channel) = (&self.pairs[index], &self.wiring.channels[index]);
+    fn enlist(
+        &mut self,
+        index: usize,
+        blocks: (Block, Block),
+    ) -> std::result::Result<usize, Cause> {
+        let (Pair { send, recv, .. }, channel) =
+            (&mut self.pairs[index], &self.wiring.channels[index]);
+        (*send, *recv) = blocks;
         self.pending.push_back(index);
         let longer = send.len().max(recv.len());
         if longer > channel.eager_limit {
@@ -337,11 +316,11 @@ impl Engine {
         if !changed || self.pending.is_empty() {
             let is_last = self.pending.is_empty() && !self.has_network;
             let most = if is_last { usize::MAX } else { OWN_PIECE };
-            // SAFETY: the caller's promise, and the lengths were compared on entering.
+            // SAFETY: the caller's promise.
             changed |= unsafe { self.own.copy(most, self.call.stores) };
         }
         let is_over = self.pending.is_empty()
-            && self.own.copied == self.own.send.len()
+            && self.own.left() == 0
             && self.wiring.routes.iter().all(|route| route.in_flight.is_empty());
         if is_over {
             self.finished = self.call.number;

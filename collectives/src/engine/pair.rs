@@ -14,7 +14,7 @@ use super::pacer::Pacer;
 use super::supplies::{Lane, Supplies, in_heap};
 use super::wiring::{Channel, Route};
 use super::{Call, Placement};
-use crate::data::{Block, Stores};
+use crate::data::Block;
 use crate::{Algorithm, Context};
 
 /// What a pair works with.
@@ -102,48 +102,17 @@ impl Pair {
         let is_short = self.send.len().max(self.recv.len()) <= site.channel.eager_limit;
         let flags = if is_short { 0 } else { self.flags(site) };
         // SAFETY: the caller's promise.
-        let (slot, eager) = unsafe { self.write_header(site.channel, site.call, flags) };
+        let (slot, eager) =
+            unsafe { site.channel.write_header(site.call, (self.send, self.recv), flags) };
         site.channel.publish(site.route, slot, size_of::<Header>() + eager, site.call.number);
         site.sent.eager += eager as u64;
-    }
-
-    /// Writes the header but not its signal. Returns its slot, and how much payload is with it.
-    #[inline(always)]
-    pub(super) unsafe fn write_header(
-        &mut self,
-        channel: &Channel,
-        call: &Call,
-        flags: u64,
-    ) -> (Slot, usize) {
-        let slot = Slot::header(call.number, channel.eager_limit);
-        let eager = if self.send.len() <= channel.eager_limit { self.send.len() } else { 0 };
-        // SAFETY: the caller's promise; the slot has room up to the limit.
-        unsafe { self.send.pack(0..eager, channel.outgoing.after::<Header>(slot), Stores::Cached) };
-        channel.outgoing.write(slot, Header::new(self.send.len(), self.recv.len(), flags));
         self.unanswered = Some(flags);
-        (slot, eager)
     }
 
-    /// Takes the peer's header, if it has come, and the payload that is with it.
-    #[inline(always)]
-    pub(super) unsafe fn read_header(
-        &mut self,
-        channel: &Channel,
-        call: &Call,
-    ) -> Result<Option<Header>, Cause> {
-        let slot = Slot::header(call.number, channel.eager_limit);
-        let Some(theirs) = channel.incoming.read::<Header>(slot, call.number) else {
-            return Ok(None);
-        };
-        Cause::compare((channel.peer, theirs.sends()), (call.rank, self.recv.len() as u64))?;
-        Cause::compare((call.rank, self.send.len() as u64), (channel.peer, theirs.expects))?;
-        self.unanswered = None;
-        if self.recv.len() <= channel.eager_limit {
-            let payload = channel.incoming.after::<Header>(slot);
-            // SAFETY: the lengths agree. In place, the block has gone out with our own header.
-            unsafe { self.recv.unpack(0..self.recv.len(), payload, Stores::Cached) };
-        }
-        Ok(Some(theirs))
+    /// Takes over a pair of short blocks, whose header has gone out without flags.
+    pub(super) fn resume(&mut self, blocks: (Block, Block)) {
+        (self.send, self.recv) = blocks;
+        self.unanswered = Some(0);
     }
 
     /// Does what can be done now, and says whether that was anything.
@@ -152,9 +121,9 @@ impl Pair {
         let mut changed = false;
         if let Some(ours) = self.unanswered {
             // SAFETY: the caller's promise.
-            let Some(theirs) = unsafe { self.read_header(site.channel, site.call) }? else {
-                return Ok(false);
-            };
+            let theirs = unsafe { site.channel.read_header(site.call, (self.send, self.recv)) }?;
+            let Some(theirs) = theirs else { return Ok(false) };
+            self.unanswered = None;
             if self.send.len() > site.channel.eager_limit {
                 self.open_outbound(site, ours & Header::OFFERS != 0 && theirs.has(Header::READS));
             }

@@ -6,8 +6,9 @@
 
 use super::area::Slot;
 use super::failure::Cause;
-use super::{Crowding, Engine, Progress};
-use crate::data::Stores;
+use super::own::Own;
+use super::{Crowding, Engine, Placement, Progress};
+use crate::data::{Block, Stores};
 
 /// How often a call looks for headers before it counts as waiting: a few microseconds.
 const LOOKS: u32 = 256;
@@ -16,47 +17,57 @@ const CLAIMED: usize = 1024;
 
 impl Engine {
     #[inline(always)]
-    pub(super) unsafe fn enter_short(&mut self) -> Result<Progress, Cause> {
-        let Self { pairs, wiring, call, own, .. } = self;
-        own.compare_lengths(call.rank)?;
-        let channels = &wiring.channels[..pairs.len()];
+    pub(super) unsafe fn enter_short(
+        &mut self,
+        placement: Placement,
+        mut blocks: impl FnMut(usize) -> (Block, Block),
+    ) -> Result<Progress, Cause> {
+        let (call, channels) = (self.call, &self.wiring.channels[..]);
+        let mut own = Own::new(call.rank, placement, blocks(call.rank))?;
         // From the next rank on, so that the ranks do not all start on the same peer.
-        let in_turn = || (call.rank..channels.len()).chain(0..call.rank);
+        let index_at = |turn: usize| {
+            let index = call.rank + turn;
+            if index < channels.len() { index } else { index - channels.len() }
+        };
 
         let mut sent = 0;
-        for index in in_turn() {
+        for turn in 0..channels.len() {
+            let channel = &channels[index_at(turn)];
             // SAFETY: the caller's promise.
-            let (slot, len) = unsafe { pairs[index].write_header(&channels[index], call, 0) };
-            channels[index].outgoing.show(slot, call.number);
+            let (slot, len) = unsafe { channel.write_header(&call, blocks(channel.peer), 0) };
+            channel.outgoing.show(slot, call.number);
             sent += len;
         }
         if let Some(traffic) = self.traffic.first_mut() {
             traffic.sent.eager += sent as u64;
         }
-        // SAFETY: the caller's promise, and the lengths are equal.
+        // SAFETY: the caller's promise.
         unsafe { own.copy(usize::MAX, Stores::Cached) };
 
         let mut looks = if self.crowding == Crowding::OwnCores { LOOKS } else { 0 };
-        for index in in_turn().rev() {
-            let (pair, channel) = (&mut pairs[index], &channels[index]);
-            // SAFETY: the caller's promise.
-            while unsafe { pair.read_header(channel, call) }?.is_none() {
-                if looks == 0 {
+        let mut progress = Progress::Done;
+        for index in (0..channels.len()).rev().map(index_at) {
+            let channel = &channels[index];
+            let pair = blocks(channel.peer);
+            loop {
+                // SAFETY: the caller's promise.
+                if unsafe { channel.read_header(&call, pair) }?.is_some() {
+                    let next = Slot::header(call.number + 1, channel.eager_limit);
+                    channel.outgoing.claim(next, pair.0.len().min(CLAIMED));
+                    break;
+                } else if looks == 0 {
+                    self.pairs[index].resume(pair);
                     self.pending.push_back(index);
+                    progress = Progress::Busy;
                     break;
                 }
                 looks -= 1;
                 std::hint::spin_loop();
             }
-            if pair.has_received() {
-                let next = Slot::header(call.number + 1, channel.eager_limit);
-                channel.outgoing.claim(next, pair.send.len().min(CLAIMED));
-            }
         }
-        if !self.pending.is_empty() {
-            return Ok(Progress::Busy);
+        if progress == Progress::Done {
+            self.finished = call.number;
         }
-        self.finished = call.number;
-        Ok(Progress::Done)
+        Ok(progress)
     }
 }

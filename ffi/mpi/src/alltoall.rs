@@ -11,6 +11,7 @@ use crate::error::{Failure, Pass, Stop, contain, say};
 use crate::host::Host;
 use crate::host::abi::{Family, SUCCESS};
 use crate::next::Next;
+use crate::repeat::Repeat;
 use crate::run::Run;
 use crate::tally;
 
@@ -27,6 +28,7 @@ struct Cache {
     generation: u64,
     communicators: ByHandle<Communicator>,
     workspace: Workspace,
+    repeat: Option<Repeat>,
 }
 
 /// A blocking call from C.
@@ -38,11 +40,29 @@ pub(crate) unsafe fn from_c(form: Form, binding: Binding, words: &[usize], next:
     // SAFETY: the caller's promise.
     unsafe {
         let pass = || next.call_alltoall(form, words);
-        match Run::get() {
-            Some(run) => route(run, &Call { form, binding, words }, pass),
-            None => pass(),
+        let Some(run) = Run::get() else { return pass() };
+        if let (Form::Plain, Binding::C, Ok(&words)) = (form, binding, words.try_into()) {
+            match repeat(run, words) {
+                Some(Ok(())) => return SUCCESS,
+                Some(Err(failure)) => {
+                    return fail(run, &Call { form, binding, words: &words }, failure);
+                }
+                None => {}
+            }
         }
+        route(run, &Call { form, binding, words }, pass)
     }
+}
+
+/// Serves a plain call from C, if it is like this thread's last one.
+#[inline(always)]
+unsafe fn repeat(run: &Run, words: [usize; 7]) -> Option<Result<(), Box<Failure>>> {
+    // SAFETY: a thread's variables outlive the calls that it is making.
+    let cache = unsafe { &*CACHE.try_with(std::ptr::from_ref).ok()? };
+    let Cache { generation: cached, workspace, repeat, .. } = &mut *cache.try_borrow_mut().ok()?;
+    let repeat = repeat.as_ref().filter(|_| *cached == generation())?;
+    // SAFETY: the caller's promise, and `communicators` holds the communicator in this generation.
+    unsafe { repeat.serve(run, words, workspace) }
 }
 
 /// A blocking call from Fortran. The last word is `ierror`, which `mpi_f08` may leave out.
@@ -90,7 +110,7 @@ pub(crate) unsafe fn later_from_fortran(why: Pass, words: &[usize], next: &Next)
     counted(why, || unsafe { next.call(words) });
 }
 
-#[inline(always)]
+#[inline(never)]
 unsafe fn route(run: &Run, call: &Call, pass: impl FnOnce() -> c_int) -> c_int {
     // SAFETY: the caller's promise.
     let outcome = contain(|| unsafe { serve(run, call) });
@@ -127,6 +147,7 @@ impl Cache {
         if run.is_finished() {
             return Err(Pass::Finalized.into());
         }
+        self.repeat = None;
         let generation = generation();
         if self.generation != generation {
             self.generation = generation;
@@ -137,7 +158,9 @@ impl Cache {
         unsafe {
             let comm = call.comm(run);
             let communicator = self.communicators.get(comm, || Communicator::of(run, comm))?;
-            communicator.alltoall(run, call, &mut self.workspace)
+            communicator.alltoall(run, call, &mut self.workspace)?;
+            self.repeat = Repeat::of(call, communicator, &self.workspace);
+            Ok(())
         }
     }
 }

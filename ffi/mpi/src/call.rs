@@ -220,6 +220,20 @@ impl Plan {
         self.sends.is_empty()
     }
 
+    /// The length of a plain call's blocks, if each buffer is just those bytes, one block after
+    /// another.
+    ///
+    /// # Safety
+    /// As for [`blocks`](Self::blocks).
+    pub(crate) unsafe fn dense_len(&self) -> Option<usize> {
+        let len = |piece: &Piece| {
+            // SAFETY: the caller's promise.
+            let element = unsafe { &piece.datatype?.as_ref().element };
+            element.is_dense().then(|| piece.count * element.size())
+        };
+        len(self.sends.first()?).filter(|&sent| self.receives.first().and_then(len) == Some(sent))
+    }
+
     /// The send and receive blocks for `peer`.
     ///
     /// # Safety

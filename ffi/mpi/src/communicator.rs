@@ -4,7 +4,7 @@ use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use sidestep::raw::{self, Placement};
+use sidestep::raw::{self, Block, Placement};
 use sidestep::{Error, Team};
 
 use crate::attribute::Registry;
@@ -16,7 +16,7 @@ use crate::gpu::{HostBuffers, Staging};
 use crate::host::abi::{Handle, SUCCESS};
 use crate::host::pmpi;
 use crate::run::Run;
-use crate::tally::Meter;
+use crate::tally::{Lap, Meter};
 
 static COMMUNICATORS: Registry<Communicator> = Registry::new();
 
@@ -48,8 +48,8 @@ enum Route {
 #[derive(Default)]
 pub(crate) struct Workspace {
     pub(crate) datatypes: Datatypes,
-    plan: Plan,
-    host_buffers: HostBuffers,
+    pub(crate) plan: Plan,
+    pub(crate) host_buffers: HostBuffers,
 }
 
 impl Communicator {
@@ -115,11 +115,8 @@ impl Communicator {
             _ => self.vote(run, route),
         }
         .and_then(|team| {
-            let mut idle = || {
-                lap.note_waiting();
-                // SAFETY: this is within the program's call.
-                unsafe { run.progress.drive(run.host) };
-            };
+            // SAFETY: this is within the program's call.
+            let mut idle = || unsafe { idle(run, &mut lap) };
             // SAFETY: the program lends its buffers for the call, and `datatypes` keeps the
             // plan's elements alive.
             unsafe {
@@ -134,6 +131,33 @@ impl Communicator {
             meter.finish(lap);
         }
         result
+    }
+
+    /// Serves a call whose blocks are `len` adjacent bytes each, if there is a team.
+    ///
+    /// # Safety
+    /// The buffers are host memory, and those of a program's call on this communicator.
+    #[inline(always)]
+    pub(crate) unsafe fn alltoall_bytes(
+        &self,
+        run: &Run,
+        [send, receive]: [usize; 2],
+        len: usize,
+    ) -> Option<Result<(), Box<Failure>>> {
+        // SAFETY: see `Sync` above.
+        let State { route: Route::Taken(team), meter } = (unsafe { &mut *self.state.get() }) else {
+            return None;
+        };
+        let block = move |buffer: usize, peer: usize| {
+            Block::contiguous((buffer + peer * len) as *mut u8, len)
+        };
+        let blocks = move |peer| (block(send, peer), block(receive, peer));
+        let mut lap = meter.start(run, 2 * self.size * len);
+        // SAFETY: the caller's promise.
+        let result =
+            unsafe { raw::exchange(team, Placement::Separate, blocks, || idle(run, &mut lap)) };
+        meter.finish(lap);
+        Some(result.map_err(|error| Box::new(error.into())))
     }
 
     #[cold]
@@ -173,6 +197,14 @@ impl Communicator {
         std::mem::take(&mut state.meter).add_to_totals();
         state.route = Route::Stopped(Pass::Finalized.into());
     }
+}
+
+/// # Safety
+/// Called within the program's call.
+unsafe fn idle(run: &Run, lap: &mut Lap) {
+    lap.note_waiting();
+    // SAFETY: the caller's promise.
+    unsafe { run.progress.drive(run.host) };
 }
 
 #[inline(always)]

@@ -23,6 +23,7 @@ mod host;
 mod loader;
 mod next;
 mod progress;
+mod repeat;
 mod run;
 mod tally;
 

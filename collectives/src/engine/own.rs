@@ -1,0 +1,47 @@
+//! The block that a rank sends to itself.
+
+use super::Placement;
+use super::failure::Cause;
+use crate::data::{Block, Stores};
+
+pub(super) struct Own {
+    send: Block,
+    recv: Block,
+    copied: usize,
+}
+
+impl Own {
+    pub(super) const NONE: Self = Self { send: Block::EMPTY, recv: Block::EMPTY, copied: 0 };
+
+    #[inline(always)]
+    pub(super) fn new(
+        rank: usize,
+        placement: Placement,
+        (send, recv): (Block, Block),
+    ) -> Result<Self, Cause> {
+        Cause::compare((rank, send.len() as u64), (rank, recv.len() as u64))?;
+        let copied = if placement == Placement::InPlace { send.len() } else { 0 };
+        Ok(Self { send, recv, copied })
+    }
+
+    #[inline(always)]
+    pub(super) fn left(&self) -> usize {
+        self.send.len() - self.copied
+    }
+
+    /// Copies up to `most` more bytes, and says whether any were left.
+    ///
+    /// # Safety
+    /// The blocks must be valid.
+    #[inline(always)]
+    pub(super) unsafe fn copy(&mut self, most: usize, stores: Stores) -> bool {
+        let piece = self.copied..self.copied + most.min(self.left());
+        if piece.is_empty() {
+            return false;
+        }
+        self.copied = piece.end;
+        // SAFETY: the caller's promise, and the blocks are equally long.
+        unsafe { self.send.copy_to(&self.recv, piece, stores) };
+        true
+    }
+}
