@@ -235,12 +235,16 @@ mod tests {
         }
 
         #[test]
-        fn streaming_copies_any_alignment(from in 0..70usize, to in 0..70usize, len in 4000..4300usize) {
-            let source: Vec<u8> = (0..4400).map(|i| (i % 251) as u8 + 1).collect();
-            let (mut copy, mut expected) = (vec![0; 4400], vec![0; 4400]);
+        fn long_copies_take_any_alignment(
+            stores in prop::sample::select(&[Stores::Cached, Stores::Streaming]),
+            (from, to) in (0..70usize, 0..70usize),
+            len in prop_oneof![4000..4300usize, 32_700..32_900usize],
+        ) {
+            let source: Vec<u8> = (0..len + 140).map(|i| (i % 251) as u8 + 1).collect();
+            let (mut copy, mut expected) = (vec![0; len + 140], vec![0; len + 140]);
             expected[to..to + len].copy_from_slice(&source[from..from + len]);
             // SAFETY: both ranges were just indexed.
-            unsafe { Stores::Streaming.copy(source[from..].as_ptr(), copy[to..].as_mut_ptr(), len) };
+            unsafe { stores.copy(source[from..].as_ptr(), copy[to..].as_mut_ptr(), len) };
             prop_assert_eq!(copy, expected);
         }
     }

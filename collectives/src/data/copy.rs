@@ -16,7 +16,7 @@ pub enum Stores {
 impl Stores {
     /// The better kind for a call that receives `bytes` in all.
     pub(crate) fn for_total(bytes: usize) -> Self {
-        if bytes >= 8 << 20 { Self::Streaming } else { Self::Cached }
+        if bytes >= 14 << 20 { Self::Streaming } else { Self::Cached }
     }
 
     /// Copies `len` bytes. A later release store publishes them, whichever the kind.
@@ -26,12 +26,41 @@ impl Stores {
     #[inline]
     pub unsafe fn copy(self, from: *const u8, to: *mut u8, len: usize) {
         #[cfg(target_arch = "x86_64")]
-        if self == Self::Streaming && len >= 4096 && is_x86_feature_detected!("avx") {
-            // SAFETY: the caller's promise; AVX is there, and `len` is over one line.
-            return unsafe { stream(from, to, len) };
+        // SAFETY: the caller's promise.
+        if len >= LONG && unsafe { self.copy_long(from, to, len) } {
+            return;
         }
         // SAFETY: the caller's promise.
         unsafe { ptr::copy_nonoverlapping(from, to, len) }
+    }
+}
+
+/// From here on, `memcpy` is not always the fastest way.
+#[cfg(target_arch = "x86_64")]
+const LONG: usize = 4096;
+
+#[cfg(target_arch = "x86_64")]
+impl Stores {
+    /// Says whether this processor has a better way than `memcpy`.
+    #[inline(never)]
+    unsafe fn copy_long(self, from: *const u8, to: *mut u8, len: usize) -> bool {
+        // SAFETY: the caller's promise, and each way's instructions are there.
+        unsafe {
+            match self {
+                Self::Streaming if is_x86_feature_detected!("avx") => stream(from, to, len),
+                // Unlike vector stores, this takes whole lines without first reading them from
+                // the peer's cache. glibc gives it up at sizes where that still pays.
+                Self::Cached if len >= 32 << 10 && is_x86_feature_detected!("ermsb") => {
+                    std::arch::asm!(
+                        "rep movsb",
+                        inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _,
+                        options(nostack, preserves_flags),
+                    );
+                }
+                _ => return false,
+            }
+        }
+        true
     }
 }
 

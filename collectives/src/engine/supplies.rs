@@ -15,9 +15,10 @@ const STAGING: usize = 3 << 20;
 /// Under a locked-memory limit, staging shrinks down to this.
 const LEAST_STAGING: usize = 48 << 10;
 /// A longer ring in shared memory would only push more out of the cache.
-const LONGEST_MAPPED_LANE: usize = 256 << 10;
+const LONGEST_MAPPED_LANE: usize = 512 << 10;
 const SHORTEST_LANE: usize = 32 << 10;
-const SHORTEST_CHUNK: usize = 16 << 10;
+/// Each chunk costs a signal each way.
+const SHORTEST_CHUNK: usize = 64 << 10;
 const BOUNCE_BUFFERS: usize = 16;
 const LINE: usize = 64;
 
