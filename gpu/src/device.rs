@@ -1,12 +1,15 @@
 //! One GPU, through its primary context.
 
 use std::ffi::CStr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::context::{Context, Current};
 use crate::driver::sys::{self, CUdevice_attribute as Attribute};
 use crate::driver::{Handle, cuda, output};
-use crate::{Error, Result, Stream};
+use crate::kernel::Function;
+use crate::{Error, Result, Stream, copy, lock};
+
+static OPEN: Mutex<Vec<Weak<Primary>>> = Mutex::new(Vec::new());
 
 /// A GPU. It holds the primary context, which the CUDA runtime and PyTorch use too.
 #[derive(Clone, Debug)]
@@ -18,6 +21,10 @@ struct Primary {
     id: sys::CUdevice,
     sm_count: u32,
     context: Handle<sys::CUctx_st>,
+    /// A reset gives the context a new one.
+    context_id: Option<u64>,
+    /// Loaded on opening, as loading waits for the GPU's work and a collective must not.
+    copy_kernel: Result<Function>,
 }
 
 impl Device {
@@ -36,7 +43,8 @@ impl Device {
         }
     }
 
-    /// Opens a GPU by the number that CUDA gives it.
+    /// Opens a GPU by the number that CUDA gives it. The first opening waits for the work that this
+    /// process has on it.
     ///
     /// # Errors
     /// If there is no driver, or no such GPU.
@@ -45,14 +53,15 @@ impl Device {
         if ordinal >= count {
             return Err(Error::NoDevice { ordinal, count });
         }
-        let sms = Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-        // SAFETY: the only pointers are to the outputs.
-        unsafe {
-            let id = output(|id| cuda!(cuDeviceGet(id, ordinal as i32)))?;
-            let sm_count = output(|count| cuda!(cuDeviceGetAttribute(count, sms, id)))? as u32;
-            let context = Handle(output(|context| cuda!(cuDevicePrimaryCtxRetain(context, id)))?);
-            Ok(Self(Arc::new(Primary { ordinal, id, sm_count, context })))
+        let mut open = lock(&OPEN);
+        open.retain(|primary| primary.strong_count() > 0);
+        let mut known = open.iter().filter_map(Weak::upgrade).map(Self);
+        if let Some(device) = known.find(|known| known.ordinal() == ordinal && known.is_intact()) {
+            return Ok(device);
         }
+        let primary = Arc::new(Primary::retain(ordinal)?);
+        open.push(Arc::downgrade(&primary));
+        Ok(Self(primary))
     }
 
     /// The number that CUDA gives it in this process.
@@ -92,6 +101,31 @@ impl Device {
         Context::primary(self).enter()
     }
 
+    /// Waits for all of this process's work on it.
+    ///
+    /// # Errors
+    /// If that work, or the driver, failed.
+    pub fn synchronize(&self) -> Result<()> {
+        let _current = self.enter()?;
+        // SAFETY: it takes no argument.
+        unsafe { cuda!(cuCtxSynchronize()) }
+    }
+
+    /// False after `cudaDeviceReset`, or once the driver has shut down: every handle then dangles.
+    #[doc(hidden)]
+    pub fn is_intact(&self) -> bool {
+        self.0.is_intact()
+    }
+
+    /// Makes it current, unless a reset has already released everything in it.
+    pub(crate) fn enter_to_release(&self) -> Option<Current> {
+        self.is_intact().then(|| self.enter().ok())?
+    }
+
+    pub(crate) fn copy_kernel(&self) -> Result<&Function> {
+        self.0.copy_kernel.as_ref().map_err(Clone::clone)
+    }
+
     pub(crate) fn id(&self) -> sys::CUdevice {
         self.0.id
     }
@@ -101,9 +135,49 @@ impl Device {
     }
 }
 
+impl Primary {
+    fn retain(ordinal: usize) -> Result<Self> {
+        let sms = Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        // SAFETY: the context is retained, and the other pointers are to the outputs.
+        unsafe {
+            let id = output(|id| cuda!(cuDeviceGet(id, ordinal as i32)))?;
+            let sm_count = output(|count| cuda!(cuDeviceGetAttribute(count, sms, id)))? as u32;
+            let context = Handle(output(|context| cuda!(cuDevicePrimaryCtxRetain(context, id)))?);
+            let copy_kernel = within(&context, || Function::load(copy::PTX, copy::ENTRY));
+            Ok(Self { ordinal, id, sm_count, context_id: id_of(&context), context, copy_kernel })
+        }
+    }
+
+    fn is_intact(&self) -> bool {
+        id_of(&self.context) == self.context_id
+    }
+}
+
 impl Drop for Primary {
     fn drop(&mut self) {
         // SAFETY: it was retained once, and all that was made in it holds a `Device`.
-        let _ = unsafe { cuda!(cuDevicePrimaryCtxRelease_v2(self.id)) };
+        unsafe {
+            if self.is_intact()
+                && let Ok(kernel) = &self.copy_kernel
+            {
+                let _ = within(&self.context, || kernel.unload());
+            }
+            let _ = cuda!(cuDevicePrimaryCtxRelease_v2(self.id));
+        }
+    }
+}
+
+fn id_of(primary: &Handle<sys::CUctx_st>) -> Option<u64> {
+    // SAFETY: the handle of a primary context outlasts a reset.
+    unsafe { output(|id| cuda!(cuCtxGetId(primary.0, id))) }.ok()
+}
+
+fn within<T>(primary: &Handle<sys::CUctx_st>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    // SAFETY: the context is retained, and the other pointer is to the output.
+    unsafe {
+        cuda!(cuCtxPushCurrent_v2(primary.0))?;
+        let outcome = work();
+        output(|popped| cuda!(cuCtxPopCurrent_v2(popped)))?;
+        outcome
     }
 }

@@ -55,4 +55,20 @@ pub enum Error {
         /// The most that it can have.
         most: u32,
     },
+    /// A range does not lie in a buffer.
+    #[error("bytes {start}..{end} are not within {len} bytes of GPU memory")]
+    OutOfBounds {
+        /// The range's start.
+        start: usize,
+        /// The range's end.
+        end: usize,
+        /// The buffer's length.
+        len: usize,
+    },
+    /// The GPU was reset, so all that was made on it is gone.
+    #[error("the GPU was reset while Sidestep was using it")]
+    Reset,
+    /// A stream is capturing a CUDA graph.
+    #[error("the stream is capturing a CUDA graph, and an alltoall cannot be part of one")]
+    Capturing,
 }

@@ -4,13 +4,13 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::context::Context;
+use crate::context::{Context, sms_of_green};
 use crate::driver::{Handle, cuda, output, sys};
 use crate::{Device, Result};
 
 /// A queue of work for some of a GPU's SMs. Clones name the same queue.
 ///
-/// Dropping the last clone waits for the work in it.
+/// Dropping the last clone waits for the work in it, unless it is [borrowed](Self::borrow_raw).
 #[derive(Clone, Debug)]
 pub struct Stream(Arc<Queue>);
 
@@ -18,6 +18,8 @@ pub struct Stream(Arc<Queue>);
 struct Queue {
     handle: Handle<sys::CUstream_st>,
     context: Context,
+    sm_count: u32,
+    is_borrowed: bool,
 }
 
 impl Stream {
@@ -31,7 +33,29 @@ impl Stream {
                 None => cuda!(cuStreamCreateWithPriority(out, flags, priority)),
             })
         }?;
-        Ok(Self(Arc::new(Queue { handle: Handle(handle), context: context.clone() })))
+        let (handle, sm_count) = (Handle(handle), context.sm_count());
+        Ok(Self(Arc::new(Queue { handle, context: context.clone(), sm_count, is_borrowed: false })))
+    }
+
+    /// A `CUstream` or `cudaStream_t` that the program owns. Null is the legacy default stream.
+    ///
+    /// # Safety
+    /// It must belong to the device's primary context or to a green one, and be alive whenever
+    /// this is used.
+    ///
+    /// # Errors
+    /// If the driver fails.
+    pub unsafe fn borrow_raw(device: &Device, raw: *mut c_void) -> Result<Self> {
+        let _current = device.enter()?;
+        // SAFETY: the caller's promise, and a stream's green context outlives it.
+        let sm_count = unsafe {
+            match output(|green| cuda!(cuStreamGetGreenCtx(raw.cast(), green))) {
+                Ok(green) if !green.is_null() => sms_of_green(green)?,
+                _ => device.sm_count(),
+            }
+        };
+        let (handle, context) = (Handle(raw.cast()), Context::primary(device));
+        Ok(Self(Arc::new(Queue { handle, context, sm_count, is_borrowed: true })))
     }
 
     /// Its `CUstream`, which is also a `cudaStream_t`, to launch kernels on.
@@ -46,7 +70,7 @@ impl Stream {
 
     /// How many SMs its kernels may use.
     pub fn sm_count(&self) -> u32 {
-        self.0.context.sm_count()
+        self.0.sm_count
     }
 
     /// Waits for all the work in it.
@@ -65,13 +89,10 @@ impl Stream {
     /// If the driver fails.
     pub fn record(&self) -> Result<Event> {
         let _current = self.device().enter()?;
-        // SAFETY: the stream is alive, and the other pointer is to the output.
-        unsafe {
-            let handle = Handle(output(|out| cuda!(cuEventCreate(out, 0)))?);
-            let event = Event { handle, context: self.0.context.clone() };
-            cuda!(cuEventRecord(event.handle.0, self.handle()))?;
-            Ok(event)
-        }
+        let event = Event::new(&self.0.context, sys::CUevent_flags::CU_EVENT_DEFAULT)?;
+        // SAFETY: both are alive.
+        unsafe { cuda!(cuEventRecord(event.handle(), self.handle())) }?;
+        Ok(event)
     }
 
     /// Makes its later work wait for `event`. The host does not wait.
@@ -107,7 +128,10 @@ impl Eq for Stream {}
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        let _current = self.context.device.enter();
+        if self.is_borrowed {
+            return;
+        }
+        let Some(_current) = self.context.device.enter_to_release() else { return };
         // SAFETY: the stream is ours. Its work ends before its context can.
         unsafe {
             let _ = cuda!(cuStreamSynchronize(self.handle.0));
@@ -124,6 +148,17 @@ pub struct Event {
 }
 
 impl Event {
+    /// The device must be current.
+    pub(crate) fn new(context: &Context, flags: sys::CUevent_flags) -> Result<Self> {
+        // SAFETY: the only pointer is to the output.
+        let handle = Handle(unsafe { output(|out| cuda!(cuEventCreate(out, flags as u32))) }?);
+        Ok(Self { handle, context: context.clone() })
+    }
+
+    pub(crate) fn handle(&self) -> sys::CUevent {
+        self.handle.0
+    }
+
     /// Whether the GPU has passed it.
     ///
     /// # Errors
@@ -159,7 +194,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        let _current = self.context.device.enter();
+        let Some(_current) = self.context.device.enter_to_release() else { return };
         // SAFETY: the event is ours. The driver keeps it until the waits on it are over.
         let _ = unsafe { cuda!(cuEventDestroy_v2(self.handle.0)) };
     }

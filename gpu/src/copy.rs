@@ -1,0 +1,110 @@
+//! Launches the copy kernel, whose source is `kernels/copy.cu`.
+
+use std::ffi::CStr;
+
+use crate::{Result, Stream};
+
+pub(crate) const PTX: &str = include_str!("../kernels/copy.ptx");
+pub(crate) const ENTRY: &CStr = c"sidestep_copy";
+
+const THREADS: u32 = 256;
+const BATCH: usize = 32;
+const TILE: u64 = 32 << 10;
+const LONG_ROW: u64 = 8192;
+/// Several waves of blocks even out the SMs' speeds, which gains 4% over one that stays resident.
+const BLOCKS_PER_SM: u64 = 64;
+
+/// `rows` rows of `len` bytes. Strides wrap, so they may be negative.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Rows {
+    /// The first row's source.
+    pub from: u64,
+    /// The first row's target.
+    pub to: u64,
+    /// The bytes in a row.
+    pub len: u64,
+    /// How many rows there are.
+    pub rows: u64,
+    /// From one row's source to the next.
+    pub from_stride: u64,
+    /// From one row's target to the next.
+    pub to_stride: u64,
+}
+
+impl Rows {
+    /// `len` adjacent bytes.
+    pub fn run(from: u64, to: u64, len: u64) -> Self {
+        Self { from, to, len, rows: 1, from_stride: 0, to_stride: 0 }
+    }
+
+    fn tiles(&self) -> u64 {
+        match self.len {
+            0 => 0,
+            LONG_ROW.. => self.rows * self.len.div_ceil(TILE),
+            _ => self.rows.div_ceil(TILE / self.len),
+        }
+    }
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct Batch {
+    tiles: u64,
+    copies: [Entry; BATCH],
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct Entry {
+    rows: Rows,
+    tiles_end: u64,
+}
+
+/// The stream's device must be current.
+///
+/// # Safety
+/// The device must be able to reach every row until the stream has passed the copies.
+pub(crate) unsafe fn enqueue(stream: &Stream, copies: &[Rows]) -> Result<()> {
+    for copies in copies.chunks(BATCH) {
+        let mut batch = Batch::default();
+        for (entry, &rows) in batch.copies.iter_mut().zip(copies) {
+            batch.tiles += rows.tiles();
+            *entry = Entry { rows, tiles_end: batch.tiles };
+        }
+        let blocks = batch.tiles.min(u64::from(stream.sm_count()) * BLOCKS_PER_SM) as u32;
+        if blocks > 0 {
+            let kernel = stream.device().copy_kernel()?;
+            // SAFETY: the caller's promise, and `Batch` is laid out as in the kernel.
+            unsafe { kernel.launch(stream, (blocks, THREADS), &mut [(&raw mut batch).cast()]) }?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ptx_takes_this_batch_and_this_block() {
+        assert!(PTX.contains(&format!("sidestep_copy_param_0[{}]", size_of::<Batch>())));
+        assert!(PTX.contains(&format!(".maxntid {THREADS},")));
+    }
+
+    #[test]
+    fn the_source_has_these_constants() {
+        let unroll = TILE / u64::from(THREADS) / 16;
+        for (name, value) in [("UNROLL", unroll), ("LONG_ROW", LONG_ROW), ("BATCH", BATCH as u64)] {
+            let line = format!("constexpr u32 {name} = {value};");
+            assert!(include_str!("../kernels/copy.cu").contains(&line), "{line}");
+        }
+    }
+
+    #[test]
+    fn short_rows_share_a_tile_and_long_ones_do_not() {
+        let tiles = |len, rows| Rows { len, rows, ..Rows::default() }.tiles();
+        assert_eq!([tiles(0, 9), tiles(9, 0), tiles(8, 4096), tiles(8, 4097)], [0, 0, 1, 2]);
+        assert_eq!([tiles(LONG_ROW, 3), tiles(TILE + 1, 3), tiles(5 << 30, 1)], [3, 6, 5 << 15]);
+    }
+}

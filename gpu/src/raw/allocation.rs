@@ -1,0 +1,81 @@
+//! Asks the driver what an address is.
+
+use std::ffi::c_void;
+
+use crate::Result;
+use crate::driver::sys::{CUmemorytype, CUpointer_attribute as Attribute};
+use crate::driver::{cuda, output};
+
+/// Whether this process has initialised CUDA. Asking loads the driver, but does not start it.
+pub fn is_started() -> bool {
+    // SAFETY: the only pointer is to the output.
+    unsafe { output(|context| cuda!(cuCtxGetCurrent(context))) }.is_ok()
+}
+
+/// Who can reach an allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    /// From `cuMemAlloc`: other processes can map it.
+    Exportable,
+    /// From a pool, `cuMemMap` or `cuMemAllocManaged`.
+    Private,
+    /// Pinned host memory.
+    Host,
+}
+
+/// Memory that CUDA has allocated or pinned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocation {
+    /// Its first byte.
+    pub start: u64,
+    /// Its length.
+    pub len: u64,
+    /// Never used again in this process, unlike its address.
+    pub id: u64,
+    /// The GPU that it was made on.
+    pub ordinal: usize,
+    /// Who can reach it.
+    pub kind: MemoryKind,
+}
+
+impl Allocation {
+    /// The allocation that holds `address`, if CUDA knows one. CUDA must have been started.
+    pub fn around(address: u64) -> Result<Option<Self>> {
+        let mut questions = [
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        ];
+        let ([mut start, mut len, mut id], [mut ordinal, mut place, mut managed, mut exportable]) =
+            ([0u64; 3], [0u32; 4]);
+        let mut answers: [*mut c_void; 7] = [
+            (&raw mut start).cast(),
+            (&raw mut len).cast(),
+            (&raw mut id).cast(),
+            (&raw mut ordinal).cast(),
+            (&raw mut place).cast(),
+            (&raw mut managed).cast(),
+            (&raw mut exportable).cast(),
+        ];
+        let (count, questions) = (questions.len() as u32, questions.as_mut_ptr());
+        // SAFETY: each answer has room for its attribute. The address is not followed.
+        unsafe { cuda!(cuPointerGetAttributes(count, questions, answers.as_mut_ptr(), address)) }?;
+        let kind = match place {
+            0 => return Ok(None),
+            _ if managed != 0 => MemoryKind::Private,
+            _ if place == CUmemorytype::CU_MEMORYTYPE_HOST as u32 => MemoryKind::Host,
+            _ if exportable != 0 => MemoryKind::Exportable,
+            _ => MemoryKind::Private,
+        };
+        Ok(Some(Self { start, len, id, ordinal: ordinal as usize, kind }))
+    }
+
+    /// Whether the `len` bytes at `address` lie in it.
+    pub fn holds(&self, address: u64, len: u64) -> bool {
+        address.checked_sub(self.start).is_some_and(|at| at <= self.len && len <= self.len - at)
+    }
+}

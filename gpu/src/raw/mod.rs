@@ -1,0 +1,13 @@
+//! What Sidestep's collectives build on. None of it is stable.
+
+mod allocation;
+mod ipc;
+mod pinned;
+mod queue;
+
+pub use allocation::{Allocation, MemoryKind, is_started};
+pub use ipc::{Export, Import, Importer, ProcessToken, open_peer};
+pub use pinned::Pinned;
+pub use queue::{Queue, new_event};
+
+pub use crate::copy::Rows;
