@@ -31,7 +31,11 @@ pub(crate) trait Signature {
 }
 
 macro_rules! signatures {
-    () => {};
+    () => {
+        impl Signature for unsafe fn() -> sys::CUresult {
+            type Foreign = unsafe extern "C" fn() -> u32;
+        }
+    };
     ($first:ident $($rest:ident)*) => {
         impl<$first, $($rest),*> Signature for unsafe fn($first, $($rest),*) -> sys::CUresult {
             type Foreign = unsafe extern "C" fn($first, $($rest),*) -> u32;

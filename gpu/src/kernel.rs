@@ -38,7 +38,9 @@ impl Function {
         let no_extra = ptr::null_mut();
         // SAFETY: the caller's promise.
         unsafe {
-            cuda!(cuLaunchKernel(entry, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, no_extra))
+            cuda!(cuLaunchKernel(
+                entry, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, no_extra
+            ))
         }
     }
 

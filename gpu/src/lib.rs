@@ -13,16 +13,28 @@
 //! ```
 
 mod context;
+mod copy;
 mod device;
 mod driver;
 mod error;
+mod kernel;
+mod memory;
 mod partition;
+#[doc(hidden)]
+pub mod raw;
 mod share;
 mod stream;
 
 pub use context::Current;
 pub use device::Device;
 pub use error::{Error, Result};
+pub use kernel::Kernel;
+pub use memory::{DeviceBuffer, DeviceSlice};
 pub use partition::{Partition, Role};
 pub use share::{Granularity, Share, ShareOptions, Split};
 pub use stream::{Event, Stream};
+
+/// No lock here guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

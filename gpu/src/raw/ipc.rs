@@ -55,9 +55,7 @@ impl Export {
         if let Some(&known) = exports.by_id.get(&id) {
             return Ok(known);
         }
-        let is_freed = |old: &Self| {
-            !matches!(Allocation::around(old.start), Ok(Some(there)) if there.id == old.id)
-        };
+        let is_freed = |old: &Self| !matches!(Allocation::around(old.start), Ok(Some(there)) if there.id == old.id);
         if exports.by_id.len() >= MOST_EXPORTS || exports.by_id.values().any(is_freed) {
             exports.by_id.clear();
             exports.generation += 1;
