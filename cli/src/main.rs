@@ -1,6 +1,7 @@
 //! The `sidestep` command.
 
 mod binary;
+mod gpu;
 mod info;
 mod library;
 mod run;
@@ -20,12 +21,16 @@ enum Command {
     Run(run::Arguments),
     /// Show what is installed, which transports would be used, and every setting
     Info(info::Arguments),
+    /// Work with GPU traces
+    #[command(subcommand)]
+    Gpu(gpu::Command),
 }
 
 fn main() -> ExitCode {
     match Command::parse() {
         Command::Run(arguments) => run::main(&arguments),
         Command::Info(arguments) => info::main(&arguments),
+        Command::Gpu(command) => gpu::main(&command),
     }
 }
 

@@ -13,19 +13,25 @@
 //! ```
 
 mod context;
+mod controller;
 mod copy;
 mod device;
 mod driver;
 mod error;
 mod kernel;
+mod log;
 mod memory;
 mod partition;
 #[doc(hidden)]
 pub mod raw;
 mod share;
 mod stream;
+mod trace;
 
 pub use context::Current;
+pub use controller::{
+    Controller, ControllerError, ControllerOptions, Placement, Scope, SwitchSync,
+};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use kernel::Kernel;
@@ -33,6 +39,7 @@ pub use memory::{DeviceBuffer, DeviceSlice};
 pub use partition::{Partition, Role};
 pub use share::{Granularity, Share, ShareOptions, Split};
 pub use stream::{Event, Stream};
+pub use trace::{Clock, TimeUnit, Trace, TraceError, TraceProblem, TraceRow};
 
 /// No lock here guards anything that a panic could leave half changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

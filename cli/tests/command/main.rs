@@ -1,5 +1,6 @@
 //! Tests of the `sidestep` command, as a user starts it.
 
+mod gpu;
 mod info;
 mod install;
 mod run;

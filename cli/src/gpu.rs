@@ -1,0 +1,94 @@
+//! `sidestep gpu`.
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use serde::Serialize;
+use sidestep_gpu::{Clock, TimeUnit, Trace, TraceRow};
+
+use crate::say;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Check a trace of SM counts and print its steps. Needs no GPU
+    Trace {
+        /// The trace, in version 1 or 2
+        file: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Serialize)]
+struct Summary<'a> {
+    format: u32,
+    version: u32,
+    clock_mode: Clock,
+    time_unit: TimeUnit,
+    rows: &'a [TraceRow],
+    warnings: &'a [String],
+}
+
+pub(crate) fn main(Command::Trace { file, json }: &Command) -> ExitCode {
+    let trace = match Trace::load(file) {
+        Ok(trace) => trace,
+        Err(error) => {
+            say(error);
+            return ExitCode::FAILURE;
+        }
+    };
+    for warning in trace.warnings() {
+        say(format_args!("{}: {warning}", file.display()));
+    }
+    let mut out = BufWriter::new(io::stdout().lock());
+    let written = if *json { write_json(&mut out, &trace) } else { write_table(&mut out, &trace) };
+    match written.and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            say(format_args!("cannot write the steps: {error}"));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+fn write_json(out: &mut impl Write, trace: &Trace) -> io::Result<()> {
+    let summary = Summary {
+        format: 1,
+        version: trace.version(),
+        clock_mode: trace.clock(),
+        time_unit: trace.time_unit(),
+        rows: trace.rows(),
+        warnings: trace.warnings(),
+    };
+    serde_json::to_writer_pretty(&mut *out, &summary)?;
+    writeln!(out)
+}
+
+fn write_table(out: &mut impl Write, trace: &Trace) -> io::Result<()> {
+    let rows = trace.rows();
+    let heading = match trace.clock() {
+        Clock::Step => "from step".to_owned(),
+        Clock::Wall => format!("from {}", trace.time_unit()),
+    };
+    let width =
+        rows.iter().map(|row| row.timestamp.to_string().len()).fold(heading.len(), usize::max);
+    writeln!(out, "Version {} trace on the {} clock\n", trace.version(), trace.clock())?;
+    writeln!(out, "{heading:>width$}   SMs  tag")?;
+    if trace.at_step(0).is_none() {
+        writeln!(out, "{:>width$}   all", 0)?;
+    }
+    for (index, row) in rows.iter().enumerate() {
+        write!(out, "{:>width$} {:>5}", row.timestamp, row.sm_count)?;
+        if let Some(tag) = &row.tag {
+            // A tag must not drive the terminal.
+            write!(out, "  {}", tag.replace(char::is_control, " "))?;
+        }
+        if rows.get(index + 1).is_some_and(|next| next.timestamp <= row.timestamp.max(0)) {
+            write!(out, "  (never used: the next row replaces it)")?;
+        }
+        writeln!(out)?;
+    }
+    Ok(())
+}
