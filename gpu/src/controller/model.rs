@@ -15,6 +15,7 @@ pub(super) struct Gpu {
     /// The thread's stack of current contexts, by SM count.
     pub(super) contexts: RefCell<Vec<u32>>,
     pub(super) capturing: Cell<bool>,
+    pub(super) was_reset: Cell<bool>,
 }
 
 pub(super) struct Level {
@@ -49,6 +50,10 @@ impl Streams for Level {
 
     fn sm_count(&self, _: Role) -> Option<u32> {
         (self.sms > 0).then_some(self.sms)
+    }
+
+    fn is_intact(&self) -> bool {
+        !self.gpu.was_reset.get()
     }
 
     fn enter(&self, _: Role) -> Result<Entered> {

@@ -13,6 +13,8 @@ pub(super) trait Streams {
 
     /// The SMs granted to `role`, or `None` for an ordinary stream.
     fn sm_count(&self, role: Role) -> Option<u32>;
+    /// False once a reset of the device has destroyed the streams.
+    fn is_intact(&self) -> bool;
     fn enter(&self, role: Role) -> Result<Self::Guard>;
     fn mark(&self, role: Role) -> Result<Self::Mark>;
     fn wait(&self, role: Role, mark: &Self::Mark) -> Result<()>;
@@ -55,6 +57,10 @@ impl Streams for Bundle {
     fn sm_count(&self, role: Role) -> Option<u32> {
         let partition = self.partition(role);
         partition.is_green().then(|| partition.sm_count())
+    }
+
+    fn is_intact(&self) -> bool {
+        self.stream(Role::Send).device().is_intact()
     }
 
     fn enter(&self, role: Role) -> Result<Current> {

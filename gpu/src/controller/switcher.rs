@@ -7,7 +7,7 @@ use super::error::{ControllerError, Result};
 use super::schedule::{Moment, Schedule};
 use super::streams::Streams;
 use crate::log::{Description, Lines, OperationLog, Switch};
-use crate::{Clock, Role};
+use crate::{Clock, Error, Role};
 
 /// A *level* is an index into the schedule's SM counts, and into `levels`.
 pub(super) struct Switcher<S: Streams> {
@@ -177,6 +177,14 @@ impl<S: Streams> Switcher<S> {
 
     /// Releases everything even after a failure, and returns the first.
     pub(super) fn close(&mut self) -> Result<()> {
+        let intact = self.levels.first().is_none_or(S::is_intact);
+        let outcome = if intact { self.finish() } else { Err(Error::Reset.into()) };
+        (self.operation_log, self.switch_log, self.deferred) = (None, None, None);
+        self.levels.clear();
+        outcome
+    }
+
+    fn finish(&mut self) -> Result<()> {
         let mut outcome = self.deferred.take().map_or(Ok(()), Err);
         for streams in &self.levels {
             outcome = Role::ALL
@@ -184,9 +192,6 @@ impl<S: Streams> Switcher<S> {
                 .into_iter()
                 .fold(outcome, Result::and);
         }
-        outcome = outcome.and(self.flush());
-        (self.operation_log, self.switch_log) = (None, None);
-        self.levels.clear();
-        outcome
+        outcome.and(self.flush())
     }
 }

@@ -168,6 +168,16 @@ fn closing_waits_releases_and_may_be_repeated_even_inside_a_scope() {
 }
 
 #[test]
+fn closing_after_a_reset_touches_no_stream() {
+    let (mut switcher, gpu) = following(STEPS, SwitchSync::EventChain);
+    switcher.streams().unwrap().launch(Role::Dp, 70);
+    gpu.was_reset.set(true);
+    assert!(matches!(switcher.close(), Err(ControllerError::Gpu(crate::Error::Reset))));
+    assert_eq!((gpu.now.get(), Rc::strong_count(&gpu)), (0, 1));
+    switcher.close().unwrap();
+}
+
+#[test]
 fn the_logs_hold_gpu_times_and_switches_and_do_not_make_the_host_wait() {
     let (mut switcher, gpu) = following(STEPS, SwitchSync::EventChain);
     let ((operations, first), (switches, second)) = (log_file(), log_file());
