@@ -1,19 +1,25 @@
 //! `MPI_Alloc_mem` from memory that peers reach directly.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use sidestep::raw;
 
 use crate::error::contain;
 use crate::host::abi::{Family, Handle, SUCCESS};
 use crate::host::{Host, pmpi};
-use crate::loader;
 use crate::next::Next;
 use crate::run::Run;
+use crate::{loader, lock};
 
 /// Smaller buffers travel as fast from anywhere, and some codes allocate them by the million.
 const SMALLEST: isize = 32 << 10;
+/// Allocations start on a page, and no page is smaller than this.
+const SMALLEST_PAGE: usize = 4096;
+
+/// From the address that the program got to its allocation's start, where alignment parted them.
+static PADDED: OnceLock<Mutex<BTreeMap<usize, usize>>> = OnceLock::new();
 
 /// `MPI_Alloc_mem`.
 ///
@@ -51,7 +57,7 @@ pub(crate) unsafe fn from_fortran(
         let served = Run::started().and_then(|run| {
             let info = *(info as *const c_int);
             let info = match run.host.family {
-                Family::OpenMpi => run.fortran.as_ref()?.info(info),
+                Family::OpenMpi => run.fortran()?.info(info),
                 Family::Mpich if module == Module::F08 => Family::Mpich.handle(info as usize),
                 Family::Mpich => return None,
             };
@@ -72,8 +78,7 @@ pub(crate) unsafe fn from_fortran(
 pub(crate) unsafe fn free(words @ &[base]: &[usize; 1], next: &Next) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let release = |run: &Run| contain(|| raw::release(&run.context, base as *mut u8));
-        match Run::started().and_then(release) {
+        match Run::started().and_then(|run| contain(|| release(run, base))) {
             Some(true) => SUCCESS,
             _ => next.call(words),
         }
@@ -88,16 +93,32 @@ unsafe fn allocate(run: &Run, size: isize, info: Handle, base: usize) -> Option<
         return None;
     }
     contain(|| {
-        // SAFETY: the caller passes what the program gave as the info.
-        if Run::is_inherited() || !sees_every_free() || !unsafe { a_page_satisfies(run.host, info) }
-        {
+        if Run::is_inherited() || !sees_every_free() {
             return None;
         }
-        let memory = raw::allocate(&run.context, size as usize).ok()?;
+        // SAFETY: the caller passes what the program gave as the info.
+        let alignment = unsafe { alignment(run.host, info) }?;
+        // Pages that are never touched cost nothing.
+        let padding = alignment.saturating_sub(SMALLEST_PAGE);
+        let start = raw::allocate(&run.context, (size as usize).checked_add(padding)?).ok()?;
+        let start = start.as_ptr() as usize;
+        let aligned = start.next_multiple_of(alignment);
+        if aligned != start {
+            lock(PADDED.get_or_init(Mutex::default)).insert(aligned, start);
+        }
         // SAFETY: the program passed the address of a pointer.
-        unsafe { (base as *mut *mut u8).write_unaligned(memory.as_ptr()) };
+        unsafe { (base as *mut usize).write_unaligned(aligned) };
         Some(())
     })?
+}
+
+/// Frees `base` if it is ours, and says whether it was.
+unsafe fn release(run: &Run, base: usize) -> bool {
+    let padded =
+        PADDED.get().filter(|_| base.is_multiple_of(SMALLEST_PAGE) && !Run::is_inherited());
+    let start = padded.and_then(|padded| lock(padded).remove(&base)).unwrap_or(base);
+    // SAFETY: the program has finished with the memory.
+    unsafe { raw::release(&run.context, start as *mut u8) }
 }
 
 /// The host's own `PMPI_Free_mem` must never get our memory, as it could if it were linked first.
@@ -106,22 +127,25 @@ fn sees_every_free() -> bool {
     *SEES.get_or_init(|| loader::ahead_of_us(c"PMPI_Free_mem").is_none())
 }
 
-/// Whether `info` asks for nothing but an alignment that a page has. Other hints are the host's.
-unsafe fn a_page_satisfies(host: &Host, info: Handle) -> bool {
-    if info == host.handles.info_null {
-        return true;
-    }
+/// The alignment that `info` asks for; `None` if it has other hints, which are the host's.
+unsafe fn alignment(host: &Host, info: Handle) -> Option<usize> {
     let (mut keys, mut found, mut value) = (0, 0, [0u8; 32]);
     let (key, room) = (c"mpi_minimum_memory_alignment".as_ptr(), value.len() as c_int - 1);
-    // SAFETY: the host checks the handle, and `value` has room for the NUL too.
-    let (read, page) = unsafe {
-        let read = info != Handle(0)
-            && pmpi!(host, info_get_nkeys(info, &mut keys)).is_ok()
-            && pmpi!(host, info_get(info, key, room, value.as_mut_ptr().cast(), &mut found))
-                .is_ok();
-        (read, libc::sysconf(libc::_SC_PAGESIZE) as usize)
-    };
-    let alignment = || CStr::from_bytes_until_nul(&value).ok()?.to_str().ok()?.trim().parse().ok();
-    let divides_page = |alignment: usize| alignment.is_power_of_two() && alignment <= page;
-    read && (keys == 0 || keys == 1 && found != 0 && alignment().is_some_and(divides_page))
+    if info == Handle(0) {
+        return None;
+    } else if info != host.handles.info_null {
+        // SAFETY: the host checks the handle, and `value` has room for the NUL too.
+        unsafe {
+            pmpi!(host, info_get_nkeys(info, &mut keys)).ok()?;
+            pmpi!(host, info_get(info, key, room, value.as_mut_ptr().cast(), &mut found)).ok()?;
+        }
+    }
+    match (keys, found != 0) {
+        (0, _) => Some(1),
+        (1, true) => {
+            let text = CStr::from_bytes_until_nul(&value).ok()?.to_str().ok()?;
+            text.trim().parse().ok().filter(|alignment: &usize| alignment.is_power_of_two())
+        }
+        _ => None,
+    }
 }

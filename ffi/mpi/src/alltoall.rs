@@ -77,7 +77,7 @@ pub(crate) unsafe fn from_fortran(form: Form, words: &[usize], next: &Next) {
             next.call(words);
             return;
         };
-        let Some(fortran) = &run.fortran else {
+        let Some(fortran) = run.fortran() else {
             pass_blocking(run, Pass::CANNOT_SET_UP, || next.call(words));
             return;
         };

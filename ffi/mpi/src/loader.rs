@@ -56,14 +56,10 @@ fn is_import(address: Address) -> bool {
     }
 }
 
-/// Whether an exported symbol starts at `address`, with a name that `accept` takes.
-pub(crate) fn has_name(address: usize, accept: impl FnOnce(&CStr) -> bool) -> bool {
-    describe(address).is_some_and(|symbol| {
-        symbol.dli_saddr.addr() == address
-            && !symbol.dli_sname.is_null()
-            // SAFETY: `dladdr` gives a C string.
-            && accept(unsafe { CStr::from_ptr(symbol.dli_sname) })
-    })
+/// The definition that each loaded object would find among its own libraries, and the program's.
+pub(crate) fn everywhere(name: &CStr) -> Vec<Address> {
+    let objects = loaded_paths().into_iter().filter_map(Object::open);
+    objects.filter_map(|object| object.symbol(name)).chain(global(name)).collect()
 }
 
 /// The paths of the loaded objects, oldest first.

@@ -21,7 +21,6 @@ static RUN: OnceLock<Option<Run>> = OnceLock::new();
 /// This process's part in the job.
 pub(crate) struct Run {
     pub(crate) host: &'static Host,
-    pub(crate) fortran: Option<Fortran>,
     pub(crate) context: Context,
     pub(crate) world_rank: usize,
     /// Whether anyone will read the time spent in alltoall.
@@ -33,6 +32,7 @@ pub(crate) struct Run {
     pub(crate) progress: Progress,
     pub(crate) gpu: gpu::Runtimes,
     pub(crate) bad_setting: Option<SettingError>,
+    fortran: OnceLock<Option<Fortran>>,
     world_size: usize,
     is_spawned: bool,
     process: u32,
@@ -111,7 +111,6 @@ impl Run {
         }
         Ok(Self {
             host,
-            fortran: Fortran::new(host),
             world_rank: rank as usize,
             is_timed: settings.summary() || settings.report().is_some(),
             context: Context::new(settings),
@@ -122,6 +121,7 @@ impl Run {
             progress: unsafe { Progress::start(host, host.family.handle(private)) }?,
             gpu: gpu::Runtimes::after_init(host),
             bad_setting: errors.into_iter().next(),
+            fortran: OnceLock::new(),
             world_size: size as usize,
             is_spawned: host.family.handle(parent) != handles.comm_null,
             process: std::process::id(),
@@ -139,6 +139,12 @@ impl Run {
     #[inline]
     pub(crate) fn is_finished(&self) -> bool {
         self.length.get().is_some()
+    }
+
+    /// Made at the first Fortran call, since the bindings may be loaded long after `MPI_Init`.
+    #[inline]
+    pub(crate) fn fortran(&self) -> Option<&Fortran> {
+        self.fortran.get_or_init(|| contain(|| Fortran::new(self.host))?).as_ref()
     }
 
     /// How this rank votes on a new communicator.

@@ -2,11 +2,12 @@
 //!
 //! The MPICH family's bindings call the C functions, and need nothing here.
 
-use std::ffi::{CStr, CString, c_int};
+use std::collections::BTreeSet;
+use std::ffi::{CString, c_int};
 
 use super::abi::{Family, Handle};
 use super::{Host, pmpi, variable};
-use crate::loader;
+use crate::loader::{self, Address};
 
 type Convert = unsafe extern "C" fn(c_int) -> Handle;
 
@@ -20,9 +21,9 @@ pub(crate) struct Fortran {
 }
 
 impl Fortran {
-    /// `None` unless the host is Open MPI, initialized, and its `INTEGER` is an `int`.
+    /// `None` unless the host is Open MPI, running, and its `INTEGER` is an `int`.
     pub(crate) fn new(host: &Host) -> Option<Self> {
-        if host.family != Family::OpenMpi {
+        if host.family != Family::OpenMpi || !host.is_running() {
             return None;
         }
         let integer = Handle(variable(&host.library, c"ompi_mpi_integer")?.get());
@@ -66,31 +67,20 @@ impl Fortran {
     }
 }
 
-/// A common block whose address has a meaning.
-enum Sentinel {
-    /// Everything in the process shares this definition.
-    Global(usize),
-    /// Each privately loaded Fortran library has one of its own, under one of these names.
-    Private([CString; 4]),
-}
+/// A common block whose address has a meaning. A privately loaded Fortran library uses a copy of
+/// its own, so every copy in the process counts.
+struct Sentinel(Vec<Address>);
 
 impl Sentinel {
     fn new(name: &str) -> Self {
-        let names = [format!("{name}_"), format!("{name}__"), name.into(), name.to_uppercase()]
-            .map(|name| CString::new(name).expect("the name has no NUL"));
-        match names.iter().find_map(|name| loader::global(name)) {
-            Some(address) => Self::Global(address.get()),
-            None => Self::Private(names),
-        }
+        let names = [format!("{name}_"), format!("{name}__"), name.into(), name.to_uppercase()];
+        let names = names.into_iter().filter_map(|name| CString::new(name).ok());
+        let copies: BTreeSet<_> = names.flat_map(|name| loader::everywhere(&name)).collect();
+        Self(copies.into_iter().collect())
     }
 
     #[inline]
     fn is_at(&self, address: usize) -> bool {
-        match self {
-            Self::Global(global) => *global == address,
-            Self::Private(names) => {
-                loader::has_name(address, |name: &CStr| names.iter().any(|ours| **ours == *name))
-            }
-        }
+        self.0.iter().any(|copy| copy.get() == address)
     }
 }
