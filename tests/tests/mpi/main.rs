@@ -6,6 +6,7 @@ mod correctness;
 mod deployment;
 mod fortran;
 mod harness;
+mod library;
 mod memory;
 mod passing;
 mod paths;
@@ -19,6 +20,7 @@ fn main() -> ExitCode {
         paths::tests,
         fortran::tests,
         passing::tests,
+        library::tests,
         deployment::tests,
         applications::tests,
         memory::tests,

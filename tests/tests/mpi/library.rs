@@ -1,0 +1,135 @@
+//! The MPI library's own corners: datatypes, odd arguments, finalize, GPU memory and strange MPIs.
+
+use std::process::Command;
+
+use sidestep_tests::{Job, Loading, Mpi, Outcome, Program, Result, Route, Site, Trial, artifact};
+
+pub(crate) fn tests() -> Vec<Trial> {
+    let mut tests = vec![
+        Trial::test("library::exports_only_mpi_names", exports_only_mpi_names),
+        Trial::test("library::an_unknown_mpi_gets_every_call", an_unknown_mpi_gets_every_call),
+    ];
+    for mpi in Mpi::ALL {
+        let site = Site::new(mpi, 2, Route::AUTO);
+        let case = |name: &'static str, taken: u64, passed: &'static [(&str, u64)]| {
+            site.test(&format!("library::{name}"), move |site| {
+                let runtime = Program::c("libamdhip64.so.6", &["gpu_runtime.c"]).shared();
+                let outcome = edges(site, name)?.args([runtime.build(mpi)?]).run()?;
+                require_calls(&outcome, taken, passed)
+            })
+        };
+        tests.extend([
+            Site { ranks: 1, ..site }.test("library::datatypes_agree_with_mpi_pack", pack),
+            case("invalid_arguments", 1, &[("invalid_arguments", 6)]),
+            case("handler_jumps", 2, &[]),
+            case("large_counts_by_lookup", 1, &[("nonblocking", 1)]),
+            case("call_inside_finalize", 2, &[]),
+            case("call_at_exit", 2, &[]),
+            case("child_frees_and_exits", 2, &[]),
+            case("persistent", 0, &[("persistent", 1)]),
+            case("gpu_runtime_before_the_vote", 0, &[("gpu_runtime", 1)]),
+            case("gpu_runtime_after_the_vote", 4, &[]),
+            site.test("library::large_counts_passed_on", large_counts_passed_on),
+            site.test("library::alloc_mem_hints", alloc_mem_hints),
+            site.test("library::fortran_loaded_privately", fortran_loaded_privately),
+            site.test("library::a_profiler_ahead_is_named", a_profiler_ahead_is_named),
+        ]);
+        if mpi == Mpi::Open {
+            tests.push(site.test("library::spawn_a_stranger", spawn_a_stranger));
+        }
+    }
+    tests
+}
+
+fn edges(site: Site, case: &str) -> Result<Job> {
+    let program = Program::c("edges", &["mpi_layer/edges.c"]).build(site.mpi)?;
+    Ok(Job::new(site, program).args([case]))
+}
+
+/// Requires success, and these counts on rank 0.
+fn require_calls(outcome: &Outcome, taken: u64, passed: &[(&str, u64)]) -> Result {
+    outcome.require_success()?;
+    let report = &outcome.reports()?[0];
+    let reasons: Vec<_> = report.passed_reasons.iter().map(|(why, n)| (why.as_str(), *n)).collect();
+    outcome.require_eq("calls", (report.calls_taken, &reasons[..]), (taken, passed))
+}
+
+fn pack(site: Site) -> Result {
+    const ROUNDS: u64 = 5000;
+    let program = Program::c("pack", &["mpi_layer/pack.c"]).build(site.mpi)?;
+    let outcome = Job::new(site, program).args([ROUNDS.to_string()]).run()?;
+    require_calls(&outcome, 2 * ROUNDS, &[])?;
+    // MPICH says so if a datatype was leaked.
+    outcome.require_only_summary()
+}
+
+fn large_counts_passed_on(site: Site) -> Result {
+    let outcome = edges(site, "large_counts_by_lookup")?.env("SIDESTEP_DISABLE", "1").run()?;
+    require_calls(&outcome, 0, &[("disabled", 1), ("nonblocking", 1)])
+}
+
+fn alloc_mem_hints(site: Site) -> Result {
+    for (setting, owners) in [("on", "host ours ours ours "), ("off", "host host host host ")] {
+        let outcome = edges(site, "alloc_mem_hints")?.env("SIDESTEP_ALLOC_MEM", setting).run()?;
+        outcome.require_success()?;
+        outcome.require_eq("whose memory", outcome.stdout(), owners)?;
+    }
+    Ok(())
+}
+
+/// The library then has an `MPI_IN_PLACE` of its own, at another address than MPI's.
+fn fortran_loaded_privately(site: Site) -> Result {
+    let library = Program::fortran("libprivate.so", "mpi_layer/private.f90").shared();
+    let load = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).exchange_in_place()";
+    let job = Job::new(site, "/usr/bin/python3").args(["-c", load]);
+    require_calls(&job.args([library.build(site.mpi)?]).run()?, 1, &[])
+}
+
+fn spawn_a_stranger(site: Site) -> Result {
+    // Open MPI 4 shares memory only within one job.
+    let job = edges(site, "spawn_a_stranger")?.env("OMPI_MCA_btl", "self,tcp");
+    require_calls(&job.env("OMPI_MCA_btl_tcp_if_include", "lo").run()?, 1, &[("cannot_set_up", 1)])
+}
+
+fn a_profiler_ahead_is_named(site: Site) -> Result {
+    let profiler = Program::c("libprofiler.so", &["profiler.c"]).shared().build(site.mpi)?;
+    let preload = std::env::join_paths([&profiler, artifact("libsidestep_mpi.so")?])?;
+    let job = edges(site, "call_inside_finalize")?.loading(Loading::AsIs);
+    let outcome = job.env("LD_PRELOAD", preload).env("SIDESTEP_SUMMARY", "1").run()?;
+    require_calls(&outcome, 0, &[])?;
+    outcome.require_messages(1, &["0 taken", "libprofiler.so defines MPI_Alltoall ahead"])
+}
+
+fn exports_only_mpi_names() -> Result {
+    let options = ["--dynamic", "--defined-only", "--format=posix"];
+    let listing = Command::new("nm").args(options).arg(artifact("libsidestep_mpi.so")?).output()?;
+    let listing = String::from_utf8(listing.stdout)?.to_lowercase();
+    assert!(listing.contains("mpi_alltoallw_f08_ "), "{listing}");
+    let is_mpi = |line: &str| ["mpi_", "mpix_", "pmpi_"].iter().any(|it| line.starts_with(it));
+    assert_eq!(listing.lines().find(|line| !is_mpi(line)), None);
+    Ok(())
+}
+
+fn an_unknown_mpi_gets_every_call() -> Result {
+    let directory = tempfile::tempdir()?;
+    let [library, program] = ["libstranger.so", "program"].map(|name| directory.path().join(name));
+    let compiler = |output| {
+        let mut compiler = Command::new("cc");
+        compiler.args(["-Wall", "-Wextra", "-Werror", "-o"]).arg(output);
+        compiler.arg(Program::source("mpi_layer/stranger.c"));
+        compiler
+    };
+    assert!(compiler(&library).args(["-DLIBRARY", "-shared", "-fPIC"]).status()?.success());
+    assert!(compiler(&program).arg(&library).status()?.success());
+
+    let output =
+        Command::new(program).env("LD_PRELOAD", artifact("libsidestep_mpi.so")?).output()?;
+    let (stdout, stderr) = (String::from_utf8(output.stdout)?, String::from_utf8(output.stderr)?);
+    assert!(output.status.success(), "{stderr}");
+    assert_eq!(stdout, "1048576 1\n1 2 3 4 5 6 7 8 1099511627776\n0 0 0 0 0 0 0 0 0\n");
+    assert!(
+        stderr.lines().count() == 1 && stderr.contains("libstranger.so has neither"),
+        "{stderr}"
+    );
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! The MPI library's tables of constants, against each MPI's own `mpi.h`.
+
+#[allow(dead_code)]
+#[path = "../../ffi/mpi/src/host/abi.rs"]
+mod abi;
+
+use std::process::Command;
+
+use abi::{COMBINERS, Family, Handle, Handles, Integers, SUCCESS, Status};
+
+/// C expressions that hold if the tables are right.
+fn claims(family: Family) -> Vec<String> {
+    let mut claims = vec![
+        format!("MPI_SUCCESS == {SUCCESS}"),
+        format!("MPI_IN_PLACE == (void *){}ul", family.in_place()),
+        format!("sizeof(MPI_Status) <= {}", size_of::<Status>()),
+        "MPI_BOTTOM == NULL".into(),
+        "sizeof(MPI_Aint) == 8 && sizeof(MPI_Count) == 8 && sizeof(MPI_Fint) == 4".into(),
+    ];
+    for kind in ["Comm", "Datatype", "Group", "Op", "Info", "Errhandler", "Request"] {
+        claims.push(format!("sizeof(MPI_{kind}) == {}", family.handle_size()));
+    }
+    Handles::new(|name, object, value| {
+        let object = object.to_str().unwrap();
+        claims.push(
+            family.pick(format!("(void *){name} == &{object}"), format!("{name} == {value}")),
+        );
+        Some(Handle(0))
+    });
+    Integers::new(|name, open_mpi, mpich| {
+        claims.push(format!("{name} == {}", family.pick(open_mpi, mpich)));
+        0
+    });
+    for (name, combiner, open_mpi, mpich) in COMBINERS {
+        let value = family.pick(open_mpi, mpich);
+        assert_eq!(family.combiner(value), Some(combiner), "{name}");
+        let removed_by_mpi_3 = family == Family::OpenMpi && name.ends_with("_INTEGER");
+        let name = if removed_by_mpi_3 { format!("REMOVED({name})") } else { name.into() };
+        claims.push(format!("{name} == {value}"));
+        for predefined in ["NAMED", "F90_REAL", "F90_COMPLEX", "F90_INTEGER"] {
+            claims.push(format!("MPI_COMBINER_{predefined} != {value}"));
+        }
+    }
+    claims
+}
+
+fn check(family: Family, compiler: &str) {
+    let checks: String = claims(family).iter().map(|claim| format!("CHECK({claim});\n")).collect();
+    let source = format!(
+        "#include <mpi.h>
+        #include <stdio.h>
+        #if OMPI_ENABLE_MPI1_COMPAT
+        #define REMOVED(name) name
+        #else
+        #define REMOVED(name) OMPI_WAS_##name
+        #endif
+        #define CHECK(claim) if (!(claim)) puts(#claim)
+        int main(void) {{ {checks} puts(\"checked\"); }}"
+    );
+    let directory = tempfile::tempdir().unwrap();
+    let (file, program) = (directory.path().join("abi.c"), directory.path().join("abi"));
+    std::fs::write(&file, source).unwrap();
+
+    let built = Command::new(compiler).arg(&file).arg("-o").arg(&program).output();
+    let built = built.unwrap_or_else(|cause| panic!("cannot run {compiler}: {cause}"));
+    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    let output = Command::new(&program).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "checked\n", "these claims are false");
+}
+
+#[test]
+fn open_mpi() {
+    check(Family::OpenMpi, "mpicc.openmpi");
+}
+
+#[test]
+fn mpich() {
+    check(Family::Mpich, "mpicc.mpich");
+}
