@@ -6,6 +6,7 @@ mod info;
 mod library;
 mod run;
 mod search;
+mod sim;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -24,6 +25,9 @@ enum Command {
     /// Work with GPU traces
     #[command(subcommand)]
     Gpu(gpu::Command),
+    /// Run Sidestep on a simulated network
+    #[command(subcommand)]
+    Sim(sim::Command),
 }
 
 fn main() -> ExitCode {
@@ -31,6 +35,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::main(&arguments),
         Command::Info(arguments) => info::main(&arguments),
         Command::Gpu(command) => gpu::main(&command),
+        Command::Sim(command) => sim::main(&command),
     }
 }
 

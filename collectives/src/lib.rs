@@ -19,6 +19,7 @@ pub mod raw;
 mod report;
 mod settings;
 mod setup;
+mod simulation;
 mod team;
 
 pub use buffer::Buffer;

@@ -13,6 +13,11 @@ use crate::setup::{self, Fallback};
 pub use crate::setup::{Bootstrap, Stance};
 use crate::{Context, Result, Team};
 
+/// The production engine on a simulated network.
+pub mod simulation {
+    pub use crate::simulation::{Aftermath, Measurement, Scenario, Violation, measure};
+}
+
 /// Forms a team under a host MPI. Collective: every rank gets the same kind of outcome.
 ///
 /// # Errors

@@ -9,6 +9,7 @@ mod memory;
 mod operation;
 mod os;
 pub mod shm;
+pub mod sim;
 mod transport;
 pub mod ucx;
 pub mod verbs;

@@ -3,6 +3,7 @@
 mod open;
 mod port;
 mod region;
+mod stand_in;
 
 use std::collections::VecDeque;
 use std::io::Write;
@@ -16,6 +17,7 @@ use sidestep_transport::{self as transport, Kind, ProcessId};
 
 pub(crate) use self::port::{InboxId, Port};
 pub(crate) use self::region::Region;
+use self::stand_in::StandIn;
 use crate::engine::Wiring;
 use crate::{Counters, Settings};
 
@@ -39,6 +41,7 @@ struct Shared {
     ports: [Lazy<Arc<Port>>; Kind::ALL.len()],
     teams: Mutex<Teams>,
     memlock_notice: Once,
+    stand_in: Option<StandIn>,
 }
 
 #[derive(Default)]
@@ -52,6 +55,10 @@ struct Teams {
 impl Context {
     /// A context that has opened nothing yet.
     pub fn new(settings: Settings) -> Self {
+        Self::with(settings, None)
+    }
+
+    fn with(settings: Settings, stand_in: Option<StandIn>) -> Self {
         Self(Arc::new(Shared {
             settings,
             started: Instant::now(),
@@ -60,6 +67,7 @@ impl Context {
             ports: Default::default(),
             teams: Mutex::default(),
             memlock_notice: Once::new(),
+            stand_in,
         }))
     }
 
@@ -74,7 +82,10 @@ impl Context {
     }
 
     pub(crate) fn now(&self) -> Nanos {
-        Nanos(self.0.started.elapsed().as_nanos() as u64)
+        match &self.0.stand_in {
+            None => Nanos(self.0.started.elapsed().as_nanos() as u64),
+            Some(stand_in) => stand_in.clock.now(),
+        }
     }
 
     pub(crate) fn id(&self) -> transport::Result<ProcessId> {

@@ -12,6 +12,7 @@ mod own;
 mod pacer;
 mod pair;
 mod short;
+mod stepping;
 mod supplies;
 mod wait;
 mod wiring;

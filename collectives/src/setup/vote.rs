@@ -26,7 +26,14 @@ pub(super) struct Roster {
 
 pub(super) fn hello(context: &Context, world_rank: usize, stance: Stance) -> Hello {
     let settings = context.settings();
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let (host, machine, pid, cores) = match context.simulated_host() {
+        Some(host) => (host.into(), host.into(), 0, Vec::new()),
+        None => {
+            let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+            let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+            (host.clone(), boot.unwrap_or(host), std::process::id(), allowed_cores())
+        }
+    };
     let id = context.id();
     let stance = match (stance, &id) {
         (Stance::Join, Err(cause)) => Stance::Fail(cause.to_string()),
@@ -38,12 +45,11 @@ pub(super) fn hello(context: &Context, world_rank: usize, stance: Stance) -> Hel
         shared: settings.shared().into_iter().map(|(name, value)| (name.into(), value)).collect(),
         id: id.map_or(0, |id| id.0),
         world_rank,
-        machine: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
-            .unwrap_or_else(|_| host.clone()),
+        machine,
         host,
-        pid: std::process::id(),
+        pid,
         node: settings.node().map(Into::into),
-        cores: allowed_cores(),
+        cores,
     }
 }
 

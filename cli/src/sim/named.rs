@@ -1,0 +1,117 @@
+//! The scenarios that come with the command.
+
+use sidestep::raw::simulation::Scenario;
+
+use super::fields::Field;
+use super::file;
+use super::units::plain;
+
+/// The network of `scripts/lab`: UCX over TCP, through `tbf` queues, with more ranks than cores.
+const LAB: &str = "rate = 200 Mbit/s, burst = 32k, adapter burst = 32k, queue = 4m, delay = 20 us, \
+    fabric = tcp, target = cpu, packet = 8948, packet header = 66, operation header = 64, \
+    operation time = 10 us, reaction = 100 us, gap = 30 ms";
+/// Far more peers than segments in flight, on the default network.
+const CLUSTER: &str = "ranks = 64, train = 4, calls = 5";
+const FAST: &str = "rate = 400 Gbit/s, queue = 4m, nodes per rack = 32, operation time = 20 ns";
+
+pub(super) struct Named {
+    pub name: &'static str,
+    pub about: &'static str,
+    /// Lists of fields. Later ones win.
+    fields: [&'static str; 2],
+}
+
+pub(super) const NAMED: &[Named] = &[
+    Named {
+        name: "clean",
+        about: "The lab: 8 ranks, 200 Mbit/s, TCP, deep queues",
+        fields: [LAB, ""],
+    },
+    Named {
+        name: "slow",
+        about: "The lab, with one port at half rate",
+        fields: [LAB, "hot spots = 1, hot speed = 50%"],
+    },
+    Named {
+        name: "hotspot",
+        about: "The lab, with each port in turn at a tenth for 100 ms",
+        fields: [LAB, "hot spots = 1, hot speed = 10%, hot dwell = 100 ms"],
+    },
+    Named { name: "shallow", about: "The lab, with 64 KiB queues", fields: [LAB, "queue = 64k"] },
+    Named {
+        name: "incast",
+        about: "The lab, with 64 KiB queues and adapters ten times faster than ports",
+        fields: [LAB, "queue = 64k, adapter speed = 10, adapter burst = 128k"],
+    },
+    Named {
+        name: "cross-traffic",
+        about: "The lab, where another job takes half of one port",
+        fields: [LAB, "cross ports = 1, cross load = 50%, queue = 256k"],
+    },
+    Named {
+        name: "long-path",
+        about: "The lab, with 10 ms each way and 4 MiB blocks",
+        fields: [LAB, "delay = 10 ms, block = 4m"],
+    },
+    Named {
+        name: "congested-rack",
+        about: "64 ranks in 8 racks at 2:1; each rack in turn gets a fifth of its link for 2 ms",
+        fields: [
+            CLUSTER,
+            "nodes per rack = 8, oversubscription = 2:1, hot spots = 1, hot place = rack, \
+             hot speed = 20%, hot dwell = 2 ms",
+        ],
+    },
+    Named {
+        name: "moving-hotspots",
+        about: "64 ranks; 4 ports at a time are at a tenth for 500 us",
+        fields: [CLUSTER, "hot spots = 4, hot speed = 10%, hot dwell = 500 us"],
+    },
+    Named {
+        name: "lossless-slow-port",
+        about: "64 ranks; one port at a quarter pauses its senders",
+        fields: [CLUSTER, "hot spots = 1, hot speed = 25%, queue = 512k"],
+    },
+    Named {
+        name: "lossy-rdma",
+        about: "64 ranks on a fabric that drops, with go-back-N and 2 MiB queues",
+        fields: [CLUSTER, "fabric = go-back-n, queue = 2m"],
+    },
+    Named {
+        name: "skewed",
+        about: "64 ranks; blocks vary by 75%, and 4 ranks receive four times as much",
+        fields: [CLUSTER, "block = 512k, spread = 75%, heavy ranks = 4, heavy factor = 4"],
+    },
+    Named {
+        name: "shared-adapter",
+        about: "64 ranks, 8 to an adapter",
+        fields: [CLUSTER, "ranks per node = 8"],
+    },
+    Named {
+        name: "fast-256",
+        about: "256 ranks at 400 Gbit/s, in racks of 32",
+        fields: [FAST, "ranks = 256, train = 8, warm up = 1, calls = 2"],
+    },
+    Named {
+        name: "fast-1024",
+        about: "1,024 ranks at 400 Gbit/s, in racks of 32, with 128 KiB blocks",
+        fields: [FAST, "ranks = 1024, block = 128k, train = 16, warm up = 0, calls = 1"],
+    },
+];
+
+impl Named {
+    pub(super) fn find(name: &str) -> Option<&'static Self> {
+        NAMED.iter().find(|named| plain(named.name) == plain(name))
+    }
+
+    pub(super) fn scenario(&self) -> Scenario {
+        let mut scenario = Scenario::default();
+        for (name, value) in
+            self.fields.iter().flat_map(|list| list.split(',')).flat_map(file::split)
+        {
+            let assigned = Field::named(name).and_then(|field| field.assign(&mut scenario, value));
+            assigned.expect("a test reads every named scenario");
+        }
+        scenario
+    }
+}

@@ -1,0 +1,42 @@
+//! A context whose machine, clock and network are simulated.
+
+use std::sync::Arc;
+
+use sidestep_transport::shm::Heap;
+use sidestep_transport::sim::{Clock, Network};
+use sidestep_transport::{Kind, ProcessId, Transport};
+
+use super::{Context, Port};
+use crate::{Settings, Transports};
+
+pub(super) struct StandIn {
+    pub clock: Clock,
+    host: String,
+}
+
+impl Context {
+    /// The context of `rank` on `network`, which stands in for verbs. Ranks may share `heap`.
+    pub(crate) fn simulated(
+        settings: &Settings,
+        network: &Network,
+        rank: usize,
+        heap: &Arc<Heap>,
+    ) -> Self {
+        let endpoint = network.endpoint(rank);
+        let stand_in = StandIn { clock: network.clock(), host: endpoint.adapter() };
+        let settings = Settings { transports: Transports::VERBS, ..settings.clone() };
+        let context = Self::with(settings, Some(stand_in));
+        let shared = &context.0;
+        shared.id.get_or_init(|| Ok(ProcessId(rank as u128)));
+        shared.heap.get_or_init(|| Ok(heap.clone()));
+        shared.ports[Kind::Verbs as usize]
+            .get_or_init(|| Ok(Arc::new(Port::new(Kind::Verbs, Box::new(endpoint)))));
+        // A simulated limit is nothing that the user could raise.
+        shared.memlock_notice.call_once(|| {});
+        context
+    }
+
+    pub(crate) fn simulated_host(&self) -> Option<&str> {
+        self.0.stand_in.as_ref().map(|stand_in| &*stand_in.host)
+    }
+}

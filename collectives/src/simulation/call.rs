@@ -1,0 +1,91 @@
+//! What the ranks are asked to do.
+
+use std::ops::Range;
+
+use sidestep_transport::flow::Nanos;
+
+use crate::engine::Placement;
+
+/// Calls that every rank makes one after another, with no barrier between them.
+pub(super) struct Program {
+    pub calls: Vec<Call>,
+    pub ending: Ending,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ending {
+    /// The team can run another program.
+    Stay,
+    /// Each rank drops its team as soon as it has made its last call.
+    Leave,
+    Death(Death),
+}
+
+/// A rank that dies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Death {
+    /// Which.
+    pub rank: usize,
+    /// How long after the calls begin.
+    pub after: Nanos,
+}
+
+/// How one rank enters a call.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Entry {
+    /// Since its last call, or the program's start.
+    pub pause: Nanos,
+    /// Its buffers cannot be exported.
+    pub is_refused: bool,
+}
+
+/// One alltoallv. A rank's memory holds its send blocks and then, unless in place, those it receives.
+pub(super) struct Call {
+    pub placement: Placement,
+    pub entries: Vec<Entry>,
+    /// For each rank, where its blocks begin, and where the last ends.
+    sent: Vec<Vec<usize>>,
+    received: Vec<Vec<usize>>,
+}
+
+impl Call {
+    /// `len(from, to)` is asked once for each pair. In place it must be symmetric.
+    pub(super) fn new(
+        placement: Placement,
+        entries: Vec<Entry>,
+        mut len: impl FnMut(usize, usize) -> usize,
+    ) -> Self {
+        let ranks = entries.len();
+        let sent: Vec<_> = (0..ranks).map(|from| edges(0, ranks, |to| len(from, to))).collect();
+        let received = (0..ranks).map(|to| {
+            let start = if placement == Placement::InPlace { 0 } else { sent[to][ranks] };
+            edges(start, ranks, |from| sent[from][to + 1] - sent[from][to])
+        });
+        Self { placement, entries, received: received.collect(), sent }
+    }
+
+    /// The block's place in the memory of `from`.
+    pub(super) fn source(&self, from: usize, to: usize) -> Range<usize> {
+        self.sent[from][to]..self.sent[from][to + 1]
+    }
+
+    /// The block's place in the memory of `to`.
+    pub(super) fn destination(&self, from: usize, to: usize) -> Range<usize> {
+        self.received[to][from]..self.received[to][from + 1]
+    }
+
+    /// The bytes that go from one rank to another.
+    pub(super) fn traffic(&self) -> u64 {
+        let sent_by =
+            |rank: usize| self.sent[rank][self.sent.len()] - self.source(rank, rank).len();
+        (0..self.sent.len()).map(|rank| sent_by(rank) as u64).sum()
+    }
+}
+
+fn edges(start: usize, count: usize, mut len: impl FnMut(usize) -> usize) -> Vec<usize> {
+    let mut edges = vec![start; count + 1];
+    for nth in 0..count {
+        edges[nth + 1] = edges[nth] + len(nth);
+    }
+    edges
+}

@@ -1,0 +1,362 @@
+//! A team whose ranks all run on this thread, each stepped when the network has news for it.
+
+use std::sync::Arc;
+
+use sidestep_transport::flow::{Flow, Nanos};
+use sidestep_transport::shm::Heap;
+use sidestep_transport::sim::{Clock, Event, Landing, Model, Network};
+
+use super::audit::{FlowAudit, Violation};
+use super::buffers::Buffers;
+use super::call::{Ending, Program};
+use crate::engine::{Engine, Progress};
+use crate::{Context, Counters, Error, Settings, setup};
+
+/// Up to this many ranks, a step looks at every peer, as a real rank does.
+const FEW_RANKS: usize = 32;
+/// How often waiting ranks ask after their peers, as in a blocking call.
+const TICK: Nanos = Nanos::millis(50);
+/// A run is stuck if nothing arrives for this long while nothing, or something, is under way.
+const PATIENCE_IDLE: Nanos = Nanos::millis(20_000);
+const PATIENCE_BUSY: Nanos = Nanos::millis(600_000);
+const EVENTS_PER_REPORT: u64 = 1 << 14;
+
+/// What an alarm is for. Its tag also holds a rank.
+#[derive(Clone, Copy)]
+enum Alarm {
+    Enter,
+    Pace,
+    Tick,
+    Death,
+}
+
+impl Alarm {
+    const ALL: [Self; 4] = [Self::Enter, Self::Pace, Self::Tick, Self::Death];
+
+    fn tag(self, rank: usize) -> u64 {
+        (rank * Self::ALL.len() + self as usize) as u64
+    }
+
+    fn from_tag(tag: u64) -> (Self, usize) {
+        (Self::ALL[tag as usize % Self::ALL.len()], tag as usize / Self::ALL.len())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum State {
+    Pausing,
+    InCall,
+    Finished,
+    Failed(Error),
+    Dead,
+}
+
+struct Rank {
+    /// `None` once it has left.
+    engine: Option<Engine>,
+    context: Context,
+    state: State,
+    /// The program's call that it is in, or enters next.
+    call: usize,
+    /// When its pacing alarm is due.
+    wakes_at: Option<Nanos>,
+    audit: FlowAudit,
+}
+
+pub(super) struct Cluster {
+    pub network: Network,
+    clock: Clock,
+    ranks: Vec<Rank>,
+    buffers: Buffers,
+    earlier_calls: u64,
+    /// The ranks that have not come to the end of the program.
+    running: usize,
+    /// Those that have yet to enter their next call, and a death that is still to come.
+    appointments: usize,
+    last_appointment: Nanos,
+    traffic: u64,
+    landings: Vec<Landing>,
+    touched: Vec<usize>,
+}
+
+impl Cluster {
+    pub(super) fn new(
+        model: &Model,
+        settings: &Settings,
+        seed: u64,
+        heap: &Arc<Heap>,
+        buffers: Buffers,
+    ) -> Result<Self, Violation> {
+        let network = Network::new(model.clone(), seed);
+        let contexts: Vec<_> = (0..model.ranks)
+            .map(|rank| Context::simulated(settings, &network, rank, heap))
+            .collect();
+        let engines = setup::join_all(&contexts, || {}).map_err(Violation::Setup)?;
+        network.start();
+        network.set_alarm(TICK, Alarm::Tick.tag(0));
+        let audited_peers = if model.ranks <= FEW_RANKS { model.ranks - 1 } else { 0 };
+        let ranks = engines.into_iter().zip(contexts).map(|(engine, context)| Rank {
+            engine: Some(engine),
+            context,
+            state: State::Finished,
+            call: 0,
+            wakes_at: None,
+            audit: FlowAudit::new(audited_peers),
+        });
+        Ok(Self {
+            clock: network.clock(),
+            network,
+            ranks: ranks.collect(),
+            buffers,
+            earlier_calls: 0,
+            running: 0,
+            appointments: 0,
+            last_appointment: Nanos(0),
+            traffic: 0,
+            landings: Vec::new(),
+            touched: Vec::new(),
+        })
+    }
+
+    pub(super) fn now(&self) -> Nanos {
+        self.clock.now()
+    }
+
+    pub(super) fn states(&self) -> impl Iterator<Item = &State> {
+        self.ranks.iter().map(|rank| &rank.state)
+    }
+
+    /// The sum over all ranks.
+    pub(super) fn counters(&self) -> Counters {
+        let mut sum = Counters::default();
+        for Rank { engine, context, .. } in &self.ranks {
+            sum.add(&engine.as_ref().map_or_else(|| context.counters(), Engine::counters));
+        }
+        sum
+    }
+
+    /// Runs until every rank is through, and returns that time. Now and then `report` gets the
+    /// bytes that have landed so far.
+    pub(super) fn run(
+        &mut self,
+        program: &Program,
+        report: &mut dyn FnMut(u64),
+    ) -> Result<Nanos, Violation> {
+        let landed_before = self.buffers.landed_bytes;
+        self.running = self.ranks.len();
+        for rank in 0..self.ranks.len() {
+            self.pause_before(program, 0, rank);
+        }
+        if let Ending::Death(death) = program.ending {
+            self.appoint(death.after, Alarm::Death, death.rank);
+        }
+        let mut events = 0u64;
+        while self.running > 0 {
+            self.next_event(program)?;
+            events += 1;
+            if events.is_multiple_of(EVENTS_PER_REPORT) {
+                report(self.buffers.landed_bytes - landed_before);
+            }
+        }
+        let end = self.now();
+        self.earlier_calls += program.calls.len() as u64;
+        self.traffic += program.calls.iter().map(|call| call.traffic()).sum::<u64>();
+        if self.states().all(|state| matches!(state, State::Finished)) {
+            self.check_totals()?;
+        }
+        // Whatever is still under way must not reach a buffer whose call has returned.
+        while program.ending != Ending::Stay && self.network.activity().1 > 0 {
+            self.next_event(program)?;
+        }
+        Ok(end)
+    }
+
+    /// Lets `time` pass between two programs.
+    pub(super) fn rest(&mut self, time: Nanos) -> Result<(), Violation> {
+        self.appoint(time, Alarm::Enter, 0);
+        while self.appointments > 0 {
+            self.next_event(&Program { calls: Vec::new(), ending: Ending::Stay })?;
+        }
+        Ok(())
+    }
+
+    fn next_event(&mut self, program: &Program) -> Result<(), Violation> {
+        let event = self.network.advance(&mut self.landings)?;
+        self.note_landings(program)?;
+        let (alarm, rank) = match event.expect("the next tick is always due") {
+            Event::News(rank) => return self.step(program, rank, Look::AtNews),
+            Event::Alarm(tag) => Alarm::from_tag(tag),
+        };
+        match alarm {
+            Alarm::Enter => {
+                self.appointments -= 1;
+                self.enter(program, rank)
+            }
+            Alarm::Pace if self.ranks[rank].wakes_at == Some(self.now()) => {
+                self.ranks[rank].wakes_at = None;
+                self.step(program, rank, Look::AtNews)
+            }
+            Alarm::Pace => Ok(()),
+            Alarm::Tick => self.tick(program),
+            Alarm::Death => {
+                self.appointments -= 1;
+                if matches!(self.ranks[rank].state, State::Pausing | State::InCall) {
+                    self.network.kill(rank);
+                    self.stop(rank, State::Dead);
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn appoint(&mut self, after: Nanos, alarm: Alarm, rank: usize) {
+        let time = self.now() + after;
+        self.appointments += 1;
+        self.last_appointment = self.last_appointment.max(time);
+        self.network.set_alarm(time, alarm.tag(rank));
+    }
+
+    fn pause_before(&mut self, program: &Program, call: usize, rank: usize) {
+        (self.ranks[rank].call, self.ranks[rank].state) = (call, State::Pausing);
+        self.appoint(program.calls[call].entries[rank].pause, Alarm::Enter, rank);
+    }
+
+    fn enter(&mut self, program: &Program, rank: usize) -> Result<(), Violation> {
+        let Rank { engine: Some(engine), state: state @ State::Pausing, call, .. } =
+            &mut self.ranks[rank]
+        else {
+            return Ok(());
+        };
+        let (number, call) = (self.earlier_calls + *call as u64, &program.calls[*call]);
+        *state = State::InCall;
+        self.buffers.fill(call, number, rank);
+        self.network.listen(rank, self.buffers.user_memory(call, rank));
+        // SAFETY: the rank's last call is over, and the buffers outlast every step.
+        unsafe { engine.start(call.placement, |peer| self.buffers.blocks(call, rank, peer)) };
+        self.step(program, rank, Look::AtAll)
+    }
+
+    /// Lets a rank do all that it can at this moment.
+    fn step(&mut self, program: &Program, rank: usize, look: Look) -> Result<(), Violation> {
+        self.touched.clear();
+        self.network.look(rank, &mut self.landings, &mut self.touched);
+        self.note_landings(program)?;
+        let looks_at_all = look == Look::AtAll || self.ranks.len() <= FEW_RANKS;
+        let Rank { engine: Some(engine), state: State::InCall, audit, context, wakes_at, .. } =
+            &mut self.ranks[rank]
+        else {
+            return Ok(());
+        };
+        let outcome = loop {
+            let progress =
+                if looks_at_all { engine.progress() } else { engine.progress_with(&self.touched) };
+            if let Some(flow) = engine.flow() {
+                audit.check_budget(rank, flow, self.network.awaited(rank))?;
+                audit.check_skips(rank, flow, context.settings().max_skips())?;
+            }
+            if !matches!(progress, Ok(Progress::Busy)) {
+                break progress;
+            }
+        };
+        match outcome {
+            Ok(Progress::Done) => return self.finish(program, rank),
+            Err(error) => return self.fail(rank, error),
+            Ok(_) => {}
+        }
+        // A time that has passed belongs to a rank that is winding down, and sends no more.
+        let due = engine.flow().and_then(Flow::wake_at).filter(|&time| time > self.clock.now());
+        if let Some(time) = due.filter(|&time| wakes_at.is_none_or(|other| time < other)) {
+            *wakes_at = due;
+            self.network.set_alarm(time, Alarm::Pace.tag(rank));
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, program: &Program, rank: usize) -> Result<(), Violation> {
+        let call = self.ranks[rank].call;
+        self.buffers.verify(&program.calls[call], self.earlier_calls + call as u64, rank)?;
+        self.network.stop_listening(rank);
+        if call + 1 < program.calls.len() {
+            self.pause_before(program, call + 1, rank);
+            return Ok(());
+        }
+        if program.ending == Ending::Leave {
+            self.ranks[rank].engine = None;
+        }
+        self.stop(rank, State::Finished);
+        Ok(())
+    }
+
+    fn fail(&mut self, rank: usize, error: Error) -> Result<(), Violation> {
+        match &error {
+            Error::PeerLost { peer, .. } if matches!(self.ranks[peer.rank].state, State::Dead) => {
+                self.network.stop_listening(rank);
+                self.stop(rank, State::Failed(error));
+                Ok(())
+            }
+            _ => Err(Violation::Failed { rank, error }),
+        }
+    }
+
+    fn stop(&mut self, rank: usize, state: State) {
+        self.ranks[rank].state = state;
+        self.running -= 1;
+    }
+
+    fn tick(&mut self, program: &Program) -> Result<(), Violation> {
+        let now = self.now();
+        self.network.set_alarm(now + TICK, Alarm::Tick.tag(0));
+        // Among many healthy ranks the checks would find nothing, and take most of the run.
+        let checks = self.ranks.len() <= FEW_RANKS || matches!(program.ending, Ending::Death(_));
+        for rank in (0..self.ranks.len()).filter(|_| checks) {
+            if let Rank { engine: Some(engine), state: State::InCall, .. } = &mut self.ranks[rank] {
+                engine.check_peers();
+            } else if self.running > 0 {
+                continue;
+            }
+            self.step(program, rank, Look::AtAll)?;
+        }
+        let (last_arrival, under_way) = self.network.activity();
+        let since = last_arrival.max(self.last_appointment);
+        if now - since > if under_way == 0 { PATIENCE_IDLE } else { PATIENCE_BUSY } {
+            let rank = self.states().position(|state| matches!(state, State::InCall));
+            return Err(Violation::Stuck { rank: rank.unwrap_or(0), since });
+        }
+        Ok(())
+    }
+
+    fn note_landings(&mut self, program: &Program) -> Result<(), Violation> {
+        for landing @ Landing { sender, receiver, .. } in self.landings.drain(..) {
+            let Rank { state: State::InCall, call, .. } = self.ranks[receiver] else {
+                return Err(Violation::OutsideCall { sender, receiver });
+            };
+            self.buffers.note(&program.calls[call], &landing)?;
+        }
+        Ok(())
+    }
+
+    /// The engines' own counts cover what the landings cannot: eager and staged blocks.
+    fn check_totals(&self) -> Result<(), Violation> {
+        let by_path = self.counters().bytes_by_path;
+        let direct = by_path.get("direct").copied().unwrap_or(0);
+        let totals = [(by_path.values().sum(), self.traffic), (self.buffers.landed_bytes, direct)];
+        match totals.into_iter().find(|(sent, expected)| sent != expected) {
+            Some((sent, expected)) => Err(Violation::WrongTotal { sent, expected }),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Drop for Cluster {
+    /// Among the dead, the engines' farewells cost no packets.
+    fn drop(&mut self) {
+        (0..self.ranks.len()).for_each(|rank| self.network.kill(rank));
+    }
+}
+
+/// Which peers a step must look at.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Look {
+    AtNews,
+    AtAll,
+}

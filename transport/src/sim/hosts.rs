@@ -1,0 +1,353 @@
+//! The ranks' side of the network: operations become messages, land, and complete.
+
+use std::collections::VecDeque;
+use std::ptr;
+
+use slab::Slab;
+
+use super::agenda::{Picos, picos};
+use super::connection::{Connection, Ends, MessageId, Receipt};
+use super::fabric::{Body, Fabric, News, Packet};
+use super::memory::{Holder, Memory, Misuse, Spot};
+use super::model::{Model, Target};
+use super::{Awaited, Event, Landing};
+use crate::{Access, Await, Completion, Direction, Error, Token};
+
+/// The survivors learn of a death in this many groups, each at a time of its own.
+const WITNESS_GROUPS: u32 = 4;
+
+pub(super) enum Alarm {
+    Resend(Ends),
+    Complete(Ends, Token),
+    Detect { dead: u32, group: u32 },
+    Wake(u32),
+    Owner(u64),
+}
+
+/// An operation, from its posting until nothing of it is under way.
+pub(super) struct Flight {
+    /// The poster and its peer.
+    pub ends: Ends,
+    pub token: Token,
+    pub awaits: Await,
+    pub transfer: Option<Transfer>,
+    pub signal: Option<(Spot, u64)>,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Transfer {
+    pub direction: Direction,
+    pub from: Spot,
+    pub to: Spot,
+    pub len: usize,
+}
+
+pub(super) enum Stage {
+    Asking,
+    /// It has completed, and the kernel has its bytes, unless they are hollow.
+    Buffered(Holder, Box<[u8]>),
+    Answering,
+}
+
+#[derive(Default)]
+pub(super) struct Host {
+    pub memory: Memory,
+    pub completed: Vec<Completion>,
+    pub awaited: Awaited,
+    /// The peers that have written or completed something since the rank last asked.
+    pub touched: Vec<usize>,
+    /// Dead peers that it knows of.
+    pub lost: Vec<u32>,
+    pub is_listening: bool,
+    pub is_dead: bool,
+    is_waking: bool,
+    /// Messages that wait for its CPU.
+    unread: VecDeque<MessageId>,
+}
+
+pub(super) struct Hosts {
+    pub fabric: Fabric,
+    pub hosts: Vec<Host>,
+    pub flights: Slab<Flight>,
+    pub landings: Vec<Landing>,
+    pub misuse: Option<Misuse>,
+    pub last_arrival: Picos,
+    /// Until then operations complete at once, so that forming a team costs no events.
+    pub has_started: bool,
+    connections: Vec<Connection>,
+    scratch: Vec<MessageId>,
+}
+
+impl Hosts {
+    pub(super) fn new(model: Model, seed: u64) -> Self {
+        Self {
+            hosts: (0..model.ranks).map(|_| Host::default()).collect(),
+            connections: (0..model.ranks * model.ranks).map(|_| Connection::default()).collect(),
+            fabric: Fabric::new(model, seed),
+            flights: Slab::new(),
+            landings: Vec::new(),
+            misuse: None,
+            last_arrival: 0,
+            has_started: false,
+            scratch: Vec::new(),
+        }
+    }
+
+    /// Runs until a rank or the owner has something to do.
+    pub(super) fn next(&mut self) -> Option<Event> {
+        loop {
+            match self.fabric.next()? {
+                News::Left(packet) => self.on(ends_of(&packet), Connection::on_left),
+                News::Dropped(packet) => self.on(ends_of(&packet), Connection::watch),
+                News::Arrived(packet) => self.on_packet(packet),
+                News::Alarm(Alarm::Resend(ends)) => self.on(ends, Connection::on_timer),
+                News::Alarm(Alarm::Complete(ends, token)) => self.report(ends, token, Ok(())),
+                News::Alarm(Alarm::Detect { dead, group }) => self.detect(dead, group),
+                News::Alarm(Alarm::Owner(tag)) => return Some(Event::Alarm(tag)),
+                News::Alarm(Alarm::Wake(rank)) => {
+                    let host = &mut self.hosts[rank as usize];
+                    host.is_waking = false;
+                    if host.is_listening {
+                        return Some(Event::News(rank as usize));
+                    }
+                }
+            }
+        }
+    }
+
+    pub(super) fn post(&mut self, mut flight: Flight) {
+        let Flight { ends: ends @ (rank, peer), token, transfer, .. } = flight;
+        if self.hosts[rank as usize].lost.contains(&peer) {
+            return self.report(ends, token, Err(loss()));
+        }
+        if !self.has_started {
+            self.land(&flight);
+            return self.hosts[rank as usize].completed.push(Completion { token, result: Ok(()) });
+        }
+        let put = transfer.filter(|transfer| transfer.direction == Direction::Put);
+        let receipt = match self.fabric.model().target {
+            _ if flight.is_get() => Receipt::Arrival,
+            Target::Adapter => Receipt::ArrivalAndAck,
+            Target::Cpu => {
+                if flight.awaits == Await::Local {
+                    flight.stage = self.buffer(rank, put);
+                    self.complete(ends, token);
+                }
+                Receipt::Arrival
+            }
+        };
+        let len = put.map_or(0, |put| put.len) + flight.signal.map_or(0, |_| size_of::<u64>());
+        let message = (self.flights.insert(flight) as MessageId, receipt);
+        self.on(ends, |connection, ends, fabric| connection.write(ends, len, message, fabric));
+    }
+
+    /// Does what waited for the CPU of `rank`.
+    pub(super) fn read(&mut self, rank: usize) {
+        while let Some(message) = self.hosts[rank].unread.pop_front() {
+            self.serve(message);
+        }
+    }
+
+    pub(super) fn kill(&mut self, rank: usize) {
+        let host = &mut self.hosts[rank];
+        if std::mem::replace(&mut host.is_dead, true) {
+            return;
+        }
+        host.is_listening = false;
+        host.unread.clear();
+        for group in 0..WITNESS_GROUPS {
+            let delay = self.fabric.random.up_to(picos(self.fabric.model().quirks.detection));
+            self.fabric
+                .alarm(self.fabric.now() + delay, Alarm::Detect { dead: rank as u32, group });
+        }
+    }
+
+    /// Lets a connection act, unless one of its ends has died.
+    fn on(&mut self, ends: Ends, act: impl FnOnce(&mut Connection, Ends, &mut Fabric)) {
+        let (from, to) = (ends.0 as usize, ends.1 as usize);
+        if !self.hosts[from].is_dead && !self.hosts[to].is_dead {
+            act(&mut self.connections[from * self.hosts.len() + to], ends, &mut self.fabric);
+        }
+    }
+
+    fn on_packet(&mut self, packet: Packet) {
+        let mut messages = std::mem::take(&mut self.scratch);
+        match packet.body {
+            Body::Data { sequence, serial, .. } => {
+                let mut is_progress = false;
+                self.on(ends_of(&packet), |connection, ends, fabric| {
+                    is_progress = connection.awaits(sequence);
+                    connection.on_data(ends, (sequence, serial), fabric, &mut messages);
+                });
+                if is_progress {
+                    self.last_arrival = self.fabric.now();
+                }
+                for message in messages.drain(..) {
+                    match self.fabric.model().target {
+                        Target::Adapter => self.serve(message),
+                        Target::Cpu => self.hosts[packet.to as usize].unread.push_back(message),
+                    }
+                    self.wake(packet.to);
+                }
+            }
+            Body::Ack { received, serial } => {
+                self.on(ends_of(&packet), |connection, ends, fabric| {
+                    connection.on_ack(ends, (received, serial), fabric, &mut messages);
+                });
+                for message in messages.drain(..) {
+                    let flight = self.flights.remove(message as usize);
+                    self.complete(flight.ends, flight.token);
+                }
+            }
+            Body::Cross => {}
+        }
+        self.scratch = messages;
+    }
+
+    /// Acts on a message that has arrived: a request at the peer, or an answer at the poster.
+    fn serve(&mut self, message: MessageId) {
+        let flight = self.flights.remove(message as usize);
+        let (ends @ (rank, peer), is_get) = (flight.ends, flight.is_get());
+        let is_answer = matches!(flight.stage, Stage::Answering);
+        if is_answer == is_get {
+            self.land(&flight);
+        }
+        match flight.stage {
+            Stage::Answering => return self.complete(ends, flight.token),
+            Stage::Buffered(..) => return,
+            Stage::Asking => {}
+        }
+        let len = flight.transfer.filter(|_| is_get).map_or(0, |get| get.len);
+        // A slab gives out the slot that was freed last, so the frames still name this flight.
+        self.flights.insert(Flight { stage: Stage::Answering, ..flight });
+        if is_get || self.fabric.model().target == Target::Cpu {
+            self.on((peer, rank), |connection, ends, fabric| {
+                connection.write(ends, len, (message, Receipt::Arrival), fabric);
+            });
+        }
+    }
+
+    fn buffer(&mut self, rank: u32, put: Option<Transfer>) -> Stage {
+        let holder = put.and_then(|put| self.check(rank, (put.from, put.len), Access::Read));
+        let bytes = match (put, holder) {
+            // SAFETY: the bytes lie in a live export.
+            (Some(put), Some(Holder::Library | Holder::User)) => unsafe {
+                std::slice::from_raw_parts(ptr::with_exposed_provenance(put.from.address), put.len)
+            },
+            _ => &[],
+        };
+        Stage::Buffered(holder.unwrap_or(Holder::HollowUser), bytes.into())
+    }
+
+    /// Bytes are read as late as the contract allows, which shows a source that is reused too soon.
+    fn land(&mut self, flight: &Flight) {
+        let (rank, peer) = flight.ends;
+        if let Some(transfer) = flight.transfer.filter(|transfer| transfer.len > 0) {
+            let ends = if flight.is_get() { (peer, rank) } else { (rank, peer) };
+            self.copy(ends, transfer, &flight.stage);
+        }
+        if let Some((word, value)) = flight.signal
+            && self.check(peer, (word, size_of::<u64>()), Access::ReadWrite).is_some()
+        {
+            // SAFETY: the word lies in a live export, and one thread runs every rank.
+            unsafe { ptr::with_exposed_provenance_mut::<u64>(word.address).write_unaligned(value) };
+            self.hosts[peer as usize].touched.push(rank as usize);
+        }
+    }
+
+    fn copy(&mut self, (sender, receiver): Ends, transfer: Transfer, stage: &Stage) -> Option<()> {
+        let Transfer { from, to, len, .. } = transfer;
+        let (source_holder, source) = match stage {
+            Stage::Buffered(holder, bytes) => (*holder, bytes.as_ptr()),
+            _ => (
+                self.check(sender, (from, len), Access::Read)?,
+                ptr::with_exposed_provenance(from.address),
+            ),
+        };
+        let holder = self.check(receiver, (to, len), Access::ReadWrite)?;
+        if holder != Holder::HollowUser && source_holder != Holder::HollowUser {
+            // SAFETY: both ranges lie in live exports, or the source in a buffer of that length.
+            unsafe { ptr::copy(source, ptr::with_exposed_provenance_mut(to.address), len) };
+        }
+        if holder != Holder::Library {
+            self.landings.push(Landing {
+                sender: sender as usize,
+                receiver: receiver as usize,
+                source: (source_holder != Holder::Library).then_some(from.address),
+                addresses: to.address..to.address + len,
+            });
+        }
+        Some(())
+    }
+
+    fn check(&mut self, rank: u32, bytes: (Spot, usize), access: Access) -> Option<Holder> {
+        let outcome = self.hosts[rank as usize].memory.check(rank as usize, bytes, access);
+        self.misuse = self.misuse.or(outcome.err());
+        outcome.ok()
+    }
+
+    fn complete(&mut self, ends: Ends, token: Token) {
+        match picos(self.fabric.model().quirks.completion_jitter) {
+            0 => self.report(ends, token, Ok(())),
+            jitter => {
+                let time = self.fabric.now() + self.fabric.random.up_to(jitter);
+                self.fabric.alarm(time, Alarm::Complete(ends, token));
+            }
+        }
+    }
+
+    fn report(&mut self, (rank, peer): Ends, token: Token, result: crate::Result<()>) {
+        let host = &mut self.hosts[rank as usize];
+        host.completed.push(Completion { token, result });
+        host.touched.push(peer as usize);
+        self.wake(rank);
+    }
+
+    fn wake(&mut self, rank: u32) {
+        let host = &mut self.hosts[rank as usize];
+        if host.is_listening && !std::mem::replace(&mut host.is_waking, true) {
+            let mean = picos(self.fabric.model().reaction);
+            let time = self.fabric.now() + self.fabric.random.up_to(2 * mean);
+            self.fabric.alarm(time, Alarm::Wake(rank));
+        }
+    }
+
+    /// One group of survivors gives up its links to `dead`.
+    fn detect(&mut self, dead: u32, group: u32) {
+        let is_cut = |&Flight { ends: (rank, peer), .. }: &Flight| {
+            rank == dead && peer % WITNESS_GROUPS == group
+                || peer == dead && rank % WITNESS_GROUPS == group
+        };
+        for host in self.hosts.iter_mut().skip(group as usize).step_by(WITNESS_GROUPS as usize) {
+            host.lost.push(dead);
+            host.unread.retain(|&message| !is_cut(&self.flights[message as usize]));
+        }
+        let cut: Vec<_> =
+            self.flights.iter().filter(|(_, flight)| is_cut(flight)).map(|(id, _)| id).collect();
+        for message in cut {
+            let flight = self.flights.remove(message);
+            if !matches!(flight.stage, Stage::Buffered(..)) {
+                self.report(flight.ends, flight.token, Err(loss()));
+            }
+        }
+    }
+}
+
+impl Flight {
+    fn is_get(&self) -> bool {
+        self.transfer.is_some_and(|transfer| transfer.direction == Direction::Get)
+    }
+}
+
+pub(super) fn loss() -> Error {
+    Error::Lost("its simulated link is down".into())
+}
+
+/// The connection that a packet belongs to.
+fn ends_of(packet: &Packet) -> Ends {
+    match packet.body {
+        Body::Ack { .. } => (packet.to, packet.from),
+        _ => (packet.from, packet.to),
+    }
+}

@@ -1,0 +1,186 @@
+//! A simulated network on a virtual clock: one thread runs every rank, and one seed gives one run.
+//!
+//! From the bottom: `fabric` carries packets through queues, `connection` repairs what it drops,
+//! `hosts` turns operations into messages, and `endpoint` is the [`Transport`](crate::Transport).
+//! The clock moves only in [`Network::advance`].
+
+mod agenda;
+mod connection;
+mod endpoint;
+mod fabric;
+mod hosts;
+mod memory;
+mod model;
+mod queue;
+mod random;
+mod topology;
+mod window;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use self::agenda::{nanos, picos};
+pub use self::endpoint::Endpoint;
+use self::hosts::{Alarm, Hosts};
+pub use self::memory::{Misuse, UserMemory};
+pub use self::model::{CrossTraffic, HotSpots, Model, Place, Quirks, Recovery, Target};
+pub use self::queue::QueueDelay;
+pub use self::random::Random;
+pub use self::topology::Hop;
+use crate::flow::Nanos;
+
+/// The virtual time of one [`Network`].
+#[derive(Clone, Default)]
+pub struct Clock(Arc<AtomicU64>);
+
+impl Clock {
+    /// The time since the network was made.
+    pub fn now(&self) -> Nanos {
+        Nanos(self.0.load(Ordering::Relaxed))
+    }
+}
+
+/// Why the clock has stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// This rank listens, and has something to look at.
+    News(usize),
+    /// The alarm with this tag is due.
+    Alarm(u64),
+}
+
+/// Bytes that have reached a rank's [`UserMemory`].
+#[derive(Clone, Debug)]
+pub struct Landing {
+    /// Whose they were.
+    pub sender: usize,
+    /// Whose they are.
+    pub receiver: usize,
+    /// Where they began, if that was in the sender's own [`UserMemory`].
+    pub source: Option<usize>,
+    /// Where they are.
+    pub addresses: Range<usize>,
+}
+
+/// A rank's payload bytes that await [`Await::Remote`](crate::Await::Remote), over the whole run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Awaited {
+    /// Those posted.
+    pub posted: u64,
+    /// Those whose completions it has polled.
+    pub completed: u64,
+}
+
+/// A handle on one simulated network. Clones share it.
+#[derive(Clone)]
+pub struct Network {
+    hosts: Arc<Mutex<Hosts>>,
+    clock: Clock,
+}
+
+impl Network {
+    /// A network on which, until [`start`](Self::start), operations complete at once.
+    pub fn new(model: Model, seed: u64) -> Self {
+        Self { hosts: Arc::new(Mutex::new(Hosts::new(model, seed))), clock: Clock::default() }
+    }
+
+    /// The transport of `rank`. Ask once for each.
+    pub fn endpoint(&self, rank: usize) -> Endpoint {
+        Endpoint::new(self.clone(), rank)
+    }
+
+    /// Its time.
+    pub fn clock(&self) -> Clock {
+        self.clock.clone()
+    }
+
+    /// From now on operations travel.
+    pub fn start(&self) {
+        self.hosts().has_started = true;
+    }
+
+    /// Runs the clock to the next event, if there is one, and appends what has landed.
+    pub fn advance(&self, landings: &mut Vec<Landing>) -> Result<Option<Event>, Misuse> {
+        let mut hosts = self.hosts();
+        let event = hosts.next();
+        self.clock.0.store(nanos(hosts.fabric.now()).0, Ordering::Relaxed);
+        landings.append(&mut hosts.landings);
+        hosts.misuse.map_or(Ok(event), Err)
+    }
+
+    /// Asks for [`Event::Alarm`] at `time`.
+    pub fn set_alarm(&self, time: Nanos, tag: u64) {
+        self.hosts().fabric.alarm(picos(time), Alarm::Owner(tag));
+    }
+
+    /// Asks for [`Event::News`] of `rank`, whose application has these buffers.
+    pub fn listen(&self, rank: usize, memory: UserMemory) {
+        let host = &mut self.hosts().hosts[rank];
+        (host.is_listening, host.memory.user) = (true, memory);
+    }
+
+    /// Ends [`listen`](Self::listen).
+    pub fn stop_listening(&self, rank: usize) {
+        self.hosts().hosts[rank].is_listening = false;
+    }
+
+    /// Lets `rank` serve what waits for its CPU. Appends what has landed, and the peers that have
+    /// signalled or completed something since the last look.
+    pub fn look(&self, rank: usize, landings: &mut Vec<Landing>, peers: &mut Vec<usize>) {
+        let mut hosts = self.hosts();
+        hosts.read(rank);
+        landings.append(&mut hosts.landings);
+        peers.append(&mut hosts.hosts[rank].touched);
+    }
+
+    /// Cuts `rank` off, with all that is under way to and from it. Its peers learn of it later.
+    pub fn kill(&self, rank: usize) {
+        self.hosts().kill(rank);
+    }
+
+    /// What `rank` has had in flight.
+    pub fn awaited(&self, rank: usize) -> Awaited {
+        self.hosts().hosts[rank].awaited
+    }
+
+    /// When new bytes last arrived, and how many operations are under way.
+    pub fn activity(&self) -> (Nanos, usize) {
+        let hosts = self.hosts();
+        (nanos(hosts.last_arrival), hosts.flights.len())
+    }
+
+    /// The earliest time by which the links could carry `bytes(from, to)` for every pair of ranks,
+    /// if each rank were ready at `start(rank)`.
+    pub fn earliest_end(
+        &self,
+        bytes: impl Fn(usize, usize) -> usize,
+        start: impl Fn(usize) -> Nanos,
+    ) -> Nanos {
+        self.hosts().fabric.topology.earliest_end(bytes, start)
+    }
+
+    /// Counts drops and queueing delay from now on, on top of what was counted before.
+    pub fn start_recording(&self) {
+        self.hosts().fabric.start_recording();
+    }
+
+    /// Ends [`start_recording`](Self::start_recording).
+    pub fn stop_recording(&self) {
+        self.hosts().fabric.stop_recording();
+    }
+
+    /// The ranks' packets that were dropped, a train counting as one.
+    pub fn drops(&self) -> u64 {
+        self.hosts().fabric.drops
+    }
+
+    /// The delay at the switch queue whose mean was longest.
+    pub fn longest_delay(&self) -> Option<QueueDelay> {
+        self.hosts().fabric.longest_delay()
+    }
+
+    fn hosts(&self) -> MutexGuard<'_, Hosts> {
+        self.hosts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,193 @@
+//! What a simulated network is made of.
+
+use crate::flow::Nanos;
+
+/// A network. Counts, sizes and rates must be above 0 unless they say otherwise.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Model {
+    /// How many ranks there are.
+    pub ranks: usize,
+    /// How many of them, in rank order, share an adapter and a switch port.
+    pub ranks_per_node: usize,
+    /// How many nodes share a switch. With 0, all do.
+    pub nodes_per_rack: usize,
+    /// The rate of a rack's ports together, over that of its uplink.
+    pub oversubscription: f64,
+    /// The bits per second from the switch to a node.
+    pub rate: f64,
+    /// The bytes that a port which was idle passes at once. May be 0.
+    pub burst: usize,
+    /// The bytes that a switch port holds.
+    pub queue: usize,
+    /// The rate from a node to the switch, over `rate`.
+    pub adapter_speed: f64,
+    /// Like `burst`, for an adapter.
+    pub adapter_burst: usize,
+    /// One way, within a rack. Between racks it is twice as long. May be 0.
+    pub delay: Nanos,
+    /// What happens when a queue is full.
+    pub recovery: Recovery,
+    /// How long a [`Recovery::GoBackN`] sender waits for an acknowledgement.
+    pub timeout: Nanos,
+    /// What serves an operation at its target.
+    pub target: Target,
+    /// The most payload in a packet.
+    pub packet: usize,
+    /// What each packet adds on the wire, and the size of an acknowledgement.
+    pub packet_header: usize,
+    /// How many packets are simulated as one.
+    pub train: usize,
+    /// The bytes that each operation adds. May be 0.
+    pub operation_header: usize,
+    /// The least time that an adapter spends on an operation. May be 0.
+    pub operation_time: Nanos,
+    /// The mean time until a waiting rank notices news. May be 0.
+    pub reaction: Nanos,
+    /// Links that are slower than the others.
+    pub hot: HotSpots,
+    /// Traffic of other jobs.
+    pub cross: CrossTraffic,
+    /// Liberties that the [`Transport`](crate::Transport) contract allows.
+    pub quirks: Quirks,
+}
+
+/// What happens when a queue is full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recovery {
+    /// The packet is dropped. Senders have a congestion window, and resend only what was lost.
+    Tcp,
+    /// The packet is dropped. Senders have no window, and resend everything from the loss on.
+    GoBackN,
+    /// The link before it pauses, with everything that waits behind the packet.
+    Pause,
+}
+
+/// What serves an operation at its target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// The adapter, at once.
+    Adapter,
+    /// The process, when it next polls. Its answer queues behind its own data for that peer.
+    Cpu,
+}
+
+/// Links that are slower than the others.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HotSpots {
+    /// How many at a time, evenly spaced. May be 0.
+    pub count: usize,
+    /// Which kind of link.
+    pub place: Place,
+    /// The part of its rate that such a link keeps.
+    pub speed: f64,
+    /// How long until they move on. With 0 they stay.
+    pub dwell: Nanos,
+}
+
+/// A kind of link that can be slow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// From a switch to a node.
+    Port,
+    /// From the spine to a rack.
+    Rack,
+}
+
+/// Packets of other jobs, which arrive at switch ports whatever happens to them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CrossTraffic {
+    /// How many ports get them, evenly spaced. May be 0.
+    pub ports: usize,
+    /// The part of a port's rate that they take, below 1.
+    pub load: f64,
+    /// They flow for this long, and then rest for as long. With 0 they never rest.
+    pub spell: Nanos,
+}
+
+/// Liberties that the [`Transport`](crate::Transport) contract allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quirks {
+    /// As in [`Limits`](crate::Limits).
+    pub largest_payload: usize,
+    /// As in [`Limits`](crate::Limits).
+    pub worth_exporting: usize,
+    /// A longer export fails as under a locked-memory limit.
+    pub largest_export: usize,
+    /// Each completion is held back for up to this long, so they come in any order.
+    pub completion_jitter: Nanos,
+    /// A death becomes known after up to this long.
+    pub detection: Nanos,
+}
+
+impl Default for Quirks {
+    fn default() -> Self {
+        Self {
+            largest_payload: 1 << 30,
+            worth_exporting: 0,
+            largest_export: usize::MAX,
+            completion_jitter: Nanos(0),
+            detection: Nanos::millis(500),
+        }
+    }
+}
+
+impl Default for Model {
+    /// Eight nodes on one lossless 100 Gbit/s RDMA switch.
+    fn default() -> Self {
+        Self {
+            ranks: 8,
+            ranks_per_node: 1,
+            nodes_per_rack: 0,
+            oversubscription: 1.0,
+            rate: 100e9,
+            burst: 0,
+            queue: 1 << 20,
+            adapter_speed: 1.0,
+            adapter_burst: 0,
+            delay: Nanos::micros(2),
+            recovery: Recovery::Pause,
+            // What the verbs transport asks of its adapter.
+            timeout: Nanos::millis(1074),
+            target: Target::Adapter,
+            packet: 4096,
+            packet_header: 82,
+            train: 1,
+            operation_header: 16,
+            operation_time: Nanos(100),
+            reaction: Nanos(300),
+            hot: HotSpots { count: 0, place: Place::Port, speed: 0.1, dwell: Nanos(0) },
+            cross: CrossTraffic { ports: 0, load: 0.5, spell: Nanos(0) },
+            quirks: Quirks::default(),
+        }
+    }
+}
+
+impl Model {
+    /// How many nodes there are.
+    pub fn nodes(&self) -> usize {
+        self.ranks.div_ceil(self.ranks_per_node)
+    }
+
+    /// How many racks there are.
+    pub fn racks(&self) -> usize {
+        self.nodes().div_ceil(self.rack_size())
+    }
+
+    /// The node that `rank` runs on.
+    pub fn node_of(&self, rank: usize) -> usize {
+        rank / self.ranks_per_node
+    }
+
+    pub(super) fn rack_size(&self) -> usize {
+        if self.nodes_per_rack == 0 { self.nodes() } else { self.nodes_per_rack }
+    }
+
+    /// The most payload that is simulated as one.
+    pub(super) fn frame(&self) -> usize {
+        self.packet * self.train
+    }
+
+    pub(super) fn on_the_wire(&self, payload: usize) -> usize {
+        payload + payload.div_ceil(self.packet).max(1) * self.packet_header
+    }
+}
