@@ -9,6 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path;
 use std::process::{Command, ExitCode};
 
+use rustix::process::{Signal, getpid, kill_process};
 use sidestep::raw::Environment;
 
 use crate::library::Library;
@@ -42,13 +43,13 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     if !environment.errors.is_empty() && !environment.settings.disable() {
         // Every rank speaks: they may differ, and a launcher kills the rest when one exits.
         environment.errors.iter().for_each(say);
-        return OWN_FAILURE.into();
+        return give_up(OWN_FAILURE);
     }
     let library = match Library::find() {
         Ok(library) => library,
         Err(error) => {
             say(error);
-            return OWN_FAILURE.into();
+            return give_up(OWN_FAILURE);
         }
     };
     if !arguments.quiet && is_first_rank() {
@@ -70,7 +71,16 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     }
     let error = ExecError::explain(program, command.exec());
     say(&error);
-    error.status().into()
+    give_up(error.status())
+}
+
+/// Hydra, the launcher of MPICH and Intel MPI, ignores a rank that exits before `MPI_Init`, and
+/// the others wait there for ever. It does end the job when a rank dies of a signal.
+fn give_up(status: u8) -> ExitCode {
+    if env::var_os("PMI_FD").is_some() {
+        let _ = kill_process(getpid(), Signal::TERM);
+    }
+    status.into()
 }
 
 /// True also without a launcher. Slurm's variable comes last, as `mpirun`'s ranks inherit it.

@@ -1,6 +1,8 @@
 //! Each fault ends in Sidestep's own error, which names the cause. None hangs.
 
-use sidestep_tests::{Job, Mpi, Result, Route, Site, Trial, needs, suites};
+use sidestep_tests::{Job, Loading, Mpi, Result, Route, Site, Trial, artifact, needs, suites};
+
+const BAD_FLOW: &[&str] = &["SIDESTEP_FLOW", "fastest", "rtt", "tokens", "off"];
 
 pub(crate) fn tests() -> Vec<Trial> {
     let open = |ranks, route| Site::new(Mpi::Open, ranks, route);
@@ -15,6 +17,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         tests.extend([
             site.test("bad_input::errors_are_fatal_by_default", errors_are_fatal_by_default),
             site.test("bad_input::bad_setting_on_one_rank", bad_setting_on_one_rank),
+            site.test("bad_input::run_refuses_on_one_rank", run_refuses_on_one_rank),
         ]);
     }
     let site = open(3, Route::AUTO);
@@ -59,8 +62,22 @@ fn require_refusal(site: Site, misconfigure: impl FnOnce(Job) -> Job, words: &[&
 }
 
 fn bad_setting_on_one_rank(site: Site) -> Result {
-    let words = ["SIDESTEP_FLOW", "fastest", "rtt", "tokens", "off"];
-    require_refusal(site, |job| job.rank_env(1, "SIDESTEP_FLOW", "fastest"), &words)
+    let library = artifact("libsidestep_mpi.so")?;
+    let preloaded = |job: Job| job.loading(Loading::AsIs).env("LD_PRELOAD", library);
+    require_refusal(site, |job| preloaded(job).rank_env(1, "SIDESTEP_FLOW", "fastest"), BAD_FLOW)
+}
+
+/// `sidestep run` refuses before MPI starts, and the other ranks must not wait for that one.
+fn require_early_end(job: Job, words: &[&str]) -> Result {
+    let outcome = job.run()?;
+    outcome.require(!outcome.succeeded(), "the job succeeded")?;
+    outcome.require_messages(1, words)
+}
+
+fn run_refuses_on_one_rank(site: Site) -> Result {
+    let job = site.cases(&["one_call"])?;
+    require_early_end(job.clone().rank_env(1, "SIDESTEP_FLOW", "fastest"), BAD_FLOW)?;
+    require_early_end(job.rank_program(1, "./nonesuch".into()), &["nonesuch"])
 }
 
 fn misspelt_setting(site: Site) -> Result {
