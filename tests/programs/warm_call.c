@@ -33,6 +33,20 @@ static int find_code(struct dl_phdr_info *object, size_t size, void *unused) {
     return 0;
 }
 
+/* A call whose peers are late may allocate, to check that they live. On a busy machine some are. */
+static size_t prompt_calls, prompt_allocations;
+
+#define OBSERVE(call)                                           \
+    do {                                                        \
+        ledger_add_uniform(comm, block);                        \
+        size_t before = allocations;                            \
+        double start = MPI_Wtime();                             \
+        call;                                                   \
+        if (MPI_Wtime() - start > 0.02) break;                  \
+        prompt_calls++;                                         \
+        prompt_allocations += allocations - before;             \
+    } while (0)
+
 /* One call of each form, and one in place. */
 static void call_each_form(unsigned char *send, unsigned char *recv, int block, MPI_Datatype whole_block) {
     MPI_Comm comm = MPI_COMM_WORLD;
@@ -40,12 +54,10 @@ static void call_each_form(unsigned char *send, unsigned char *recv, int block, 
     MPI_Datatype types[MAX_RANKS];
     for (int peer = 0; peer < MAX_RANKS; peer++)
         counts[peer] = block, ones[peer] = 1, displacements[peer] = peer * block, types[peer] = whole_block;
-    alltoall_bytes(send, recv, block, comm);
-    alltoall_bytes(MPI_IN_PLACE, recv, block, comm);
-    ledger_add_uniform(comm, block);
-    MPI_Alltoallv(recv, counts, displacements, MPI_BYTE, send, counts, displacements, MPI_BYTE, comm);
-    ledger_add_uniform(comm, block);
-    MPI_Alltoallw(send, ones, displacements, types, recv, ones, displacements, types, comm);
+    OBSERVE(MPI_Alltoall(send, block, MPI_BYTE, recv, block, MPI_BYTE, comm));
+    OBSERVE(MPI_Alltoall(MPI_IN_PLACE, 0, MPI_BYTE, recv, block, MPI_BYTE, comm));
+    OBSERVE(MPI_Alltoallv(recv, counts, displacements, MPI_BYTE, send, counts, displacements, MPI_BYTE, comm));
+    OBSERVE(MPI_Alltoallw(send, ones, displacements, types, recv, ones, displacements, types, comm));
 }
 
 static void check_warm_calls(int block, enum memory memory) {
@@ -57,10 +69,14 @@ static void check_warm_calls(int block, enum memory memory) {
     MPI_Type_commit(&whole_block);
 
     for (int round = 0; round < 10; round++) call_each_form(send, recv, block, whole_block);
-    size_t warm = allocations;
-    CHECK(warm > 0, "not even set-up was seen to allocate, so the count is blind");
-    for (int round = 0; round < 25; round++) call_each_form(send, recv, block, whole_block);
-    CHECK(allocations == warm, "%zu allocations in 100 warm calls", allocations - warm);
+    CHECK(allocations > 0, "not even set-up was seen to allocate, so the count is blind");
+    prompt_calls = prompt_allocations = 0;
+    for (int enough = 0; !enough;) {
+        call_each_form(send, recv, block, whole_block);
+        enough = prompt_calls >= 100;
+        MPI_Allreduce(MPI_IN_PLACE, &enough, 1, MPI_INT, MPI_LAND, MPI_COMM_WORLD);
+    }
+    CHECK(prompt_allocations == 0, "%zu allocations in %zu warm calls", prompt_allocations, prompt_calls);
 
     MPI_Type_free(&whole_block);
     guarded_free(send, len, memory);

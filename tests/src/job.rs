@@ -106,11 +106,13 @@ impl Job {
 
     /// Stops `mpirun` from killing the other ranks when one dies.
     pub fn keep_survivors(mut self) -> Self {
-        self.launcher_options.push(match self.site.mpi {
-            Mpi::Open => "--enable-recovery",
-            Mpi::Mpich => "-disable-auto-cleanup",
-        });
-        self
+        if self.site.mpi == Mpi::Open {
+            self.launcher_options.push("--enable-recovery");
+            return self;
+        }
+        // Hydra ends the job anyway if it sees a signal, and tells survivors with SIGUSR1.
+        self.launcher_options.push("-disable-auto-cleanup");
+        self.around_rank(["sh", "-c", r#"trap '' USR1; "$@"; exit 0"#, "sh"])
     }
 
     /// Puts an input file in the job's folder.

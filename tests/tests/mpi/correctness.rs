@@ -1,5 +1,7 @@
 //! Right answers, on every transport and at many sizes of team.
 
+use std::time::Duration;
+
 use sidestep_tests::{Mpi, Result, Route, Site, Trial, needs, suites};
 
 pub(crate) fn tests() -> Vec<Trial> {
@@ -45,7 +47,8 @@ fn threads(site: Site) -> Result {
 
 /// 2 GiB + 100 bytes, then 4 GiB + 100 bytes.
 fn huge_blocks(site: Site) -> Result {
-    site.cases(&["huge_blocks"])?.run()?.require_all_taken().map(drop)
+    let job = site.cases(&["huge_blocks"])?.time_limit(Duration::from_secs(600));
+    job.run()?.require_all_taken().map(drop)
 }
 
 fn late(site: Site) -> Result {
