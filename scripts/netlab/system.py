@@ -1,0 +1,41 @@
+"""Running other programs."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class LabError(Exception):
+    """Why the lab cannot go on, in words for its user."""
+
+
+def run(*command: str | Path, lines: Iterable[str] = ()) -> str:
+    """Gives `lines` to the command, and returns what it prints. Ctrl-C does not reach it."""
+    text = "".join(f"{line}\n" for line in lines)
+    done = subprocess.run(command, input=text, capture_output=True, text=True, start_new_session=True, check=False)
+    if done.returncode:
+        raise LabError(f"`{shlex.join(map(str, command))}` failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def find(*names: str) -> str:
+    """The first of these programs that is installed."""
+    for name in names:
+        if shutil.which(name):
+            return name
+    raise LabError(f"{names[-1]} is not installed; run `scripts/setup lab`")
+
+
+def hurry(task: int) -> None:
+    """Lets a process or thread that plays part of the network run ahead of the ranks, if it may."""
+    with contextlib.suppress(PermissionError, ProcessLookupError):
+        os.setpriority(os.PRIO_PROCESS, task, -19)
+
+
+def compile_c(name: str, work: Path, compiler: str) -> Path:
+    run(compiler, "-O2", "-D_GNU_SOURCE", Path(__file__).with_name(f"{name}.c"), "-o", work / name)
+    return work / name
