@@ -4,3 +4,4 @@ mod gpu;
 mod info;
 mod install;
 mod run;
+mod sim;

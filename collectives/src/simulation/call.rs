@@ -74,6 +74,11 @@ impl Call {
         self.received[to][from]..self.received[to][from + 1]
     }
 
+    #[cfg(test)]
+    pub(super) fn memory_per_rank(&self) -> usize {
+        self.received.iter().flat_map(|edges| edges.last().copied()).max().unwrap_or(0)
+    }
+
     /// The bytes that go from one rank to another.
     pub(super) fn traffic(&self) -> u64 {
         let sent_by =

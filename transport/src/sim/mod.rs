@@ -13,6 +13,8 @@ mod memory;
 mod model;
 mod queue;
 mod random;
+#[cfg(test)]
+mod tests;
 mod topology;
 mod window;
 

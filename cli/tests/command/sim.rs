@@ -1,0 +1,109 @@
+//! `sidestep sim congestion`.
+
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+/// The exit status, stdout and stderr.
+fn congestion(arguments: &[&str]) -> (i32, String, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_sidestep"));
+    let output = command.args(["sim", "congestion"]).args(arguments).output().unwrap();
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+    (output.status.code().unwrap(), stdout, stderr)
+}
+
+fn show_file(content: impl AsRef<[u8]>) -> (i32, String, String) {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, content).unwrap();
+    congestion(&[file.path().to_str().unwrap(), "--show"])
+}
+
+#[test]
+fn pacing_beats_posting_at_once_under_incast() {
+    let (status, stdout, stderr) =
+        congestion(&["incast", "--block", "256k", "--calls", "4", "--json"]);
+    assert_eq!((status, &*stderr), (0, ""));
+    let json: Value = serde_json::from_str(&stdout).unwrap();
+    assert_eq!((&json["format"], &json["fields"]["block"]), (&1.into(), &"256 KiB".into()));
+    let [off, _, rtt] = &json["results"].as_array().unwrap()[..] else { panic!("{stdout}") };
+    for figure in ["mean_over_bound", "drops_per_call"] {
+        assert!(off[figure].as_f64().unwrap() > rtt[figure].as_f64().unwrap(), "{stdout}");
+    }
+    assert_eq!(rtt["calls_ns"].as_array().unwrap().len(), 4);
+}
+
+#[test]
+fn one_seed_gives_one_table() {
+    let table = |seed| {
+        let (_, stdout, _) = congestion(&["Incast", "--block=64k", "--flow=OFF", "--seed", seed]);
+        stdout.lines().last().unwrap().to_owned()
+    };
+    assert!(table("5").starts_with("off "));
+    assert_eq!(table("5"), table("5"));
+    assert_ne!(table("5"), table("6"));
+}
+
+#[test]
+fn a_death_is_reported() {
+    let (_, stdout, _) = congestion(&["clean", "--block=32k", "--calls=1", "--set", "dead rank=3"]);
+    assert!(stdout.contains("7 survivors failed: rank 3 (host node-3"), "{stdout}");
+}
+
+#[test]
+fn every_named_scenario_reads_back_from_its_file() {
+    let (_, help, _) = congestion(&["--help"]);
+    let listed = help.split_once("Scenarios:\n").unwrap().1.lines();
+    let names: Vec<_> = listed.filter_map(|line| line.split_whitespace().next()).collect();
+    assert!(names.contains(&"fast-1024"), "{help}");
+    for name in names {
+        let shown = congestion(&[name, "--show"]);
+        assert_eq!((shown.0, &*shown.2), (0, ""), "{name}");
+        assert_eq!(show_file(&shown.1), shown, "{name}");
+    }
+}
+
+#[test]
+fn the_manual_has_every_field_and_scenario() {
+    let manual = include_str!("../../../docs/simulator.md");
+    let (shown, help) = (congestion(&["--show"]).1, congestion(&["--help"]).1);
+    let fields = shown.lines().filter_map(|line| Some(line.split_once(" = ")?.0));
+    let listed = help.split_once("Scenarios:\n").unwrap().1.lines();
+    for name in fields.chain(listed.filter_map(|line| line.split_whitespace().next())) {
+        assert!(manual.contains(&format!("`{name}`")), "{name}");
+    }
+}
+
+#[test]
+fn a_file_is_read_as_people_save_it() {
+    let expected =
+        show_file("format = 1\nranks per node = 2\nrate = 25 Gbit/s\nfabric = go-back-n\n");
+    assert!(expected.1.contains("rate = 25 Gbit/s\n"), "{expected:?}");
+    let typed = "\u{feff}# Ours\r\n\r\nRanks_Per_Node: 2\r\n\tRATE=\"25\u{a0}Gbps\" # each\r\n\
+                 Fabric = Go Back N\r\nFormat = 1";
+    assert_eq!(show_file(typed), expected);
+    assert_eq!(
+        show_file(typed.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()),
+        expected
+    );
+}
+
+#[test]
+fn a_bad_file_is_named_with_its_line() {
+    for (content, message) in [
+        ("format = 1\n\nqeue = 64k", "line 3: `qeue` is not a field; the nearest is `queue`"),
+        ("format = 1\r\ndelay = 5", "line 2: `delay` is `5`; expected a time from 0 to 1 s"),
+        ("format = 1\nranks = 4\nRanks = 8", "line 3: `ranks` was already set on line 2"),
+        ("format = 1\nranks 4", "line 2: expected `field = value`"),
+        ("lanes = 2\nformat = 2", "line 2: the format is `2`, and this release reads only 1"),
+        ("", "it has no line `format = 1`"),
+        ("format = 1\nranks per node = 8", "all 8 ranks are on one node"),
+        ("format = 1\nhot spots = 9", "`hot spots` is 9, but there are only 8"),
+        ("format = 1\nranks = 1024\nblock = 1 GiB", "would pass 16 GiB"),
+    ] {
+        let (status, stdout, stderr) = show_file(content);
+        assert!(status == 2 && stdout.is_empty() && stderr.contains(message), "{stderr}");
+    }
+    assert!(congestion(&["nowhere"]).2.contains("neither a file nor a named scenario"));
+}
