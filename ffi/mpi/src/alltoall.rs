@@ -31,26 +31,27 @@ struct Cache {
     repeat: Option<Repeat>,
 }
 
-/// A blocking call from C.
+/// A blocking call from C. `call` is a closure so that each entry point gets code of its own,
+/// without the branches for the other spellings.
 ///
 /// # Safety
-/// `words` are the arguments of the function that `next` is named after.
+/// The call is one to the function that `next` is named after.
 #[inline(always)]
-pub(crate) unsafe fn from_c(form: Form, binding: Binding, words: &[usize], next: &Next) -> c_int {
+pub(crate) unsafe fn from_c<'a>(call: impl Fn() -> Call<'a>, next: &Next) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let pass = || next.call_alltoall(form, words);
+        let pass = || next.call_alltoall(call().form, call().words);
         let Some(run) = Run::get() else { return pass() };
+        let Call { form, binding, words } = call();
         if let (Form::Plain, Binding::C, Ok(&words)) = (form, binding, words.try_into()) {
-            match repeat(run, words) {
+            let outcome = contain(move || repeat(run, words));
+            match outcome.unwrap_or_else(|| Some(Err(Box::new(Failure::Panic)))) {
                 Some(Ok(())) => return SUCCESS,
-                Some(Err(failure)) => {
-                    return fail(run, &Call { form, binding, words: &words }, failure);
-                }
+                Some(Err(failure)) => return fail(run, &call(), failure),
                 None => {}
             }
         }
-        route(run, &Call { form, binding, words }, pass)
+        route(run, &call, pass)
     }
 }
 
@@ -68,8 +69,7 @@ unsafe fn repeat(run: &Run, words: [usize; 7]) -> Option<Result<(), Box<Failure>
 /// A blocking call from Fortran. The last word is `ierror`, which `mpi_f08` may leave out.
 ///
 /// # Safety
-/// As for [`from_c`].
-#[inline(always)]
+/// `words` are the arguments of the function that `next` is named after.
 pub(crate) unsafe fn from_fortran(form: Form, words: &[usize], next: &Next) {
     // SAFETY: the caller's promise.
     unsafe {
@@ -82,10 +82,14 @@ pub(crate) unsafe fn from_fortran(form: Form, words: &[usize], next: &Next) {
             return;
         };
         let mut passed = false;
-        let code = route(run, &Call { form, binding: Binding::Fortran(fortran), words }, || {
-            passed = true;
-            next.call(words)
-        });
+        let code = route(
+            run,
+            || Call { form, binding: Binding::Fortran(fortran), words },
+            || {
+                passed = true;
+                next.call(words)
+            },
+        );
         if !passed && let Some(ierror) = (words[form.words()] as *mut c_int).as_mut() {
             *ierror = code;
         }
@@ -95,7 +99,7 @@ pub(crate) unsafe fn from_fortran(form: Form, words: &[usize], next: &Next) {
 /// A nonblocking or persistent call from C, which is counted and passed on.
 ///
 /// # Safety
-/// As for [`from_c`].
+/// As for [`from_fortran`].
 pub(crate) unsafe fn later_from_c(why: Pass, form: Form, words: &[usize], next: &Next) -> c_int {
     // SAFETY: the caller's promise.
     counted(why, || unsafe { next.call_alltoall(form, words) })
@@ -104,22 +108,22 @@ pub(crate) unsafe fn later_from_c(why: Pass, form: Form, words: &[usize], next: 
 /// A nonblocking or persistent call from Fortran.
 ///
 /// # Safety
-/// As for [`from_c`].
+/// As for [`from_fortran`].
 pub(crate) unsafe fn later_from_fortran(why: Pass, words: &[usize], next: &Next) {
     // SAFETY: the caller's promise.
     counted(why, || unsafe { next.call(words) });
 }
 
 #[inline(never)]
-unsafe fn route(run: &Run, call: &Call, pass: impl FnOnce() -> c_int) -> c_int {
+unsafe fn route<'a>(run: &Run, call: impl Fn() -> Call<'a>, pass: impl FnOnce() -> c_int) -> c_int {
     // SAFETY: the caller's promise.
-    let outcome = contain(|| unsafe { serve(run, call) });
+    let outcome = contain(|| unsafe { serve(run, &call()) });
     // No borrow or lock is held from here on: an error handler may call MPI, or never return.
     match outcome.unwrap_or_else(|| Some(Err(Failure::Panic.into()))) {
         Some(Ok(())) => SUCCESS,
         Some(Err(Stop::Pass(why))) => pass_blocking(run, why, pass),
         // SAFETY: the caller's promise.
-        Some(Err(Stop::Fail(failure))) => unsafe { fail(run, call, failure) },
+        Some(Err(Stop::Fail(failure))) => unsafe { fail(run, &call(), failure) },
         None => pass(),
     }
 }

@@ -9,12 +9,13 @@ use sidestep::{Error, Team};
 
 use crate::attribute::Registry;
 use crate::bootstrap::{Collectives, is_within_world};
-use crate::call::{Call, Plan};
+use crate::call::Call;
 use crate::datatype::Datatypes;
 use crate::error::{Failure, Pass, Stop, contain};
 use crate::gpu::{HostBuffers, Staging};
 use crate::host::abi::{Handle, SUCCESS};
 use crate::host::pmpi;
+use crate::plan::Plan;
 use crate::run::Run;
 use crate::tally::{Lap, Meter};
 
@@ -104,32 +105,32 @@ impl Communicator {
         if let Err(stop) = unsafe { plan.fill(run, call, self.size, datatypes) } {
             // The peers are on their way to the vote, and can hear of a failure only after it.
             if matches!((&stop, &route), (Stop::Fail(_), Route::Undecided)) {
-                self.vote(run, route)?;
+                self.vote(run, route);
             }
-            return Err(stop);
+            return Err(if let Route::Stopped(outcome) = route { outcome.clone() } else { stop });
         }
 
         let mut lap = meter.start(run, plan.bytes());
-        let result = match route {
-            Route::Taken(team) => Ok(team),
-            _ => self.vote(run, route),
+        if matches!(route, Route::Undecided) {
+            self.vote(run, route);
         }
-        .and_then(|team| {
-            // SAFETY: this is within the program's call.
-            let mut idle = || unsafe { idle(run, &mut lap) };
-            // SAFETY: the program lends its buffers for the call, and `datatypes` keeps the
-            // plan's elements alive.
-            unsafe {
-                if plan.bytes() == 0 || host_buffers.cover(run, call.buffers()) {
-                    exchange(team, plan, idle)
-                } else {
-                    exchange_staged(run, team, plan, &mut idle)
-                }
+        let team = match route {
+            Route::Taken(team) => team,
+            Route::Stopped(stop) => return Err(stop.clone()),
+            Route::Undecided => unreachable!("the vote has been held"),
+        };
+        // SAFETY: this is within the program's call.
+        let mut idle = || unsafe { idle(run, &mut lap) };
+        // SAFETY: the program lends its buffers for the call, and `datatypes` keeps the plan's
+        // elements alive.
+        let result = unsafe {
+            if plan.bytes() == 0 || host_buffers.cover(run, call.buffers()) {
+                exchange(team, plan, idle)
+            } else {
+                exchange_staged(run, team, plan, &mut idle)
             }
-        });
-        if !matches!(result, Err(Stop::Pass(_))) {
-            meter.finish(lap);
-        }
+        };
+        meter.finish(lap);
         result
     }
 
@@ -161,7 +162,7 @@ impl Communicator {
     }
 
     #[cold]
-    fn vote<'a>(&self, run: &Run, route: &'a mut Route) -> Result<&'a mut Box<Team>, Stop> {
+    fn vote(&self, run: &Run, route: &mut Route) {
         let Self { handle: comm, rank, size, .. } = *self;
         let mut bootstrap = Collectives { host: run.host, comm, rank, size };
         *route = match raw::join(&run.context, &mut bootstrap, run.world_rank, run.stance()) {
@@ -169,11 +170,6 @@ impl Communicator {
             Err(Error::Declined(reason)) => Route::Stopped(Pass::Declined(reason).into()),
             Err(error) => Route::Stopped(error.into()),
         };
-        match route {
-            Route::Taken(team) => Ok(team),
-            Route::Stopped(stop) => Err(stop.clone()),
-            Route::Undecided => unreachable!("the vote has been held"),
-        }
     }
 
     /// Leaves the team after a failure that it knows nothing of, so that the peers get an error

@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 
 use crate::alloc_mem::{self, Module};
-use crate::call::{Binding, Form};
+use crate::call::{Binding, Call, Form};
 use crate::error::Pass;
 use crate::next::Next;
 use crate::{alltoall, run};
@@ -48,9 +48,11 @@ macro_rules! export_fortran {
 macro_rules! export_alltoall {
     ($form:expr, $v:literal, $upper_v:literal, [$($word:ident)*]) => {
         export!(concat!("MPI_Alltoall", $v), [$($word)*] -> c_int,
-            |words, next| alltoall::from_c($form, Binding::C, words, next));
+            |words, next| alltoall::from_c(|| Call { form: $form, binding: Binding::C, words }, next));
         export!(concat!("MPI_Alltoall", $v, "_c"), [$($word)*] -> c_int,
-            |words, next| alltoall::from_c($form, Binding::LargeCount, words, next));
+            |words, next| {
+                alltoall::from_c(|| Call { form: $form, binding: Binding::LargeCount, words }, next)
+            });
         export_fortran!(concat!("mpi_alltoall", $v), concat!("MPI_ALLTOALL", $upper_v),
             [$($word)* ierror], |words, next| alltoall::from_fortran($form, words, next));
 

@@ -9,11 +9,11 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
 
-use crate::call::{Piece, Plan};
 use crate::datatype::Datatype;
 use crate::error::{Failure, Stop};
 use crate::host::abi::Status;
 use crate::host::{Host, pmpi};
+use crate::plan::{Piece, Plan};
 use crate::run::Run;
 use crate::{loader, lock};
 
@@ -100,6 +100,7 @@ impl Runtimes {
 /// a new address, so only a new address is worth a question to the loader.
 #[derive(Default)]
 pub(crate) struct HostBuffers {
+    latest: [usize; 2],
     known: [usize; 8],
     oldest: usize,
 }
@@ -109,20 +110,22 @@ impl HostBuffers {
     #[inline(always)]
     pub(crate) fn cover(&mut self, run: &Run, buffers: [usize; 2]) -> bool {
         // MPI_BOTTOM says nothing about where the data is.
-        let is_known = |buffer| buffer != 0 && self.known.contains(&buffer);
-        !run.gpu.found.load(Ordering::Relaxed)
-            && (is_known(buffers[0]) && is_known(buffers[1]) || self.learn(run, buffers))
+        let is_repeat = buffers == self.latest && !buffers.contains(&0);
+        !run.gpu.found.load(Ordering::Relaxed) && (is_repeat || self.learn(run, buffers))
     }
 
-    #[cold]
+    #[inline(never)]
     fn learn(&mut self, run: &Run, buffers: [usize; 2]) -> bool {
+        self.latest = buffers;
+        let mut any_new = buffers.contains(&0);
         for buffer in buffers {
             if !self.known.contains(&buffer) {
                 self.known[self.oldest] = buffer;
                 self.oldest = (self.oldest + 1) % self.known.len();
+                any_new = true;
             }
         }
-        !run.gpu.any_loaded()
+        !(any_new && run.gpu.any_loaded())
     }
 }
 
@@ -146,15 +149,16 @@ impl Staging {
     pub(crate) unsafe fn begin(run: &Run, plan: &mut Plan) -> Result<Self, Stop> {
         let mut staging = Self { sent: Vec::new(), received: Vec::new() };
         let in_place = plan.is_in_place();
+        let (sends, receives) = plan.pieces_mut();
         // SAFETY: the caller's promise; each stand-in has room for its piece.
         unsafe {
-            for piece in &mut plan.sends {
+            for piece in sends {
                 if let Some((original, mut bytes)) = replace_if_on_device(piece)? {
                     copy(run, &original, bytes.as_mut_ptr(), Direction::ToHost)?;
                     staging.sent.push(bytes);
                 }
             }
-            for piece in &mut plan.receives {
+            for piece in receives {
                 if let Some((original, mut bytes)) = replace_if_on_device(piece)? {
                     if in_place {
                         copy(run, &original, bytes.as_mut_ptr(), Direction::ToHost)?;

@@ -1,6 +1,6 @@
 //! Sidestep under unmodified MPI programs: `libsidestep_mpi.so`.
 //!
-//! A call enters through `exports`. `alltoall` decides where it goes, `call` turns its arguments
+//! A call enters through `exports`. `alltoall` decides where it goes, `plan` turns its arguments
 //! into blocks, and `communicator` owns the team that exchanges them. `host` is the MPI that the
 //! program brought, and `run` is what lasts from `MPI_Init` to `MPI_Finalize`.
 
@@ -22,6 +22,7 @@ mod gpu;
 mod host;
 mod loader;
 mod next;
+mod plan;
 mod progress;
 mod repeat;
 mod run;
