@@ -127,7 +127,7 @@ static void child_frees_and_exits(void) {
 static void persistent(void) {
     int send[RANKS] = {10 * rank, 10 * rank + 1}, recv[RANKS];
     MPI_Request request;
-#if MPI_VERSION < 4
+#if defined OPEN_MPI && OMPI_MAJOR_VERSION < 5
 #define MPI_Alltoall_init MPIX_Alltoall_init
 #endif
     MPI_Alltoall_init(send, 1, MPI_INT, recv, 1, MPI_INT, WORLD, MPI_INFO_NULL, &request);
