@@ -12,7 +12,9 @@ const LAB: &str = "rate = 200 Mbit/s, burst = 32k, adapter burst = 32k, queue = 
     operation time = 10 us, reaction = 100 us, gap = 30 ms";
 /// Far more peers than segments in flight, on the default network.
 const CLUSTER: &str = "ranks = 64, train = 4, calls = 5";
-const FAST: &str = "rate = 400 Gbit/s, queue = 4m, nodes per rack = 32, operation time = 20 ns";
+/// A burst of one train lets an idle switch pass it on at once, as it would the first packet.
+const FAST: &str = "rate = 400 Gbit/s, queue = 4m, nodes per rack = 32, operation time = 20 ns, \
+    train = 16, burst = 66k";
 
 pub(super) struct Named {
     pub name: &'static str,
@@ -90,12 +92,12 @@ pub(super) const NAMED: &[Named] = &[
     Named {
         name: "fast-256",
         about: "256 ranks at 400 Gbit/s, in racks of 32",
-        fields: [FAST, "ranks = 256, train = 8, warm up = 1, calls = 2"],
+        fields: [FAST, "ranks = 256, warm up = 1, calls = 2"],
     },
     Named {
         name: "fast-1024",
         about: "1,024 ranks at 400 Gbit/s, in racks of 32, with 128 KiB blocks",
-        fields: [FAST, "ranks = 1024, block = 128k, train = 16, warm up = 0, calls = 1"],
+        fields: [FAST, "ranks = 1024, block = 128k, warm up = 0, calls = 1"],
     },
 ];
 

@@ -140,7 +140,7 @@ pub(super) fn table(name: &str, scenario: &Scenario, rows: &[Row]) -> String {
     for (flow, death) in rows.iter().filter_map(|row| Some((row.flow, row.death.as_ref()?))) {
         text += &match &death.first_error {
             Some(error) => format!(
-                "\n{flow}: within {} of the death, {} survivors failed: {error}",
+                "\n{flow}: within {} of the death, {} of the survivors failed: {error}",
                 roughly(Nanos(death.last_return_ns)),
                 death.survivors_failed
             ),

@@ -48,7 +48,7 @@ fn one_seed_gives_one_table() {
 #[test]
 fn a_death_is_reported() {
     let (_, stdout, _) = congestion(&["clean", "--block=32k", "--calls=1", "--set", "dead rank=3"]);
-    assert!(stdout.contains("7 survivors failed: rank 3 (host node-3"), "{stdout}");
+    assert!(stdout.contains("7 of the survivors failed: rank 3 (host node-3"), "{stdout}");
 }
 
 #[test]

@@ -146,7 +146,8 @@ impl Fabric {
     }
 
     pub(super) fn longest_delay(&self) -> Option<QueueDelay> {
-        self.queues.iter().filter_map(Queue::delay).max_by_key(|delay| delay.mean)
+        // Of equals the last wins, which should be a port.
+        self.queues.iter().rev().filter_map(Queue::delay).max_by_key(|delay| delay.mean)
     }
 
     fn switch_queues(&mut self) -> impl Iterator<Item = &mut Queue> {
