@@ -98,9 +98,12 @@ fn call(model: &Model, unit: u64, random: &mut Random) -> Call {
     let entries = (0..model.ranks).map(entry).collect();
     let mut lens = vec![0; model.ranks * model.ranks];
     let rarity = model.ranks as u64;
+    // With every block long, the peers compete for staging.
+    let is_dense = random.one_in(3 * rarity);
     Call::new(placement, entries, |from, to| {
         lens[from * model.ranks + to] = match () {
             _ if placement == Placement::InPlace && to < from => lens[to * model.ranks + from],
+            _ if is_dense => random.within(28 << 10..=36 << 10),
             _ if random.one_in(10 * rarity * rarity) => random.within(0..=LONGEST_BLOCK),
             _ if random.one_in(rarity) => random.within(16 << 10..=24 << 10),
             // Around each eager limit.
