@@ -5,6 +5,7 @@
 
 mod error;
 pub mod flow;
+mod losses;
 mod memory;
 mod operation;
 mod os;

@@ -65,6 +65,12 @@ pub trait Transport: Send {
     /// learns of a loss within 20 s. A peer that is merely busy is never lost. After a failure
     /// nothing more from that peer lands in this process's memory.
     fn check(&mut self, link: LinkId) -> Result<()>;
+
+    /// Whether packets from this adapter have been dropped and resent since this last said so.
+    /// It is a hint, which may come late, or never where the system does not tell.
+    fn has_seen_loss(&mut self) -> bool {
+        false
+    }
 }
 
 /// What a transport declares about itself.

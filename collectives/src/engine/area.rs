@@ -4,9 +4,11 @@
 //! waits for one exact value, so a signal that arrives torn or stale is never taken for news.
 
 use std::mem::offset_of;
+use std::num::NonZeroU8;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use sidestep_transport::Key;
+use sidestep_transport::flow::Ceiling;
 
 use crate::data::prefetch_for_write;
 
@@ -21,7 +23,15 @@ pub(super) const SIGNAL: usize = size_of::<u64>();
 pub(super) struct Header {
     /// The bytes that it sends, with the flags in the top byte.
     sends: u64,
-    pub expects: u64,
+    /// The bytes that it expects, with its ceiling, or 0, in the top byte.
+    expects: u64,
+}
+
+/// What a header says beside the lengths.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Notes {
+    pub flags: u64,
+    pub ceiling: Option<Ceiling>,
 }
 
 impl Header {
@@ -31,8 +41,19 @@ impl Header {
     pub(super) const READS: u64 = 1 << 61;
     pub(super) const MAX_LEN: u64 = (1 << 56) - 1;
 
-    pub(super) fn new(sends: usize, expects: usize, flags: u64) -> Self {
-        Self { sends: sends as u64 | flags, expects: expects as u64 }
+    #[inline]
+    pub(super) fn new(sends: usize, expects: usize, notes: Notes) -> Self {
+        let ceiling = u64::from(notes.ceiling.map_or(0, |ceiling| ceiling.0.get()));
+        Self { sends: sends as u64 | notes.flags, expects: expects as u64 | ceiling << 56 }
+    }
+
+    #[inline]
+    pub(super) fn expects(self) -> u64 {
+        self.expects & Self::MAX_LEN
+    }
+
+    pub(super) fn ceiling(self) -> Option<Ceiling> {
+        NonZeroU8::new((self.expects >> 56) as u8).map(Ceiling)
     }
 
     pub(super) fn sends(self) -> u64 {

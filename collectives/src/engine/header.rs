@@ -1,7 +1,7 @@
 //! The message with which each side of a pair enters a call, and the payload that rides on it.
 
 use super::Call;
-use super::area::{Header, Slot};
+use super::area::{Header, Notes, Slot};
 use super::failure::Cause;
 use super::wiring::Channel;
 use crate::data::{Block, Stores};
@@ -16,13 +16,13 @@ impl Channel {
         &self,
         call: &Call,
         (send, recv): (Block, Block),
-        flags: u64,
+        notes: Notes,
     ) -> (Slot, usize) {
         let slot = Slot::header(call.number, self.eager_limit);
         let eager = if send.len() <= self.eager_limit { send.len() } else { 0 };
         // SAFETY: the caller's promise; the slot has room up to the limit.
         unsafe { send.pack(0..eager, self.outgoing.after::<Header>(slot), Stores::Cached) };
-        self.outgoing.write(slot, Header::new(send.len(), recv.len(), flags));
+        self.outgoing.write(slot, Header::new(send.len(), recv.len(), notes));
         (slot, eager)
     }
 
@@ -41,7 +41,7 @@ impl Channel {
             return Ok(None);
         };
         Cause::compare((self.peer, theirs.sends()), (call.rank, recv.len() as u64))?;
-        Cause::compare((call.rank, send.len() as u64), (self.peer, theirs.expects))?;
+        Cause::compare((call.rank, send.len() as u64), (self.peer, theirs.expects()))?;
         if recv.len() <= self.eager_limit {
             let payload = self.incoming.after::<Header>(slot);
             // SAFETY: the lengths agree. In place, the block has gone out with our own header.

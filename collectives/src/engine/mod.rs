@@ -246,6 +246,7 @@ impl Engine {
 
         for (route, traffic) in self.wiring.routes.iter().zip(&mut self.traffic) {
             let Traffic { supplies, pacer, .. } = traffic;
+            pacer.announcement = None;
             if supplies.is_needed() {
                 supplies.stage(&self.context, &route.port)?;
                 if !route.port.is_mapped() {

@@ -155,8 +155,7 @@ impl Mover {
         let payload = Payload { direction, local, local_address, remote, remote_address, len };
 
         if site.pacer.take_probe() {
-            self.in_flight += 1;
-            site.route.probe(site.channel, Purpose::Probe { direction, sent_at: now });
+            self.probe(site, now);
         }
         let completion = if site.pacer.is_paced() { Await::Remote } else { Await::Local };
         // The last signal lets the peer leave. If acknowledging takes its CPU, hold that signal
@@ -175,6 +174,12 @@ impl Mover {
         // SAFETY: the ranges lie in the export and in the window, which last until the call ends.
         unsafe { site.route.post(site.channel, purpose, Some(payload), signal, completion) };
         true
+    }
+
+    /// Times an empty operation, which holds back the last signal as a segment does.
+    pub(super) fn probe(&mut self, site: &mut Site<'_>, now: Nanos) {
+        self.in_flight += 1;
+        site.route.probe(site.channel, Purpose::Probe { direction: self.direction, sent_at: now });
     }
 
     /// Ends the import. Nothing of this mover may be in flight.

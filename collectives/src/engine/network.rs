@@ -1,7 +1,7 @@
 //! Drives the routes that post: completions feed flow control, which hands out the next turns.
 
-use sidestep_transport::Completion;
 use sidestep_transport::flow::Nanos;
+use sidestep_transport::{Completion, Direction};
 
 use super::Engine;
 use super::failure::Cause;
@@ -29,6 +29,7 @@ impl Engine {
             }
             self.completions = completions;
             outcome?;
+            self.watch_for_loss(route, now);
             // SAFETY: the caller's promise.
             changed |= unsafe { self.post_segments(route, now) };
         }
@@ -65,6 +66,23 @@ impl Engine {
             mover.signal_end_if_due(&mut site);
         }
         Ok(())
+    }
+
+    fn watch_for_loss(&mut self, route: usize, now: Nanos) {
+        let flow = &mut self.traffic[route].pacer.flow;
+        let port = &self.wiring.routes[route].port;
+        if flow.take_suspicion() && port.with(|transport| transport.has_seen_loss()) {
+            flow.lost();
+        }
+        while let Some(index) = self.traffic[route].pacer.flow.overdue(now) {
+            let (pair, mut site) = self.site(index);
+            for direction in [Direction::Put, Direction::Get] {
+                if let Some(mover) = pair.mover(direction).filter(|mover| mover.in_flight > 0) {
+                    mover.probe(&mut site, now);
+                    break;
+                }
+            }
+        }
     }
 
     unsafe fn post_segments(&mut self, route: usize, now: Nanos) -> bool {

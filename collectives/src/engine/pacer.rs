@@ -1,12 +1,18 @@
 //! Flow control as the engine holds it: one per route, and none for shared memory.
 
-use sidestep_transport::flow::{Config, Flow, Mode, Nanos, PeerStats, Segment, Turn};
+use sidestep_transport::flow::{Ceiling, Config, Flow, Mode, Nanos, PeerStats, Segment, Turn};
 
 use super::wiring::Route;
 use crate::{FlowMode, Settings};
 
+/// System calls on both sides, against a descriptor for the adapter.
+const TCP_OPERATION: Nanos = Nanos::micros(12);
+const FABRIC_OPERATION: Nanos = Nanos(60);
+
 pub(super) struct Pacer {
     pub flow: Flow,
+    /// What the headers of this call tell the peers' flow control.
+    pub announcement: Option<Ceiling>,
     /// Each call times one empty operation, ahead of its own segments.
     wants_probe: bool,
 }
@@ -23,13 +29,19 @@ impl Pacer {
             max_skips: settings.max_skips(),
             budget_percent: settings.percent_bw(),
             adapter_sharers: route.adapter_sharers,
+            operation_cost: if route.uses_tcp { TCP_OPERATION } else { FABRIC_OPERATION },
         };
         let peers = if route.port.is_mapped() { 0 } else { peers };
-        Self { flow: Flow::new(config, route.port.path(), peers), wants_probe: false }
+        Self {
+            flow: Flow::new(config, route.port.path(), peers),
+            announcement: None,
+            wants_probe: false,
+        }
     }
 
     pub(super) fn begin(&mut self, receivers: usize) {
         self.flow.begin(receivers);
+        self.announcement = self.flow.announce();
         self.wants_probe = self.flow.is_paced();
     }
 

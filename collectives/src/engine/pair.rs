@@ -7,7 +7,7 @@
 
 use sidestep_transport::{Direction, Key};
 
-use super::area::{Header, Slot, Window};
+use super::area::{Header, Notes, Slot, Window};
 use super::failure::Cause;
 use super::mover::Mover;
 use super::pacer::Pacer;
@@ -101,9 +101,10 @@ impl Pair {
     pub(super) unsafe fn enter(&mut self, site: &mut Site<'_>) {
         let is_short = self.send.len().max(self.recv.len()) <= site.channel.eager_limit;
         let flags = if is_short { 0 } else { self.flags(site) };
+        let notes = Notes { flags, ceiling: site.pacer.announcement };
         // SAFETY: the caller's promise.
         let (slot, eager) =
-            unsafe { site.channel.write_header(site.call, (self.send, self.recv), flags) };
+            unsafe { site.channel.write_header(site.call, (self.send, self.recv), notes) };
         site.channel.publish(site.route, slot, size_of::<Header>() + eager, site.call.number);
         site.sent.eager += eager as u64;
         self.unanswered = Some(flags);
@@ -124,6 +125,9 @@ impl Pair {
             let theirs = unsafe { site.channel.read_header(site.call, (self.send, self.recv)) }?;
             let Some(theirs) = theirs else { return Ok(false) };
             self.unanswered = None;
+            if let Some(ceiling) = theirs.ceiling() {
+                site.pacer.flow.heed(ceiling);
+            }
             if self.send.len() > site.channel.eager_limit {
                 self.open_outbound(site, ours & Header::OFFERS != 0 && theirs.has(Header::READS));
             }

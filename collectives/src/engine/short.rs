@@ -4,7 +4,7 @@
 //! of the general loop would double it. The messages are the same: a peer may be in either loop,
 //! and whatever is not on time here is left to the general one.
 
-use super::area::Slot;
+use super::area::{Notes, Slot};
 use super::failure::Cause;
 use super::own::Own;
 use super::{Crowding, Engine, Placement, Progress};
@@ -34,7 +34,8 @@ impl Engine {
         for turn in 0..channels.len() {
             let channel = &channels[index_at(turn)];
             // SAFETY: the caller's promise.
-            let (slot, len) = unsafe { channel.write_header(&call, blocks(channel.peer), 0) };
+            let (slot, len) =
+                unsafe { channel.write_header(&call, blocks(channel.peer), Notes::default()) };
             channel.outgoing.show(slot, call.number);
             sent += len;
         }

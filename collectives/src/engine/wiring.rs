@@ -22,6 +22,7 @@ pub(crate) struct Route {
     pub eager_limit: usize,
     /// The team's ranks on this rank's adapter, itself included.
     pub adapter_sharers: u32,
+    pub uses_tcp: bool,
     inbox: InboxId,
     pub(super) in_flight: Slab<Posted>,
 }
@@ -43,7 +44,15 @@ pub(super) enum Purpose {
 impl Route {
     pub(crate) fn new(port: Arc<Port>, mailbox: Region, eager_limit: usize) -> Self {
         let inbox = port.open_inbox();
-        Self { port, mailbox, eager_limit, adapter_sharers: 1, inbox, in_flight: Slab::new() }
+        Self {
+            port,
+            mailbox,
+            eager_limit,
+            adapter_sharers: 1,
+            uses_tcp: false,
+            inbox,
+            in_flight: Slab::new(),
+        }
     }
 
     /// Appends the completions of this team's operations. [`retire`](Self::retire) each.

@@ -61,7 +61,9 @@ impl Attempt {
                     let is_sharer = roster.on_machine[peer] && invite.adapter == route.port.adapter;
                     route.adapter_sharers += u32::from(is_sharer);
                     let places = (route_index, index, self.peers.len());
-                    open(roster, peer, route, places, invite).map_err(|cause| cause.to_string())
+                    let opened = open(roster, peer, route, places, invite);
+                    route.uses_tcp |= matches!(opened, Ok((_, Medium::Tcp)));
+                    opened.map_err(|cause| cause.to_string())
                 }
             };
             self.channels.push(channel);

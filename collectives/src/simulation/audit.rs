@@ -62,7 +62,8 @@ impl FlowAudit {
         Ok(())
     }
 
-    /// Call it after every step. A skip lasts a while, so within one step it follows the segments.
+    /// Call it after every step. The order within a step is unknown, so each segment in it
+    /// accounts for as many skips as it may.
     pub(super) fn check_skips(
         &mut self,
         rank: usize,
@@ -71,8 +72,8 @@ impl FlowAudit {
     ) -> Result<(), Violation> {
         for (index, (seen, skips)) in self.peers.iter_mut().enumerate() {
             let stats = flow.stats(index);
-            let earlier = if stats.segments > seen.segments { 0 } else { *skips };
-            (*skips, *seen) = (earlier + stats.skips - seen.skips, stats);
+            let excused = (stats.segments - seen.segments) * u64::from(most);
+            (*skips, *seen) = ((*skips + stats.skips - seen.skips).saturating_sub(excused), stats);
             if *skips > most.into() {
                 return Err(Violation::Starved { rank, skips: *skips });
             }

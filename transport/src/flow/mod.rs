@@ -1,17 +1,20 @@
 //! Decides which peer gets the next segment, and how long it is.
 //!
 //! Events and the time go in, a decision comes out: nothing here does I/O or reads a clock.
-//! A byte budget, learnt from acknowledgements, bounds what is in flight, and each peer gets a
+//! A byte budget, learnt from acknowledgements and losses, bounds what is in flight, and each peer gets a
 //! share of it. A peer whose round trips are well above the estimate is skipped for a while.
 
+mod limits;
 mod path;
+mod peer;
 mod scheduler;
 #[cfg(test)]
 mod tests;
 mod time;
 
-pub use path::Path;
-pub use scheduler::{Flow, PeerStats, Segment, Turn};
+pub use path::{Ceiling, Path};
+pub use peer::PeerStats;
+pub use scheduler::{Flow, Segment, Turn};
 pub use time::Nanos;
 
 /// How much of the scheme runs.
@@ -38,6 +41,15 @@ pub struct Config {
     pub budget_percent: u32,
     /// The ranks that send through this rank's adapter, itself included.
     pub adapter_sharers: u32,
+    /// About what one operation costs, whatever its length.
+    pub operation_cost: Nanos,
+}
+
+impl Config {
+    /// This rank's part of an allowance for the whole adapter. Rates are its own already.
+    fn own_part(&self, bytes: f64) -> f64 {
+        bytes / f64::from(self.adapter_sharers)
+    }
 }
 
 impl Default for Config {
@@ -48,6 +60,7 @@ impl Default for Config {
             max_skips: 5,
             budget_percent: 100,
             adapter_sharers: 1,
+            operation_cost: Nanos(100),
         }
     }
 }

@@ -1,12 +1,29 @@
-//! What acknowledgements have taught about the network.
+//! What acknowledgements and losses have taught about the network, and the budget that follows.
+
+use std::num::NonZeroU8;
 
 use super::{Config, Nanos};
 
-const LEAST_BUDGET: f64 = 65536.0;
-/// On top of the pipe itself, the budget lets this much queue, in time and in bytes.
-const QUEUE_TIME: Nanos = Nanos::millis(2);
-const QUEUE_BYTES: f64 = 524288.0;
-const BUDGETS_PER_SAMPLE: usize = 4;
+/// Sending this much more than the pipe holds is what lets the measured rate rise.
+const PIPE_GAIN: f64 = 1.25;
+/// The queue stops growing at this much, in time or in bytes, on top of one pipe. More would
+/// only delay acknowledgements, and spread pauses through a lossless fabric.
+const QUEUE_TIME: Nanos = Nanos::millis(4);
+const QUEUE_BYTES: f64 = 393216.0;
+/// What may be queued before anything is known.
+const FIRST_QUEUE: f64 = 32768.0;
+/// Whatever is lost, this much may be queued, or else posting would cost more than sending.
+const LEAST_QUEUE: f64 = 16384.0;
+const LEAST_QUEUE_TIME: Nanos = Nanos::micros(50);
+const LEAST_QUEUE_BYTES: f64 = 131072.0;
+/// The queue's growth per acknowledged budget: until the first loss, and after it.
+const EARLY_GROWTH: f64 = 0.125;
+const LATE_GROWTH: f64 = 0.0003;
+/// What a loss leaves of the queue.
+const BACKOFF: f64 = 0.75;
+/// A loss shows a round trip or two after its cause, so this many budgets must pass between cuts.
+const BUDGETS_PER_CUT: usize = 3;
+const BUDGETS_PER_SAMPLE: usize = 2;
 
 /// The estimates behind the budget. They outlast a call, and seed a new team.
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,8 +32,62 @@ pub struct Path {
     base: Option<Nanos>,
     /// A moving average of acknowledged bytes per nanosecond.
     rate: Option<f64>,
-    sample_bytes: usize,
-    sample_time: Nanos,
+    /// The bytes that the network is trusted to queue. Delay cannot reveal this; only loss can.
+    queue: Option<f64>,
+    /// The bytes acknowledged since the queue was last cut, if it ever was.
+    since_cut: Option<usize>,
+    /// The queue at the first loss that the team has not been told of.
+    untold_loss_at: Option<f64>,
+    sample: Sample,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Sample {
+    bytes: usize,
+    time: Nanos,
+    /// The bytes that were acknowledged while at least half of the budget was in use.
+    pressed: usize,
+}
+
+/// An acknowledgement, as the path sees it.
+pub(super) struct Ack {
+    pub bytes: usize,
+    /// The time with something in flight since the last one.
+    pub busy: Nanos,
+    /// What was in flight just before it.
+    pub in_flight: usize,
+}
+
+/// The bytes that may be in flight.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Budget {
+    /// Those on their way, which wait nowhere.
+    pub pipe: usize,
+    /// Those that may wait at a port.
+    pub queue: usize,
+}
+
+impl Budget {
+    pub(super) fn total(self) -> usize {
+        self.pipe + self.queue
+    }
+}
+
+/// The queue that a rank has backed off to, in one byte: eighths of a doubling, from 256 bytes.
+///
+/// Ranks pass these round, because they must agree. Acknowledgements wait behind the data of the
+/// rank that gives them, so one that queues more than its peers starves them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ceiling(pub NonZeroU8);
+
+impl Ceiling {
+    fn of(bytes: f64) -> Option<Self> {
+        NonZeroU8::new(((bytes / 256.0).log2() * 8.0).round().max(1.0) as u8).map(Self)
+    }
+
+    fn bytes(self) -> f64 {
+        256.0 * (f64::from(self.0.get()) / 8.0).exp2()
+    }
 }
 
 impl Path {
@@ -24,28 +95,93 @@ impl Path {
         self.base = Some(self.base.map_or(round_trip, |base| base.min(round_trip)));
     }
 
-    /// `bytes` were acknowledged after `busy` more time with something in flight.
-    pub(super) fn on_ack(&mut self, bytes: usize, busy: Nanos, budget: usize) {
-        self.sample_bytes += bytes;
-        self.sample_time += busy;
-        if self.sample_bytes >= BUDGETS_PER_SAMPLE * budget && self.sample_time.0 > 0 {
-            let sample = self.sample_bytes as f64 / self.sample_time.0 as f64;
-            self.rate = Some(self.rate.map_or(sample, |rate| rate + (sample - rate) / 4.0));
-            (self.sample_bytes, self.sample_time) = (0, Nanos(0));
+    /// Says whether the estimates may have changed.
+    #[inline]
+    pub(super) fn on_ack(&mut self, ack: Ack, budget: usize, config: &Config) -> bool {
+        let sample = &mut self.sample;
+        sample.bytes += ack.bytes;
+        sample.time += ack.busy;
+        sample.pressed += if 2 * ack.in_flight >= budget { ack.bytes } else { 0 };
+        let is_due = sample.bytes >= BUDGETS_PER_SAMPLE * budget && sample.time.0 > 0;
+        if is_due {
+            self.take_sample(config);
+        }
+        is_due
+    }
+
+    /// The network has dropped something.
+    pub(super) fn on_loss(&mut self, budget: usize, config: &Config) {
+        if self.since_cut.is_none_or(|bytes| bytes >= BUDGETS_PER_CUT * budget) {
+            let queue = self.queue(config);
+            self.untold_loss_at.get_or_insert(queue);
+            self.queue = Some(queue * BACKOFF);
+            self.since_cut = Some(0);
         }
     }
 
-    pub(super) fn budget(&self, config: &Config) -> usize {
-        let sharers = f64::from(config.adapter_sharers);
-        let rate = self.rate.unwrap_or(0.0);
-        let pipe = 2.0 * rate * self.base.unwrap_or_default().0 as f64;
-        let queue = (rate * QUEUE_TIME.0 as f64).min(QUEUE_BYTES / sharers);
-        let budget = (pipe + queue).max(LEAST_BUDGET / sharers);
-        (budget * f64::from(config.budget_percent) / 100.0) as usize
+    /// What to tell the team, if there has been a loss since the last time.
+    pub(super) fn take_ceiling(&mut self, config: &Config) -> Option<Ceiling> {
+        // Cuts beyond the second mostly paid for peers that had not cut yet.
+        let least = self.untold_loss_at.take()? * BACKOFF.powi(2);
+        Ceiling::of(self.queue(config).max(least))
+    }
+
+    /// Takes the queue that the team has backed off to.
+    pub(super) fn adopt(&mut self, ceiling: Ceiling) {
+        self.queue = Some(ceiling.bytes());
+        self.since_cut = Some(0);
+    }
+
+    /// Whether `ceiling` is below the queue.
+    pub(super) fn exceeds(&self, ceiling: Ceiling, config: &Config) -> bool {
+        self.queue(config) > ceiling.bytes()
+    }
+
+    pub(super) fn budget(&self, config: &Config) -> Budget {
+        let scaled = |bytes: f64| (bytes * f64::from(config.budget_percent) / 100.0) as usize;
+        Budget { pipe: scaled(PIPE_GAIN * self.pipe()), queue: scaled(self.queue(config)) }
     }
 
     /// The round trip of a segment on a healthy path, the sender's own queue included.
     pub(super) fn estimate(&self, budget: usize) -> Option<Nanos> {
         Some(self.base.unwrap_or_default() + Nanos((budget as f64 / self.rate?) as u64))
+    }
+
+    /// What this rank sends in `time`.
+    pub(super) fn bytes_in(&self, time: Nanos) -> f64 {
+        self.rate.unwrap_or(0.0) * time.0 as f64
+    }
+
+    fn take_sample(&mut self, config: &Config) {
+        let Sample { bytes, time, pressed } = std::mem::take(&mut self.sample);
+        self.since_cut = self.since_cut.map(|before| before.saturating_add(bytes));
+        // With few peers left the budget lies idle. The rate then measures those peers, and would
+        // make a slow one look normal.
+        let is_pressed = 4 * pressed >= 3 * bytes;
+        let sample = bytes as f64 / time.0 as f64;
+        self.rate = Some(match self.rate {
+            None => sample,
+            // On a long path the budget itself holds the rate down, so good news counts more.
+            Some(rate) if sample > rate => rate + (sample - rate) / 2.0,
+            Some(rate) if is_pressed => rate + (sample - rate) / 8.0,
+            Some(rate) => rate,
+        });
+
+        let most = self.bytes_in(QUEUE_TIME).min(config.own_part(QUEUE_BYTES)) + self.pipe();
+        let growth = if self.since_cut.is_some() { LATE_GROWTH } else { EARLY_GROWTH };
+        let queue = self.queue(config);
+        if is_pressed && queue < most {
+            self.queue = Some(most.min(queue * (1.0 + growth * BUDGETS_PER_SAMPLE as f64)));
+        }
+    }
+
+    fn pipe(&self) -> f64 {
+        self.bytes_in(self.base.unwrap_or_default())
+    }
+
+    fn queue(&self, config: &Config) -> f64 {
+        let [least, most] = [LEAST_QUEUE, LEAST_QUEUE_BYTES].map(|bytes| config.own_part(bytes));
+        let floor = self.bytes_in(LEAST_QUEUE_TIME).clamp(least, most);
+        self.queue.unwrap_or(config.own_part(FIRST_QUEUE)).max(floor)
     }
 }

@@ -2,10 +2,13 @@
 
 use std::collections::VecDeque;
 
-use super::{Config, Mode, Nanos, Path};
+use super::limits::Limits;
+use super::path::Ack;
+use super::peer::{Peer, PeerStats, Standing};
+use super::{Ceiling, Config, Mode, Nanos, Path};
 
-const SEGMENTS_PER_BUDGET: usize = 8;
-const LEAST_SEGMENT: usize = 1024;
+/// Each prod doubles the wait for the next. After these, the transport's own time-out is near.
+const MOST_PRODS: u32 = 4;
 
 /// Leave to send one segment. It lapses unless [`Flow::sent`] is the next call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,76 +27,42 @@ pub struct Segment {
     sent_at: Nanos,
 }
 
-/// What flow control has done about one peer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PeerStats {
-    /// Segments sent.
-    pub segments: u64,
-    /// Segments whose round trip was timed.
-    pub rtt_samples: u64,
-    /// Turns withheld because the peer looked congested.
-    pub skips: u64,
-    /// Turns given although it still did.
-    pub forced_sends: u64,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Standing {
-    /// It has nothing that can be sent.
-    #[default]
-    Idle,
-    /// It is in the round, or waits out a skip.
-    Queued,
-    /// It has its share in flight.
-    Full,
-}
-
-#[derive(Clone, Default)]
-struct Peer {
-    standing: Standing,
-    in_flight: usize,
-    round_trip: Nanos,
-    acked_at: Nanos,
-    skips_in_a_row: u32,
-    stats: PeerStats,
-}
-
-impl Peer {
-    /// The last round trip, less the time that the peer's queue has had to drain since.
-    fn delay(&self, now: Nanos) -> Nanos {
-        if self.in_flight > 0 { self.round_trip } else { self.round_trip - (now - self.acked_at) }
-    }
-}
-
 /// The flow control of one rank in one team. No call's cost grows with the number of peers.
 pub struct Flow {
     config: Config,
     path: Path,
+    limits: Limits,
     peers: Vec<Peer>,
     round: VecDeque<usize>,
     /// Skipped peers, with the time at which each rejoins the round.
     skipped: VecDeque<(Nanos, usize)>,
-    budget: usize,
-    /// How many peers divide the budget in this call.
+    /// Peers with something in flight, with the time at which to look for an answer.
+    watched: VecDeque<(Nanos, usize)>,
+    /// The peers that get segments in this call, and how many of them are at it now.
     receivers: usize,
+    active: usize,
     in_flight: usize,
     /// Up to here, time with something in flight has been counted.
     counted_until: Nanos,
+    suspects_loss: bool,
 }
 
 impl Flow {
     /// Flow control for peers `0..peers`, starting from what `path` knows.
     pub fn new(config: Config, path: Path, peers: usize) -> Self {
         Self {
-            budget: path.budget(&config).max(LEAST_SEGMENT),
+            limits: Limits::of(&path, &config),
             config,
             path,
             peers: vec![Peer::default(); peers],
             round: VecDeque::with_capacity(peers),
             skipped: VecDeque::with_capacity(peers),
+            watched: VecDeque::with_capacity(peers),
             receivers: 1,
+            active: 0,
             in_flight: 0,
             counted_until: Nanos(0),
+            suspects_loss: false,
         }
     }
 
@@ -103,73 +72,116 @@ impl Flow {
     }
 
     /// Whether segments must be acknowledged. If not, [`acked`](Self::acked) is never called.
+    #[inline]
     pub fn is_paced(&self) -> bool {
         self.config.mode != Mode::Off
     }
 
     /// `peer` has granted room, and there are bytes for it. Say so again after each segment.
+    #[inline]
     pub fn ready(&mut self, peer: usize) {
         if self.peers[peer].standing == Standing::Idle {
+            self.active += usize::from(!self.peers[peer].is_active());
             self.enqueue(peer);
         }
     }
 
     /// The next segment to send, if one may go now.
+    #[inline]
     pub fn next(&mut self, now: Nanos) -> Option<Turn> {
         while let Some(&(_, peer)) = self.skipped.front().filter(|(until, _)| *until <= now) {
             self.skipped.pop_front();
             self.round.push_back(peer);
         }
-        let most = self.segment_len();
-        if self.is_paced() && self.in_flight + most > self.budget {
+        let most = self.limits.segment;
+        if self.is_paced() && self.in_flight + most > self.budget() {
             return None;
         }
         loop {
-            let peer = self.round.pop_front()?;
+            let peer = self.round.pop_front().or_else(|| self.end_idle_skip())?;
             match self.skip_for(peer, now) {
                 Some(pause) => self.skipped.push_back((now + pause, peer)),
                 None => {
                     self.peers[peer].standing = Standing::Idle;
+                    self.active -= usize::from(!self.peers[peer].is_active());
                     return Some(Turn { peer, most });
                 }
             }
         }
     }
 
-    /// When [`next`](Self::next) may have an answer though nothing else has happened.
-    pub fn wake_at(&self) -> Option<Nanos> {
-        self.skipped.front().map(|&(until, _)| until)
-    }
-
     /// `len` bytes went out in `turn`.
+    #[inline]
     pub fn sent(&mut self, turn: Turn, len: usize, now: Nanos) -> Segment {
-        debug_assert!(len <= turn.most);
-        self.peers[turn.peer].stats.segments += 1;
-        if self.is_paced() {
+        debug_assert!(0 < len && len <= turn.most);
+        let peer = &mut self.peers[turn.peer];
+        peer.stats.segments += 1;
+        if self.config.mode != Mode::Off {
             if self.in_flight == 0 {
                 self.counted_until = now;
             }
+            if peer.in_flight == 0 {
+                self.active += usize::from(!peer.is_active());
+                peer.round_trip = peer.delay(now);
+                peer.heard_at = now;
+            }
+            if !std::mem::replace(&mut peer.is_watched, true) {
+                self.watched.push_back((now + self.limits.patience, turn.peer));
+            }
             self.in_flight += len;
-            self.peers[turn.peer].in_flight += len;
+            peer.in_flight += len;
         }
         Segment { peer: turn.peer, len, sent_at: now }
     }
 
     /// `segment` is in its peer's memory.
+    #[inline]
     pub fn acked(&mut self, segment: Segment, now: Nanos) {
+        let ack =
+            Ack { bytes: segment.len, busy: now - self.counted_until, in_flight: self.in_flight };
         self.in_flight -= segment.len;
-        self.path.on_ack(segment.len, now - self.counted_until, self.budget);
+        if self.path.on_ack(ack, self.budget(), &self.config) {
+            self.reconsider();
+        }
         self.counted_until = now;
-        self.budget = self.path.budget(&self.config).max(LEAST_SEGMENT);
 
         let peer = &mut self.peers[segment.peer];
         peer.in_flight -= segment.len;
-        peer.round_trip = now - segment.sent_at;
-        peer.acked_at = now;
+        (peer.round_trip, peer.heard_at, peer.prods) = (now - segment.sent_at, now, 0);
         peer.stats.rtt_samples += 1;
+        self.active -= usize::from(!peer.is_active());
+        self.suspects_loss |= peer.round_trip > self.limits.tolerated;
         if peer.standing == Standing::Full {
             self.enqueue(segment.peer);
         }
+    }
+
+    /// A peer that has been silent for too long, and should be sent an empty operation.
+    ///
+    /// If the last packet on a link is dropped, nothing follows to show the gap, and the transport
+    /// waits out a time-out of many round trips. A prod is that following packet.
+    pub fn overdue(&mut self, now: Nanos) -> Option<usize> {
+        let patience = self.limits.patience;
+        while let Some(&(_, index)) = self.watched.front().filter(|(due, _)| *due <= now) {
+            self.watched.pop_front();
+            let peer = &mut self.peers[index];
+            peer.is_watched = peer.in_flight > 0 && peer.prods < MOST_PRODS;
+            if peer.is_watched {
+                self.watched.push_back((now + Nanos(patience.0 / 2), index));
+                if (now - peer.heard_at).0 >> peer.prods >= patience.0 {
+                    peer.prods += 1;
+                    return Some(index);
+                }
+            }
+        }
+        None
+    }
+
+    /// When [`next`](Self::next) or [`overdue`](Self::overdue) may have an answer though nothing
+    /// else has happened.
+    pub fn wake_at(&self) -> Option<Nanos> {
+        let watched = self.watched.front().filter(|_| self.in_flight > 0);
+        self.skipped.front().into_iter().chain(watched).map(|&(at, _)| at).min()
     }
 
     /// An empty operation took `round_trip`.
@@ -177,14 +189,42 @@ impl Flow {
         self.path.on_probe(round_trip);
     }
 
+    /// Whether a round trip since the last time of asking was long enough to hide a resend.
+    pub fn take_suspicion(&mut self) -> bool {
+        std::mem::take(&mut self.suspects_loss)
+    }
+
+    /// The network has dropped something that this rank's adapter sent.
+    pub fn lost(&mut self) {
+        self.path.on_loss(self.budget(), &self.config);
+        self.reconsider();
+    }
+
+    /// What to tell every peer on entering a call: where this rank has backed off to, if it has.
+    pub fn announce(&mut self) -> Option<Ceiling> {
+        let ceiling = self.path.take_ceiling(&self.config)?;
+        self.path.adopt(ceiling);
+        self.reconsider();
+        Some(ceiling)
+    }
+
+    /// A peer has announced `ceiling`.
+    pub fn heed(&mut self, ceiling: Ceiling) {
+        if self.path.exceeds(ceiling, &self.config) {
+            self.path.adopt(ceiling);
+            self.reconsider();
+        }
+    }
+
     /// The most bytes that may be in flight now.
+    #[inline]
     pub fn budget(&self) -> usize {
-        self.budget
+        self.limits.budget.total()
     }
 
     /// The round trip expected of a segment to a healthy peer, once there is a rate.
     pub fn estimate(&self) -> Option<Nanos> {
-        self.path.estimate(self.budget)
+        self.limits.estimate
     }
 
     /// What has been learnt.
@@ -197,19 +237,10 @@ impl Flow {
         self.peers[peer].stats
     }
 
-    fn segment_len(&self) -> usize {
-        if !self.is_paced() {
-            return usize::MAX;
-        }
-        (self.budget / SEGMENTS_PER_BUDGET).max(LEAST_SEGMENT)
-    }
-
+    #[inline]
     fn enqueue(&mut self, index: usize) {
-        let share = (SEGMENTS_PER_BUDGET / self.receivers).max(1);
-        // Half a segment of slack, so that a small change in the budget does not change the count.
-        let room = self.segment_len().saturating_mul(2 * share - 1) / 2;
         let peer = &mut self.peers[index];
-        if peer.in_flight > room {
+        if self.limits.is_share_used(peer.in_flight, self.active, self.receivers) {
             peer.standing = Standing::Full;
         } else {
             peer.standing = Standing::Queued;
@@ -217,19 +248,32 @@ impl Flow {
         }
     }
 
+    /// A skip must not leave both a token and the skipped peer's port unused.
+    fn end_idle_skip(&mut self) -> Option<usize> {
+        let &(_, peer) =
+            self.skipped.front().filter(|&&(_, peer)| self.peers[peer].in_flight == 0)?;
+        self.skipped.pop_front();
+        Some(peer)
+    }
+
     /// For how long to skip the peer whose turn it is, if at all.
+    #[inline]
     fn skip_for(&mut self, index: usize, now: Nanos) -> Option<Nanos> {
-        let estimate = self.estimate().filter(|_| self.config.mode == Mode::Rtt)?;
-        let tolerated = estimate.0.saturating_mul(100 + u64::from(self.config.threshold_percent));
         let peer = &mut self.peers[index];
-        let congested = peer.delay(now).0 > tolerated / 100;
-        if congested && peer.skips_in_a_row < self.config.max_skips {
+        let is_worth_skipping = self.config.mode == Mode::Rtt
+            && peer.delay(now) > self.limits.tolerated
+            && (peer.in_flight > 0 || !self.round.is_empty());
+        if is_worth_skipping && peer.skips_in_a_row < self.config.max_skips {
             peer.skips_in_a_row += 1;
             peer.stats.skips += 1;
-            return Some(estimate);
+            return self.limits.estimate;
         }
-        peer.stats.forced_sends += u64::from(congested);
+        peer.stats.forced_sends += u64::from(is_worth_skipping);
         peer.skips_in_a_row = 0;
         None
+    }
+
+    fn reconsider(&mut self) {
+        self.limits = Limits::of(&self.path, &self.config);
     }
 }

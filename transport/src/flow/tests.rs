@@ -58,7 +58,8 @@ impl Network {
             }
             let next_ack = acks.keys().next().map(|&(at, _)| at);
             let Some(next) = next_ack.into_iter().chain(self.flow.wake_at()).min() else { break };
-            self.now = next;
+            self.now = next.max(self.now);
+            while self.flow.overdue(self.now).is_some() {}
             if next_ack == Some(next) {
                 let (_, (segment, len)) = acks.pop_first().unwrap();
                 in_flight -= len;
@@ -127,41 +128,105 @@ fn only_the_congested_peer_is_skipped_and_only_under_rtt() {
     }
 }
 
-/// A flow that has learnt a rate, and whose peer 0 has just answered after `delay(estimate)`.
-fn after_one_answer(config: Config, delay: impl Fn(Nanos) -> Nanos) -> (Flow, Nanos) {
-    let mut network = Network::new(config, &[HEALTHY; 8]);
-    network.call(MIB);
-    let (mut flow, now) = (network.flow, network.now + Nanos::millis(1000));
-    flow.ready(0);
+/// A flow of 2 peers that has learnt a rate, and the time.
+fn warm(config: Config) -> (Flow, Nanos) {
+    let mut network = Network::new(config, &[HEALTHY; 2]);
+    network.call(8 * MIB);
+    (network.flow, network.now + Nanos::millis(1000))
+}
+
+fn send(flow: &mut Flow, peer: usize, now: Nanos) -> Segment {
+    flow.ready(peer);
     let turn = flow.next(now).unwrap();
-    let segment = flow.sent(turn, turn.most, now);
-    let now = now + delay(flow.estimate().unwrap());
-    flow.acked(segment, now);
+    assert_eq!(turn.peer, peer);
+    flow.sent(turn, turn.most, now)
+}
+
+/// Peer 0 has a segment in flight, and has just answered another after `percent` of the estimate.
+fn after_one_answer(config: Config, percent: u64) -> (Flow, Nanos) {
+    let (mut flow, now) = warm(config);
+    let [first, _] = [send(&mut flow, 0, now), send(&mut flow, 0, now)];
+    let now = now + Nanos(flow.estimate().unwrap().0 * percent / 100);
+    flow.acked(first, now);
     flow.ready(0);
     (flow, now)
 }
 
 #[test]
 fn the_threshold_is_a_quarter_over_the_estimate() {
-    for (percent, skips) in [(120, 0), (135, 1)] {
-        let delay = |estimate: Nanos| Nanos(estimate.0 * percent / 100);
-        let (mut flow, now) = after_one_answer(Config::default(), delay);
+    for (percent, skips) in [(123, 0), (127, 1)] {
+        let (mut flow, now) = after_one_answer(Config::default(), percent);
         assert_eq!(flow.next(now).is_none(), skips > 0);
-        assert_eq!(flow.stats(0).skips, skips);
+        assert_eq!((flow.stats(0).skips, flow.take_suspicion()), (skips, skips > 0));
     }
 }
 
 #[test]
 fn a_peer_is_sent_to_anyway_after_its_skips() {
     for max_skips in [0, 2, 5] {
-        let config = Config { max_skips, ..Config::default() };
-        let (mut flow, mut now) = after_one_answer(config, |estimate| Nanos(estimate.0 * 12));
+        let (mut flow, mut now) = after_one_answer(Config { max_skips, ..Config::default() }, 200);
         while flow.next(now).is_none() {
-            now = flow.wake_at().unwrap();
+            now += flow.estimate().unwrap();
         }
         let stats = flow.stats(0);
         assert_eq!((stats.skips, stats.forced_sends), (u64::from(max_skips), 1));
     }
+}
+
+#[test]
+fn a_skip_hands_the_token_on_but_never_wastes_it() {
+    let (mut flow, now) = warm(Config::default());
+    let segment = send(&mut flow, 0, now);
+    let now = now + Nanos(10 * flow.estimate().unwrap().0);
+    flow.acked(segment, now);
+    flow.ready(0);
+    send(&mut flow, 1, now);
+    assert_eq!(flow.stats(0).skips, 1);
+    assert_eq!(flow.next(now).map(|turn| turn.peer), Some(0));
+}
+
+#[test]
+fn a_silent_peer_is_prodded_a_few_times_ever_more_slowly() {
+    let (mut flow, start) = warm(Config::default());
+    send(&mut flow, 1, start);
+    let (estimate, mut prods) = (flow.estimate().unwrap(), Vec::new());
+    while let Some(now) = flow.wake_at() {
+        if let Some(peer) = flow.overdue(now.max(start)) {
+            prods.push((peer, (now - start).0 / estimate.0));
+        }
+    }
+    assert_eq!(prods.len(), 4);
+    assert!(
+        prods
+            .iter()
+            .zip([3, 6, 12, 24])
+            .all(|(&(peer, at), due)| peer == 1 && at.abs_diff(due) <= 1)
+    );
+}
+
+#[test]
+fn a_loss_cuts_the_budget_once_and_it_grows_back_slowly() {
+    let mut network = Network::new(Config::default(), &[HEALTHY; 7]);
+    let first = network.flow.budget();
+    network.call(MIB);
+    let grown = network.flow.budget();
+    assert!(grown > 2 * first);
+    (0..3).for_each(|_| network.flow.lost());
+    let cut = network.flow.budget();
+    assert_eq!(100 * cut / grown, 75);
+    network.call(MIB);
+    assert!((cut + 1..cut + cut / 20).contains(&network.flow.budget()));
+}
+
+#[test]
+fn a_team_backs_off_together() {
+    let [(mut loser, _), (mut other, _)] = [(); 2].map(|()| warm(Config::default()));
+    assert_eq!(loser.announce(), None);
+    let before = other.budget();
+    loser.lost();
+    other.heed(loser.announce().unwrap());
+    assert!(other.budget() < before && other.budget() == loser.budget());
+    assert_eq!((loser.announce(), other.announce()), (None, None));
 }
 
 #[test]

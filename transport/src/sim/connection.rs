@@ -34,6 +34,7 @@ struct Frame {
     /// Set in the last frame of a message.
     ends: Option<(MessageId, Receipt)>,
     is_first: bool,
+    has_left: bool,
     has_arrived: bool,
 }
 
@@ -88,6 +89,7 @@ impl Connection {
             len: most.min(len - nth * most) as u32,
             ends: (nth + 1 == count).then_some(message),
             is_first: nth == 0,
+            has_left: false,
             has_arrived: false,
         }));
         self.pump(ends, fabric);
@@ -239,7 +241,12 @@ impl Connection {
     }
 
     fn transmit(&mut self, (from, to): Ends, sequence: u32, fabric: &mut Fabric) {
-        let frame = self.frames[(sequence - self.acked) as usize];
+        let frame = &mut self.frames[(sequence - self.acked) as usize];
+        if std::mem::replace(&mut frame.has_left, true) {
+            let node = fabric.model().node_of(from as usize);
+            fabric.resends[node] += 1;
+        }
+        let frame = *frame;
         let serial = self.repair.as_mut().map_or(0, |repair| {
             let at = fabric.now();
             repair.serial += 1;

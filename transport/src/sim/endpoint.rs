@@ -7,7 +7,7 @@ use slab::Slab;
 use super::Network;
 use super::hosts::{Flight, Stage, Transfer, loss};
 use super::memory::{Handle, Spot};
-use super::model::Target;
+use super::model::{Recovery, Target};
 use crate::{
     Access, Await, Completion, Direction, Error, Export, Import, Key, Limits, Link, LinkId,
     LocalId, Medium, Operation, ProcessId, RemoteId, Result, Token, Transport,
@@ -20,11 +20,12 @@ pub struct Endpoint {
     imports: Slab<Handle>,
     /// The caller's token for each open operation, and the bytes that it adds to `awaited`.
     open: Slab<(Token, usize)>,
+    resends_seen: u64,
 }
 
 impl Endpoint {
     pub(super) fn new(network: Network, rank: usize) -> Self {
-        Self { network, rank, imports: Slab::new(), open: Slab::new() }
+        Self { network, rank, imports: Slab::new(), open: Slab::new(), resends_seen: 0 }
     }
 
     fn spot(&self, remote: RemoteId, address: u64) -> Spot {
@@ -58,7 +59,11 @@ impl Transport for Endpoint {
     fn connect(&mut self, _peer: ProcessId, invitation: &[u8]) -> Result<Link> {
         let peer = invitation.try_into().ok().map(usize::from_le_bytes);
         let peer = peer.filter(|&peer| peer < self.network.hosts().hosts.len());
-        Ok(Link { id: LinkId(peer.ok_or(Error::Malformed("invitation"))?), medium: Medium::Fabric })
+        let medium = match self.network.hosts().fabric.model().recovery {
+            Recovery::Tcp => Medium::Tcp,
+            Recovery::GoBackN | Recovery::Pause => Medium::Fabric,
+        };
+        Ok(Link { id: LinkId(peer.ok_or(Error::Malformed("invitation"))?), medium })
     }
 
     unsafe fn export(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<Export> {
@@ -126,6 +131,12 @@ impl Transport for Endpoint {
     fn check(&mut self, link: LinkId) -> Result<()> {
         let is_lost = self.network.hosts().hosts[self.rank].lost.contains(&(link.0 as u32));
         if is_lost { Err(loss()) } else { Ok(()) }
+    }
+
+    fn has_seen_loss(&mut self) -> bool {
+        let fabric = &self.network.hosts().fabric;
+        let resends = fabric.resends[fabric.model().node_of(self.rank)];
+        std::mem::replace(&mut self.resends_seen, resends) < resends
     }
 }
 

@@ -52,6 +52,8 @@ enum Event {
 }
 
 pub(super) struct Fabric {
+    /// How many frames each node has sent again.
+    pub resends: Vec<u64>,
     pub topology: Topology,
     pub random: Random,
     /// Of this job's packets, while recording.
@@ -80,6 +82,7 @@ impl Fabric {
         }
         topology.crossed_nodes().for_each(|node| agenda.at(0, Event::Cross { node }));
         Self {
+            resends: vec![0; model.nodes()],
             queues: topology.hops().map(queue).collect(),
             topology,
             random: Random::new(seed),

@@ -34,6 +34,7 @@ use std::ptr::NonNull;
 use self::library::Library;
 use self::route::Resource;
 use self::standby::Standby;
+use crate::losses::LossMeter;
 use crate::{
     Access, Completion, Export, Import, Key, Limits, Link, LinkId, LocalId, Medium, Operation,
     ProcessId, RemoteId, Result, Transport,
@@ -44,6 +45,8 @@ pub struct Ucx {
     standby: Standby,
     description: String,
     adapter: String,
+    /// Once some link uses TCP.
+    tcp_losses: Option<LossMeter>,
 }
 
 impl Ucx {
@@ -55,7 +58,7 @@ impl Ucx {
         let names: Vec<_> =
             resources.iter().map(|found| format!("{}/{}", found.transport, found.device)).collect();
         let description = format!("UCX {version}: {}", names.join(", "));
-        Ok(Self { standby, description, adapter: adapter(&resources) })
+        Ok(Self { standby, description, adapter: adapter(&resources), tcp_losses: None })
     }
 }
 
@@ -86,7 +89,11 @@ impl Transport for Ucx {
     }
 
     fn connect(&mut self, peer: ProcessId, invitation: &[u8]) -> Result<Link> {
-        self.standby.state().connect(peer, invitation)
+        let link = self.standby.state().connect(peer, invitation)?;
+        if link.medium == Medium::Tcp {
+            self.tcp_losses.get_or_insert_with(LossMeter::tcp);
+        }
+        Ok(link)
     }
 
     unsafe fn export(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<Export> {
@@ -120,5 +127,9 @@ impl Transport for Ucx {
 
     fn check(&mut self, link: LinkId) -> Result<()> {
         self.standby.state().check(link)
+    }
+
+    fn has_seen_loss(&mut self) -> bool {
+        self.tcp_losses.as_mut().is_some_and(LossMeter::has_risen)
     }
 }

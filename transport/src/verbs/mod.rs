@@ -26,6 +26,7 @@ use self::adapter::Adapter;
 use self::domain::Region;
 use self::links::Links;
 use self::request::{Place, Request, Transfer, Word};
+use crate::losses::LossMeter;
 use crate::{
     Access, Await, Completion, Direction, Error, Export, Import, Key, Limits, Link, LinkId,
     LocalId, Medium, Operation, Payload, ProcessId, RemoteId, Result, Transport,
@@ -57,13 +58,16 @@ pub struct Verbs {
     exports: Slab<Region>,
     /// The remote key of each import.
     imports: Slab<u32>,
+    losses: LossMeter,
 }
 
 impl Verbs {
     /// Loads libibverbs, then chooses a port and opens it.
     pub fn open(options: &Options) -> Result<Self> {
         let links = Links::new(Adapter::open(options)?, options.clone());
-        Ok(Self { links, exports: Slab::new(), imports: Slab::new() })
+        let port = &links.adapter.choice.port;
+        let losses = LossMeter::rdma(&port.device, port.number);
+        Ok(Self { links, exports: Slab::new(), imports: Slab::new(), losses })
     }
 
     fn place(&self, remote: RemoteId, address: u64) -> Place {
@@ -152,5 +156,9 @@ impl Transport for Verbs {
 
     fn check(&mut self, link: LinkId) -> Result<()> {
         self.links.check(link)
+    }
+
+    fn has_seen_loss(&mut self) -> bool {
+        self.losses.has_risen()
     }
 }

@@ -1,0 +1,53 @@
+//! What flow control keeps about one peer.
+
+use super::Nanos;
+
+/// What flow control has done about one peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PeerStats {
+    /// Segments sent.
+    pub segments: u64,
+    /// Segments whose round trip was timed.
+    pub rtt_samples: u64,
+    /// Turns withheld because the peer looked congested.
+    pub skips: u64,
+    /// Turns given although it still did.
+    pub forced_sends: u64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Standing {
+    /// It has nothing that can be sent.
+    #[default]
+    Idle,
+    /// It is in the round, or waits out a skip.
+    Queued,
+    /// It has its share in flight.
+    Full,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Peer {
+    pub standing: Standing,
+    pub in_flight: usize,
+    pub round_trip: Nanos,
+    /// The last acknowledgement, or the send that ended a time with nothing in flight.
+    pub heard_at: Nanos,
+    pub skips_in_a_row: u32,
+    pub prods: u32,
+    pub is_watched: bool,
+    pub stats: PeerStats,
+}
+
+impl Peer {
+    /// The last round trip, less the time that the peer's queue has had to drain since.
+    #[inline]
+    pub(super) fn delay(&self, now: Nanos) -> Nanos {
+        if self.in_flight > 0 { self.round_trip } else { self.round_trip - (now - self.heard_at) }
+    }
+
+    #[inline]
+    pub(super) fn is_active(&self) -> bool {
+        self.in_flight > 0 || self.standing != Standing::Idle
+    }
+}
