@@ -112,8 +112,13 @@ impl Heap {
         let Some(allocation) = self.ledger().allocations.remove(&start.addr()) else {
             return false;
         };
+        // A host MPI may have cached a registration of these pages. It cannot see a hole being
+        // punched, but it hooks libc's `madvise`. If that fails, the pages must stay.
+        // SAFETY: the allocation is mapped and unused.
+        let is_announced =
+            unsafe { libc::madvise(start.cast(), allocation.len, libc::MADV_DONTNEED) } == 0;
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        if self.fallocate(punch, allocation).is_err() {
+        if !is_announced || self.fallocate(punch, allocation).is_err() {
             // SAFETY: the allocation is mapped and unused.
             unsafe { start.write_bytes(0, allocation.len) };
         }

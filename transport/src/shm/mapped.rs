@@ -57,7 +57,8 @@ impl Mapped {
 
 impl Drop for Mapped {
     fn drop(&mut self) {
+        // Through libc, where a host MPI's registration cache has its hooks.
         // SAFETY: the range is this value's own mapping, and its users are gone.
-        let _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(self.start), self.len) };
+        unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.start), self.len) };
     }
 }
