@@ -13,13 +13,15 @@ use crate::data::Block;
 /// The staging of one call on one route. On a network a third of it bounces outgoing segments.
 const STAGING: usize = 3 << 20;
 /// Under a locked-memory limit, staging shrinks down to this.
-const LEAST_STAGING: usize = 48 << 10;
+const LEAST_STAGING: usize = 4 << 10;
 /// A longer ring in shared memory would only push more out of the cache.
 const LONGEST_MAPPED_LANE: usize = 512 << 10;
 const SHORTEST_LANE: usize = 32 << 10;
 /// Each chunk costs a signal each way.
 const SHORTEST_CHUNK: usize = 64 << 10;
-const BOUNCE_BUFFERS: usize = 16;
+const MOST_BOUNCES: usize = 16;
+/// Scarce staging is cut into fewer bounce buffers, down to two, before they get shorter than this.
+const SHORT_BOUNCE: usize = 4 << 10;
 const LINE: usize = 64;
 
 /// The blocks beyond the eager limit that go one way on a route.
@@ -89,10 +91,10 @@ impl Supplies {
         let staging = port.spare_staging.pop().map_or_else(|| new_staging(context, port), Ok)?;
         let (mut room, mut longest) = (staging.len(), LONGEST_MAPPED_LANE);
         if !port.is_mapped() {
-            self.bounce_len = (room / 3 / BOUNCE_BUFFERS / LINE) * LINE;
-            room -= BOUNCE_BUFFERS * self.bounce_len;
-            self.free_bounces
-                .extend((0..BOUNCE_BUFFERS).map(|index| room + index * self.bounce_len));
+            let bounces = (room / 3 / SHORT_BOUNCE).clamp(2, MOST_BOUNCES);
+            self.bounce_len = (room / 3 / bounces / LINE) * LINE;
+            room -= bounces * self.bounce_len;
+            self.free_bounces.extend((0..bounces).map(|index| room + index * self.bounce_len));
             longest = room;
         }
         self.staging = Some(staging);

@@ -116,7 +116,10 @@ fn new_route(
     let (eager_limit, areas) = if port.is_mapped() {
         (eager_limit(512 << 10, peers, 32 << 10), peers)
     } else {
-        (eager_limit(64 << 10, roster.members.len() - 1, 16 << 10), 2 * peers)
+        // A mailbox is about four times this, and so pins a sixteenth of what it may.
+        let memlock = roster.least_memlock.filter(|_| kind == Kind::Verbs);
+        let in_all = (memlock.unwrap_or(u64::MAX) / 64).min(64 << 10) as usize;
+        (eager_limit(in_all, roster.members.len() - 1, 16 << 10), 2 * peers)
     };
     let mailbox = Region::new(context.heap()?, port, areas * Area::len(eager_limit))?;
     Ok(Route::new(port.clone(), mailbox, eager_limit))

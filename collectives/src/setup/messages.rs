@@ -24,6 +24,8 @@ pub(super) struct Hello {
     pub node: Option<String>,
     /// A bit for each core that it may run on.
     pub cores: Vec<u64>,
+    /// The bytes that it may pin, if there is a limit.
+    pub memlock: Option<u64>,
 }
 
 /// How one peer connects to this rank, and where it writes.

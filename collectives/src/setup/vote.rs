@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use sidestep_transport::{Kind, ProcessId};
 
@@ -22,6 +23,8 @@ pub(super) struct Roster {
     /// Also allowed to share memory with it.
     pub on_node: Vec<bool>,
     pub crowding: Crowding,
+    /// The lowest locked-memory limit of any rank.
+    pub least_memlock: Option<u64>,
 }
 
 pub(super) fn hello(context: &Context, world_rank: usize, stance: Stance) -> Hello {
@@ -34,6 +37,8 @@ pub(super) fn hello(context: &Context, world_rank: usize, stance: Stance) -> Hel
             (host.clone(), boot.unwrap_or(host), std::process::id(), allowed_cores())
         }
     };
+    let memlock =
+        getrlimit(Resource::Memlock).current.filter(|_| context.simulated_host().is_none());
     let id = context.id();
     let stance = match (stance, &id) {
         (Stance::Join, Err(cause)) => Stance::Fail(cause.to_string()),
@@ -50,6 +55,7 @@ pub(super) fn hello(context: &Context, world_rank: usize, stance: Stance) -> Hel
         pid,
         node: settings.node().map(Into::into),
         cores,
+        memlock,
     }
 }
 
@@ -98,6 +104,7 @@ pub(super) fn count(rank: usize, hellos: &[Hello]) -> Result<Roster> {
             .map(|hello| is_on_machine(hello) && hello.node == own.node)
             .collect(),
         crowding: crowding(own, hellos.iter().filter(|hello| is_on_machine(hello))),
+        least_memlock: hellos.iter().filter_map(|hello| hello.memlock).min(),
     })
 }
 
