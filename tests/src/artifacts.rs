@@ -10,6 +10,9 @@ use serde::Deserialize;
 
 use crate::Result;
 
+/// Names the folder of a finished build, for tests that run where compilers are too slow.
+pub const PREBUILT: &str = "TEST_PREBUILT";
+
 /// The root of the source tree.
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is in a workspace")
@@ -30,6 +33,10 @@ struct Message {
 }
 
 fn build() -> Result<BTreeMap<String, PathBuf>> {
+    if let Some(folder) = env::var_os(PREBUILT) {
+        let files = Path::new(&folder).read_dir()?.flatten();
+        return Ok(files.map(|f| (f.file_name().to_string_lossy().into(), f.path())).collect());
+    }
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--release", "--workspace", "--message-format=json-render-diagnostics"]);
     forget_cargo_test(&mut cargo);

@@ -15,7 +15,7 @@ use std::num::NonZero;
 use std::process::ExitCode;
 use std::thread;
 
-pub use artifacts::{artifact, repository};
+pub use artifacts::{PREBUILT, artifact, repository};
 pub use job::{Job, Loading};
 use libtest_mimic::Arguments;
 pub use libtest_mimic::{Failed, Trial};

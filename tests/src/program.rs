@@ -76,6 +76,9 @@ impl Program {
         static BUILT: Mutex<BTreeMap<PathBuf, Result>> = Mutex::new(BTreeMap::new());
         let directory = artifact("sidestep")?.with_file_name("test-programs").join(mpi.name());
         let path = directory.join(&self.name);
+        if std::env::var_os(crate::PREBUILT).is_some() {
+            return Ok(path);
+        }
         let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
         built.entry(path.clone()).or_insert_with(|| self.compile(mpi, &directory)).clone()?;
         Ok(path)

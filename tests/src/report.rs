@@ -17,6 +17,7 @@ pub struct Report {
     pub bytes_by_transport: BTreeMap<String, u64>,
     pub bytes_by_path: BTreeMap<String, u64>,
     pub skips: u64,
+    pub skips_by_peer: BTreeMap<usize, u64>,
     pub forced_sends: u64,
     pub segments: u64,
     pub rtt_samples: u64,

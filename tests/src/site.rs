@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::{Job, Program, Result, Trial, repository};
+use crate::{Job, Program, Result, Trial};
 
 /// A host MPI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +91,7 @@ impl Route {
 pub enum Machine {
     /// This one, with all traffic on loopback.
     Host,
-    /// A guest of `scripts/rxe`, booted for the job. It is slow, so sizes and counts are small.
+    /// The guest of `scripts/rxe` that the tests are in. It is slow, so sizes and counts are small.
     RxeGuest,
 }
 
@@ -127,17 +127,12 @@ impl Site {
 
     /// Far more than any job needs, since the machine may be busy.
     pub(crate) fn time_limit(&self) -> Duration {
-        Duration::from_secs(if self.machine == Machine::Host { 180 } else { 900 })
+        Duration::from_secs(if self.machine == Machine::Host { 180 } else { 400 })
     }
 
     /// The command line up to the first rank's own.
     pub(crate) fn launcher(&self, scratch: &Path) -> Vec<OsString> {
-        let mut line: Vec<OsString> = Vec::new();
-        if self.machine == Machine::RxeGuest {
-            line.push(repository().join("scripts/rxe").into());
-            line.extend(["--ranks", &self.ranks.to_string(), "--"].map(Into::into));
-        }
-        line.push(self.mpi.tool("mpirun").into());
+        let mut line: Vec<OsString> = vec![self.mpi.tool("mpirun").into()];
         let options = match self.mpi {
             Mpi::Open => {
                 "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 \
@@ -147,7 +142,7 @@ impl Site {
             Mpi::Mpich => "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1",
         };
         line.extend(options.split_whitespace().map(Into::into));
-        if self.mpi == Mpi::Open && self.machine == Machine::Host {
+        if self.mpi == Mpi::Open {
             // The host MPI's own files then go with the job's folder, even after SIGKILL.
             for parameter in ["btl_vader_backing_directory", "orte_tmpdir_base"] {
                 line.extend(["--mca".into(), parameter.into(), scratch.into()]);

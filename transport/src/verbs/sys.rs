@@ -247,7 +247,6 @@ mod tests {
     }
 
     #[test]
-    #[ignore = "needs a C compiler and rdma-core's headers"]
     fn the_declarations_match_the_header() {
         let constants = CONSTANTS.iter().map(|&(name, value)| (name.to_owned(), value));
         let mut source = "#include <stddef.h>\n#include <infiniband/verbs.h>\n".to_owned();

@@ -1,0 +1,51 @@
+//! The guest's devices, and the routes over them.
+
+use std::process::Command;
+
+use sidestep_tests::{Job, Machine, Mpi, Result, Route, Site};
+
+pub(crate) const VERBS: Route = Route::only("verbs", &[("SIDESTEP_TRANSPORT", "verbs")]);
+
+pub(crate) fn site(ranks: usize, route: Route) -> Site {
+    Site { machine: Machine::RxeGuest, ..Site::new(Mpi::Open, ranks, route) }
+}
+
+/// Devices 0 to 3 stay sound. Each fault has a link of its own, so tests can overlap.
+#[derive(Clone, Copy)]
+pub(crate) enum Link {
+    Lossy = 4,
+    Reordering,
+    Slow,
+    Pulled,
+    Down,
+    Mute,
+}
+
+pub(crate) const DEVICES: usize = Link::Mute as usize + 1;
+
+impl Link {
+    pub(crate) fn number(self) -> usize {
+        self as usize
+    }
+
+    pub(crate) fn impair(self, fault: &str) -> Result {
+        let mut command = Command::new("rxe-link");
+        let status = command.arg(self.number().to_string()).args(fault.split(' ')).status()?;
+        if status.success() { Ok(()) } else { Err(format!("{command:?} failed").into()) }
+    }
+
+    /// Puts rank 1 of `job` on this link.
+    pub(crate) fn serve(self, job: Job) -> Job {
+        job.rank_env(1, "SIDESTEP_DEVICE", format!("rxe{}", self.number()))
+            .env("TEST_LINK", self.number().to_string())
+    }
+
+    /// How many packets its port on the bridge has dropped.
+    pub(crate) fn drops(self) -> Result<u64> {
+        let port = format!("port{}", self.number());
+        let output =
+            Command::new("tc").args(["-s", "-j", "qdisc", "show", "dev", &port]).output()?;
+        let queues: Vec<serde_json::Value> = serde_json::from_slice(&output.stdout)?;
+        Ok(queues.iter().filter_map(|queue| queue["drops"].as_u64()).sum())
+    }
+}
