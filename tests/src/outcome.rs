@@ -142,8 +142,11 @@ impl Outcome {
         let only_summary =
             self.stderr().starts_with(&summary) && self.stderr().lines().count() == 1;
         self.require(only_summary, "stderr should hold the summary alone")?;
-        // UCX logs to standard output.
-        self.require(!self.stdout().contains(" UCX "), "UCX logged something")
+        // UCX logs to standard output. On RDMA it warns of each fork; see docs/rdma.md.
+        let of_fork = ["IB: ibv_fork_init() was disabled", "IB: data corruption might occur"];
+        let mut logged = self.stdout().lines().filter(|line| line.contains(" UCX "));
+        let is_quiet = logged.all(|line| of_fork.iter().any(|words| line.contains(words)));
+        self.require(is_quiet, "UCX logged something")
     }
 
     /// Requires at least `count` of Sidestep's messages that hold all of `words`.

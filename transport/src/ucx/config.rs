@@ -76,6 +76,20 @@ static SETTINGS: [Setting; 16] = [
         .unless(&["KEEPALIVE_INTERVAL", "ERROR_HANDLING"]),
 ];
 
+/// UCX keeps pinned pages, some of them in the C heap, out of a forked child, which then crashes.
+/// A kernel that copies such pages needs no such protection.
+static WHOLE_FORKS: [Setting; 2] = [
+    set(c"FORK_INIT", c"n", 13..17).on(INFINIBAND).unless(&["FORK_INIT"]),
+    set(c"IB_FORK_INIT", c"n", 17..LATEST).on(INFINIBAND).unless(&["FORK_INIT"]),
+];
+
+fn copies_pinned_pages_on_fork() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().ok());
+    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(12))
+}
+
 /// The settings for UCX 1.`minor` in this process's environment.
 pub(super) fn settings(minor: u32) -> Vec<&'static Setting> {
     let variables: Vec<_> =
@@ -88,7 +102,8 @@ fn select(minor: u32, variables: &[String]) -> Vec<&'static Setting> {
         |ending| variables.iter().any(|name| name.starts_with("UCX_") && name.ends_with(ending));
     let wanted =
         |row: &&Setting| row.minors.contains(&minor) && !row.yields_to.iter().any(user_set);
-    SETTINGS.iter().filter(wanted).collect()
+    let forks = WHOLE_FORKS.iter().filter(|_| copies_pinned_pages_on_fork());
+    SETTINGS.iter().chain(forks).filter(wanted).collect()
 }
 
 #[cfg(test)]
