@@ -11,7 +11,7 @@ use super::device::{created, status};
 use super::domain::{Domain, pinning};
 use super::request::{Request, Transfer};
 use super::{Options, sys};
-use crate::{Direction, Result};
+use crate::{Direction, Error, Result};
 
 /// The most work requests in one send queue.
 const DEPTH: usize = 64;
@@ -43,6 +43,18 @@ impl Shape {
             Some(shape) => Ok(shape),
             None => QueuePair::new(domain, least).map(|_| least),
         }
+    }
+
+    /// Some drivers grant less inline data than was asked for, instead of refusing: hns its own
+    /// limit, and Omni-Path none. They would refuse the posts later.
+    fn fit(self, granted: &sys::ibv_qp_cap) -> Result<()> {
+        if granted.max_inline_data as usize >= self.inline {
+            return Ok(());
+        }
+        Err(Error::Unavailable(format!(
+            "it sends only {} bytes inline, and {} are needed",
+            granted.max_inline_data, self.inline
+        )))
     }
 }
 
@@ -77,7 +89,8 @@ impl QueuePair {
             "create a reliable-connected queue pair",
             shape.depth * ENTRY_BYTES,
         ))?;
-        Ok(Self { domain: domain.clone(), raw })
+        let queue_pair = Self { domain: domain.clone(), raw };
+        shape.fit(&attributes.cap).map(|()| queue_pair)
     }
 
     pub(super) fn number(&self) -> u32 {
@@ -211,5 +224,21 @@ impl Drop for QueuePair {
             // SAFETY: the queue pair is alive, and its events have all been acknowledged.
             unsafe { (self.domain.device.api.ibv_destroy_qp)(self.raw.as_ptr()) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_the_driver_granted_is_sent_inline() {
+        let largest = |max_inline_data| {
+            let granted = sys::ibv_qp_cap { max_inline_data, ..Default::default() };
+            INLINE_SIZES
+                .into_iter()
+                .find(|&inline| Shape { depth: DEPTH, inline }.fit(&granted).is_ok())
+        };
+        assert_eq!([1024, 220, 32, 0].map(largest), [Some(220), Some(220), Some(28), None]);
     }
 }
