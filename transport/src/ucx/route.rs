@@ -44,6 +44,12 @@ impl Resource {
         matches!(self.transport.as_str(), "rc_verbs" | "rc_mlx5" | "dc_mlx5")
     }
 
+    /// UCX 1.18 lets ConnectX-8 place writes out of order, and its fence stops that only from 1.22.
+    /// No description says which adapter this is.
+    fn has_unsound_fence(&self, minor: u32) -> bool {
+        self.transport.ends_with("_mlx5") && (18..22).contains(&minor)
+    }
+
     /// Whether it might itself write to memory that we export.
     fn may_write(&self) -> bool {
         !self.is_memory_queue() && !self.is_network_stream()
@@ -59,7 +65,7 @@ pub(super) enum Puts {
     Emulated,
     /// As RDMA writes on one lane.
     OneLane,
-    /// On several lanes, or partly emulated.
+    /// On several lanes, partly emulated, or in no order that a fence restores.
     Scattered,
 }
 
@@ -97,6 +103,7 @@ impl Route {
         let puts = match lanes.iter().filter(|lane| lane.resource.may_write()).count() {
             _ if resource.is_network_stream() => Puts::Messages,
             0 => Puts::Emulated,
+            _ if resource.has_unsound_fence(minor) => Puts::Scattered,
             1 if resource.is_reliable_rdma() && writes_all => Puts::OneLane,
             _ => Puts::Scattered,
         };
@@ -143,6 +150,16 @@ mod tests {
         assert_eq!(route(22, &[rc, ("rc_mlx5/mlx5_1:1", "")]).0, Puts::Scattered);
         assert_eq!(route(22, &[("rc_verbs/rxe0:1", "am")]).0, Puts::Scattered);
         assert_eq!(route(13, &[("rc_verbs/rxe0:1", "am")]).0, Puts::OneLane);
+    }
+
+    #[test]
+    fn a_signal_waits_where_the_fence_ignores_out_of_order_placement() {
+        for transport in ["rc_mlx5/mlx5_0:1", "dc_mlx5/mlx5_0:1"] {
+            let orders = |minor| route(minor, &[(transport, "rma_bw#0 am")]).0.fence_orders();
+            assert_eq!([17, 18, 21, 22].map(orders), [true, false, false, true]);
+        }
+        assert_eq!(route(20, &[("rc_verbs/mlx5_0:1", "rma_bw#0 am")]).0, Puts::OneLane);
+        assert_eq!(route(20, &[("ud_mlx5/mlx5_0:1", "am")]).0, Puts::Messages);
     }
 
     #[test]
