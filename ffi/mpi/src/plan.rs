@@ -113,9 +113,9 @@ impl Plan {
             reader.side(receive, receive_words, &mut self.receive)?;
         }
         self.bytes = reader.bytes;
-        // MPICH refuses aliased buffers, and Open MPI has its own result for them.
+        // The standard forbids aliased buffers, but hosts run such calls, so they cannot be passed on.
         if call.form == Form::Plain && send == receive && self.is_aliased() {
-            return Err(Pass::InvalidArguments.into());
+            self.is_in_place = true;
         }
         Ok(())
     }

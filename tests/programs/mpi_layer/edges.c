@@ -44,6 +44,17 @@ static void invalid_arguments(void) {
     one_call(WORLD);
 }
 
+/* The standard forbids it, but Open MPI does not refuse it, and would wait there for the other rank. */
+static void one_rank_aliases_its_buffers(void) {
+    for (int count = 1; count <= 1 << 20; count <<= 10) {
+        int *send = malloc(2 * RANKS * count * sizeof(int)), *recv = rank == 0 ? send : send + RANKS * count;
+        for (int i = 0; i < RANKS * count; i++) send[i] = RANKS * i + rank;
+        CHECK(MPI_Alltoall(send, count, MPI_INT, recv, count, MPI_INT, WORLD) == MPI_SUCCESS);
+        for (int i = 0; i < RANKS * count; i++) CHECK(recv[i] == RANKS * (rank * count + i % count) + i / count);
+        free(send);
+    }
+}
+
 static jmp_buf recovery;
 static int raised;
 
@@ -245,6 +256,7 @@ int main(int argc, char **argv) {
 #define CASE(name) {#name, name}
     const struct { const char *name; void (*run)(void); } cases[] = {
         CASE(invalid_arguments),
+        CASE(one_rank_aliases_its_buffers),
         CASE(handler_jumps),
         CASE(large_counts_by_lookup),
         CASE(call_inside_finalize),

@@ -21,6 +21,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         tests.extend([
             Site { ranks: 1, ..site }.test("library::datatypes_agree_with_mpi_pack", pack),
             case("invalid_arguments", 1, &[("invalid_arguments", 6)]),
+            case("one_rank_aliases_its_buffers", 3, &[]),
             case("handler_jumps", 2, &[]),
             case("large_counts_by_lookup", 1, &[("nonblocking", 1)]),
             case("call_inside_finalize", 2, &[]),
