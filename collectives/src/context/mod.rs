@@ -4,6 +4,8 @@ mod open;
 mod port;
 mod region;
 mod stand_in;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::io::Write;

@@ -10,6 +10,8 @@ use crate::{Error, Result};
 
 /// How long a lost peer's last bytes may still be on their way up from the kernel.
 const LAST_WORDS: Nanos = Nanos::millis(100);
+/// How long farewells may take to leave. Only a broken link takes more than a few round trips.
+const FAREWELL_PATIENCE: Nanos = Nanos::millis(1000);
 
 /// Why a team ended, in a form that a farewell can carry to the other ranks.
 #[derive(Clone)]
@@ -165,6 +167,19 @@ impl Engine {
             let rank = self.call.rank;
             let cause = self.health.failure.as_ref().unwrap_or(&Cause::Left { rank }).encode(rank);
             self.wiring.say_farewell(Farewell { finished: self.finished, cause });
+            self.see_farewells_off();
+        }
+    }
+
+    /// What an adapter has no room for moves only when it is polled, and this rank may never call
+    /// again. A simulated network moves only between steps, so waiting for it would never end.
+    fn see_farewells_off(&mut self) {
+        if !self.has_network || self.context.simulated_host().is_some() {
+            return;
+        }
+        let deadline = self.context.now() + FAREWELL_PATIENCE;
+        while !self.wiring.drain() && self.context.now() < deadline {
+            std::thread::yield_now();
         }
     }
 
@@ -174,11 +189,7 @@ impl Engine {
     /// the farewell and answers it, or is lost.
     #[cold]
     pub(super) fn wind_down(&mut self) -> Result<Progress> {
-        let mut is_drained = true;
-        for route in &mut self.wiring.routes {
-            is_drained &= route.drain(|_, _| {});
-        }
-        if !is_drained && !self.health.has_said_farewell {
+        if !self.wiring.drain() && !self.health.has_said_farewell {
             return Ok(Progress::Idle);
         }
         self.leave();

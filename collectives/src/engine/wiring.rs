@@ -279,9 +279,18 @@ impl Wiring {
         }
     }
 
+    /// Polls every route and discards what has completed. Says whether nothing is left.
+    pub(super) fn drain(&mut self) -> bool {
+        let mut is_drained = true;
+        for route in &mut self.routes {
+            is_drained &= route.drain(|_, _| {});
+        }
+        is_drained
+    }
+
     /// Whether nothing will touch the mailboxes again.
     pub(crate) fn is_quiet(&mut self) -> bool {
-        self.routes.iter_mut().all(|route| route.drain(|_, _| {}))
+        self.drain()
             && self.channels.iter().all(|peer| peer.farewell().is_some() || peer.check().is_err())
     }
 }
