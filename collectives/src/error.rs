@@ -22,6 +22,7 @@ pub enum Error {
         "{variable} is `{}` on {} but `{}` on {}; it must be the same on every rank",
         values[0], ranks[0], values[1], ranks[1]
     )]
+    #[non_exhaustive]
     SettingsDiffer {
         /// The environment variable.
         variable: String,
@@ -32,6 +33,7 @@ pub enum Error {
     },
     /// A rank could not join the team, or could not reach one of its peers.
     #[error("{member}: {cause}")]
+    #[non_exhaustive]
     Setup {
         /// The first such rank.
         member: Member,
@@ -41,7 +43,8 @@ pub enum Error {
     /// The channel that forms the team failed.
     #[error("cannot form a team: {0}")]
     Bootstrap(String),
-    /// The ranks agreed not to form a team.
+    /// The ranks agreed not to form a team. Only the MPI library meets this.
+    #[doc(hidden)]
     #[error("no team was formed: {0}")]
     Declined(Reason),
     /// An argument does not fit the others, or the team.
@@ -62,6 +65,7 @@ pub enum Error {
     },
     /// A peer died, or the path to it did.
     #[error("{peer} died or was cut off: {cause}")]
+    #[non_exhaustive]
     PeerLost {
         /// The peer.
         peer: Member,
@@ -70,12 +74,14 @@ pub enum Error {
     },
     /// A peer gave up the team without making this call.
     #[error("{peer} left the team without making this call")]
+    #[non_exhaustive]
     PeerLeft {
         /// The peer.
         peer: Member,
     },
     /// A peer had an error of its own, which only it can tell.
     #[error("{peer} failed; its own error gives the cause")]
+    #[non_exhaustive]
     PeerFailed {
         /// The peer.
         peer: Member,
@@ -98,6 +104,7 @@ impl From<transport::Error> for Error {
 }
 
 /// Why ranks leave their calls to the host MPI.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Reason {

@@ -206,7 +206,7 @@ fn a_rank_that_leaves_is_named() {
     on_each(shm(), 3, |mut team| {
         if team.rank() != 1 {
             let error = team.alltoall_in_place(&mut vec![0u8; 3 << 20]).unwrap_err();
-            assert!(matches!(&error, Error::PeerLeft { peer } if peer.rank() == 1), "{error}");
+            assert!(matches!(&error, Error::PeerLeft { peer, .. } if peer.rank() == 1), "{error}");
         }
     });
 }
@@ -232,7 +232,7 @@ fn bad_arguments_are_named_and_release_the_peers() {
             _ => {
                 let error = team.alltoall(&[0u8; 2], &mut [0; 2]).unwrap_err();
                 assert!(
-                    matches!(&error, Error::PeerFailed { peer } if peer.rank() == 0),
+                    matches!(&error, Error::PeerFailed { peer, .. } if peer.rank() == 0),
                     "{error}"
                 );
             }
