@@ -15,6 +15,9 @@ use crate::{Error, Key, Result};
 const FIRST_EXTENT: u64 = 16 << 20;
 /// Each extent at least doubles the file, so these outlast any machine's memory.
 const MAX_EXTENTS: usize = 32;
+/// Older kernels undo a whole `fallocate` at any signal, so a long one never ends under a
+/// profiler's timer. This much fits between two ticks.
+const RESERVED_AT_ONCE: usize = 256 << 10;
 
 /// An allocator of whole pages over one anonymous file.
 ///
@@ -88,7 +91,7 @@ impl Heap {
 
         let start = ptr::with_exposed_provenance_mut(start);
         if self.reserve_pages
-            && let Err(cause) = self.fallocate(FallocateFlags::empty(), allocation)
+            && let Err(cause) = self.reserve(allocation)
         {
             // SAFETY: nobody else has seen the allocation.
             unsafe { self.release(start) };
@@ -157,6 +160,14 @@ impl Heap {
         self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn reserve(&self, pages: Allocation) -> rustix::io::Result<()> {
+        (0..pages.len).step_by(RESERVED_AT_ONCE).try_for_each(|done| {
+            let file_offset = pages.file_offset + done as u64;
+            let len = RESERVED_AT_ONCE.min(pages.len - done);
+            self.fallocate(FallocateFlags::empty(), Allocation { file_offset, len, ..pages })
+        })
+    }
+
     fn fallocate(&self, mode: FallocateFlags, pages: Allocation) -> rustix::io::Result<()> {
         rustix::io::retry_on_intr(|| {
             fs::fallocate(&self.file, mode, pages.file_offset, pages.len as u64)
@@ -223,6 +234,14 @@ mod tests {
         assert_eq!(second, first);
         // SAFETY: the bytes were just allocated.
         assert!(unsafe { std::slice::from_raw_parts(second, 1 << 20) }.iter().all(|&b| b == 0));
+    }
+
+    #[test]
+    fn strict_overcommit_reserves_every_page() {
+        let heap = Heap { reserve_pages: true, ..Heap::new().unwrap() };
+        let len = 9 * RESERVED_AT_ONCE + rustix::param::page_size();
+        heap.allocate(len).unwrap();
+        assert!(fs::fstat(heap.file()).unwrap().st_blocks as usize * 512 >= len);
     }
 
     #[test]
