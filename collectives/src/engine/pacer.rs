@@ -7,7 +7,7 @@ use crate::{FlowMode, Settings};
 
 /// System calls on both sides, against a descriptor for the adapter.
 const TCP_OPERATION: Nanos = Nanos::micros(12);
-const FABRIC_OPERATION: Nanos = Nanos(60);
+const FABRIC_OPERATION: Nanos = Nanos(20);
 
 pub(super) struct Pacer {
     pub flow: Flow,

@@ -11,6 +11,8 @@ const SHORT_SEGMENT: usize = 8192;
 const LEAST_SEGMENT: usize = 1024;
 /// A budget has at least this many segments, or half as many that are short.
 const LEAST_TOKENS: usize = 8;
+/// Keeps a rank whose processor is the limit from taking its low rate for a slow link.
+const MOST_TOKENS: usize = 32;
 /// Where congested peers are skipped, the others may take their tokens, up to this part of a share.
 const HEALTHY_SHARE_PERCENT: usize = 150;
 /// After this many estimates without an answer, a peer is prodded.
@@ -45,7 +47,9 @@ impl Limits {
             budget,
             segment: match config.mode {
                 Mode::Off => usize::MAX,
-                Mode::Tokens | Mode::Rtt => cheap.min(total / LEAST_TOKENS).max(short),
+                Mode::Tokens | Mode::Rtt => {
+                    cheap.clamp(total / MOST_TOKENS, total / LEAST_TOKENS).max(short)
+                }
             },
             estimate,
             tolerated: percent_of_estimate(100 + u64::from(config.threshold_percent))

@@ -60,7 +60,7 @@ impl Default for Config {
             max_skips: 5,
             budget_percent: 100,
             adapter_sharers: 1,
-            operation_cost: Nanos(100),
+            operation_cost: Nanos(20),
         }
     }
 }
