@@ -231,12 +231,21 @@ pub(crate) fn join(
     loop {
         step = match step {
             Step::Exchange(outgoing) => {
-                let incoming = bootstrap.exchange(outgoing)?;
-                if incoming.len() != size {
-                    let problem = format!("{} ranks answered, of {size}", incoming.len());
-                    return Err(Error::Bootstrap(problem));
+                let incoming =
+                    bootstrap.exchange(outgoing).and_then(|incoming| match incoming.len() {
+                        answers if answers == size => Ok(incoming),
+                        answers => {
+                            Err(Error::Bootstrap(format!("{answers} ranks answered, of {size}")))
+                        }
+                    });
+                match incoming {
+                    Ok(incoming) => setup.step(&incoming)?,
+                    Err(error) => {
+                        // The other ranks may have finished, and will write to this one's mailbox.
+                        std::mem::forget((setup.wiring, setup.attempt));
+                        return Err(error);
+                    }
                 }
-                setup.step(&incoming)?
             }
             Step::Wait => {
                 std::thread::yield_now();
