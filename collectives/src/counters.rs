@@ -16,8 +16,8 @@ pub struct Counters {
     pub segments: u64,
     /// Round trips timed.
     pub rtt_samples: u64,
-    /// Payload bytes sent to other ranks, by `"shm"`, `"verbs"` or `"ucx"`. Only transports that
-    /// a team used appear.
+    /// Payload bytes sent to other ranks, by `"shm"`, `"verbs"`, `"ucx"` or `"cuda"`. Only
+    /// transports that a team used appear.
     pub bytes_by_transport: BTreeMap<&'static str, u64>,
     /// The same bytes, by `"eager"`, `"staged"` or `"direct"`.
     pub bytes_by_path: BTreeMap<&'static str, u64>,

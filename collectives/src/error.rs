@@ -89,6 +89,9 @@ pub enum Error {
     /// This rank's system, or one of its transports, refused something.
     #[error(transparent)]
     Resource(ResourceError),
+    /// This rank's GPU refused something, or work on it failed.
+    #[error(transparent)]
+    Gpu(#[from] sidestep_gpu::Error),
 }
 
 /// What the system or a transport refused, and why.

@@ -12,6 +12,7 @@ mod buffer;
 mod context;
 mod counters;
 mod data;
+mod device;
 mod engine;
 mod error;
 #[doc(hidden)]
@@ -30,4 +31,6 @@ pub use error::{Error, Member, Reason, ResourceError, Result};
 pub use settings::{
     Algorithm, Device, FlowMode, SettingError, Settings, SettingsBuilder, Transports,
 };
+#[doc(inline)]
+pub use sidestep_gpu as gpu;
 pub use team::Team;

@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use sidestep_transport::Kind;
 
 pub use crate::data::{Block, Element, Layout, Stores};
+pub use crate::device::{Awareness, Memory, exchange_any_memory};
 pub use crate::engine::Placement;
 pub use crate::error::Reason;
 pub use crate::report::{Report, ReportError};
@@ -51,6 +52,11 @@ pub unsafe fn exchange(
 /// Returns the error that the team now has.
 pub fn refuse(team: &mut Team, error: crate::Error) -> crate::Error {
     team.engine.refuse(error)
+}
+
+/// Whether this rank reaches some peer over a network.
+pub fn has_network(team: &Team) -> bool {
+    team.engine.has_network()
 }
 
 /// Zeroed, page-aligned memory that peers reach directly.

@@ -6,6 +6,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use crate::data::Block;
+use crate::device::DeviceSide;
 use crate::engine::{Engine, Placement};
 use crate::{Buffer, Context, Counters, Error, Result, Settings, setup};
 
@@ -21,9 +22,11 @@ const MOST_THREADS: usize = 256;
 ///
 /// Dropping a team does not wait for the other ranks.
 pub struct Team {
+    /// Made by the first call on GPU memory. Declared first, as its work ends before the farewell.
+    pub(crate) device: Option<Box<DeviceSide>>,
     pub(crate) engine: Box<Engine>,
     /// Called while waiting, to keep a host MPI's other traffic moving.
-    drive_host: fn(),
+    pub(crate) drive_host: fn(),
     /// Scratch for the overlap check, kept so that a warm call allocates nothing.
     sorted_blocks: Vec<Range<usize>>,
 }
@@ -56,7 +59,7 @@ impl Team {
     }
 
     pub(crate) fn new(engine: Box<Engine>) -> Self {
-        Self { engine, drive_host: || {}, sorted_blocks: Vec::new() }
+        Self { device: None, engine, drive_host: || {}, sorted_blocks: Vec::new() }
     }
 
     /// This rank, from 0.
@@ -79,7 +82,9 @@ impl Team {
 
     /// What this rank has sent in this team.
     pub fn counters(&self) -> Counters {
-        self.engine.counters()
+        let mut counters = self.engine.counters();
+        self.device.iter().for_each(|device| device.add_counters(&mut counters));
+        counters
     }
 
     /// Cuts both slices into one equal block per rank. Block `p` of `send` goes to rank `p`, and
@@ -159,11 +164,11 @@ impl Team {
         unsafe { self.engine.run(placement, blocks, &mut self.drive_host) }
     }
 
-    fn refuse<T>(&mut self, problem: String) -> Result<T> {
+    pub(crate) fn refuse<T>(&mut self, problem: String) -> Result<T> {
         Err(self.engine.refuse(Error::InvalidArgument(problem)))
     }
 
-    fn block_len(&mut self, name: &str, len: usize) -> Result<usize> {
+    pub(crate) fn block_len(&mut self, name: &str, len: usize) -> Result<usize> {
         let size = self.size();
         if !len.is_multiple_of(size) {
             return self.refuse(format!(
@@ -173,7 +178,12 @@ impl Team {
         Ok(len / size)
     }
 
-    fn check_bounds(&mut self, name: &str, blocks: &[Range<usize>], len: usize) -> Result<()> {
+    pub(crate) fn check_bounds(
+        &mut self,
+        name: &str,
+        blocks: &[Range<usize>],
+        len: usize,
+    ) -> Result<()> {
         let (count, size) = (blocks.len(), self.size());
         if count != size {
             return self.refuse(format!("`{name}` has {count} blocks, for {size} ranks"));
@@ -187,7 +197,7 @@ impl Team {
         }
     }
 
-    fn check_disjoint(&mut self, name: &str, blocks: &[Range<usize>]) -> Result<()> {
+    pub(crate) fn check_disjoint(&mut self, name: &str, blocks: &[Range<usize>]) -> Result<()> {
         self.sorted_blocks.clear();
         self.sorted_blocks.extend(blocks.iter().filter(|block| !block.is_empty()).cloned());
         self.sorted_blocks.sort_unstable_by_key(|block| block.start);
@@ -204,10 +214,10 @@ impl fmt::Debug for Team {
     }
 }
 
-fn nth(peer: usize, len: usize) -> Range<usize> {
+pub(crate) fn nth(peer: usize, len: usize) -> Range<usize> {
     peer * len..(peer + 1) * len
 }
 
-fn block<T>(values: *mut T, range: &Range<usize>) -> Block {
+pub(crate) fn block<T>(values: *mut T, range: &Range<usize>) -> Block {
     Block::contiguous(values.wrapping_add(range.start).cast(), range.len() * size_of::<T>())
 }

@@ -13,6 +13,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 use std::time::Instant;
 
+use crossbeam_queue::SegQueue;
 use sidestep_transport::flow::Nanos;
 use sidestep_transport::shm::Heap;
 use sidestep_transport::{self as transport, Kind, ProcessId};
@@ -44,6 +45,7 @@ struct Shared {
     teams: Mutex<Teams>,
     memlock_notice: Once,
     stand_in: Option<StandIn>,
+    spare_flags: SegQueue<usize>,
 }
 
 #[derive(Default)]
@@ -70,6 +72,7 @@ impl Context {
             teams: Mutex::default(),
             memlock_notice: Once::new(),
             stand_in,
+            spare_flags: SegQueue::new(),
         }))
     }
 
@@ -130,6 +133,15 @@ impl Context {
             let line = format!("sidestep: buffers are staged, which costs a copy: {cause}\n");
             let _ = std::io::stderr().write_all(line.as_bytes());
         });
+    }
+
+    /// The pages of the GPU flags of dropped teams, which a peer's stream may still read.
+    pub(crate) fn spare_flags(&self) -> &SegQueue<usize> {
+        &self.0.spare_flags
+    }
+
+    pub(crate) fn count(&self, counters: &Counters) {
+        self.0.teams().counters.add(counters);
     }
 
     pub(crate) fn team_formed(&self) {

@@ -140,6 +140,28 @@ impl Block {
         }
     }
 
+    /// Visits the bytes at positions `range`, in order, without touching them.
+    ///
+    /// # Safety
+    /// The element is alive, and `range` lies within the block.
+    pub(crate) unsafe fn strips(&self, range: Range<usize>, mut visit: impl FnMut(Strip)) {
+        match self.element {
+            _ if range.is_empty() => {}
+            None => visit(Strip::run(self.base.wrapping_add(range.start) as isize, range.len())),
+            // SAFETY: the caller's promise.
+            Some(_) => unsafe { self.walk(range, visit) },
+        }
+    }
+
+    /// What it repeats, unless its bytes are adjacent.
+    ///
+    /// # Safety
+    /// The element is alive.
+    pub(crate) unsafe fn element(&self) -> Option<&Element> {
+        // SAFETY: the caller's promise.
+        self.element.map(|element| unsafe { element.as_ref() })
+    }
+
     /// Two layouts seldom share their run boundaries, so they meet in a buffer that stays in L1.
     #[inline(never)]
     unsafe fn copy_through_cache(&self, to: &Self, range: Range<usize>, stores: Stores) {

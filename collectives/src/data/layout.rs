@@ -30,7 +30,7 @@ struct Part {
 
 /// `count` runs of `len` bytes, `stride` apart: what the innermost copy loop works on.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Strip {
+pub(crate) struct Strip {
     pub start: isize,
     pub len: usize,
     pub count: usize,
@@ -42,7 +42,7 @@ impl Strip {
         Self { start, len, count: 1, stride: 0 }
     }
 
-    pub(super) fn starts(self) -> impl Iterator<Item = isize> {
+    pub(crate) fn starts(self) -> impl Iterator<Item = isize> {
         (0..self.count).map(move |index| step(self.start, index, self.stride))
     }
 }

@@ -8,3 +8,4 @@ pub use block::{Block, Element};
 pub use copy::Stores;
 pub(crate) use copy::prefetch_for_write;
 pub use layout::Layout;
+pub(crate) use layout::Strip;

@@ -210,7 +210,7 @@ impl Engine {
         Err(self.error())
     }
 
-    fn error(&self) -> Error {
+    pub(super) fn error(&self) -> Error {
         let member = |rank: usize| self.members[rank.min(self.size() - 1)].clone();
         match self.health.failure.clone().expect("only a failed team has an error") {
             Cause::Own(error) => *error,

@@ -4,6 +4,7 @@
 //! Waiting is a layer above, in `wait`.
 
 mod area;
+mod control;
 mod failure;
 mod header;
 mod mover;
@@ -23,6 +24,7 @@ use sidestep_transport::Completion;
 
 pub(crate) use self::area::Area;
 use self::area::Header;
+pub(crate) use self::control::Lifeline;
 use self::failure::{Cause, Health};
 use self::own::Own;
 use self::pacer::Pacer;

@@ -23,6 +23,19 @@ pub(crate) struct Collectives<'a> {
 }
 
 impl Collectives<'_> {
+    /// Whether each fact holds on any rank.
+    pub(crate) fn any<const N: usize>(&self, facts: [bool; N]) -> Result<[bool; N], Error> {
+        let (host, handles) = (self.host, &self.host.handles);
+        let (ours, mut most) = (facts.map(c_int::from), [0 as c_int; N]);
+        let (from, to) = (ours.as_ptr().cast(), most.as_mut_ptr().cast());
+        // SAFETY: each buffer holds `N` of `int`.
+        unsafe {
+            pmpi!(host, allreduce(from, to, N as c_int, handles.int, handles.max, self.comm))
+        }
+        .map_err(|error| Error::Bootstrap(error.to_string()))?;
+        Ok(most.map(|fact| fact != 0))
+    }
+
     fn exchange_padded(&self, outgoing: &[Vec<u8>]) -> Result<Vec<Vec<u8>>, HostError> {
         let (host, comm, handles) = (self.host, self.comm, &self.host.handles);
         let ours = (PREFIX + outgoing.iter().map(Vec::len).max().unwrap_or(0)) as c_int;

@@ -4,15 +4,16 @@ use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use sidestep::raw::{self, Block, Placement};
+use sidestep::raw::{self, Awareness, Block, Placement};
 use sidestep::{Error, Team};
 
 use crate::attribute::Registry;
 use crate::bootstrap::{Collectives, is_within_world};
 use crate::call::Call;
+use crate::cuda;
 use crate::datatype::Datatypes;
 use crate::error::{Failure, Pass, Stop, contain};
-use crate::gpu::{HostBuffers, Staging};
+use crate::gpu::HostBuffers;
 use crate::host::abi::{Handle, SUCCESS};
 use crate::host::pmpi;
 use crate::plan::Plan;
@@ -42,6 +43,8 @@ enum Route {
     /// The first valid call will hold the vote.
     Undecided,
     Taken(Box<Team>),
+    /// Some rank had loaded CUDA by the vote, so in each call the ranks tell where their blocks are.
+    TakenWithCuda(Box<Team>),
     Stopped(Stop),
 }
 
@@ -114,8 +117,9 @@ impl Communicator {
         if matches!(route, Route::Undecided) {
             self.vote(run, route);
         }
-        let team = match route {
-            Route::Taken(team) => team,
+        let (team, awareness) = match route {
+            Route::Taken(team) => (team, Awareness::Alone),
+            Route::TakenWithCuda(team) => (team, Awareness::Shared),
             Route::Stopped(stop) => return Err(stop.clone()),
             Route::Undecided => unreachable!("the vote has been held"),
         };
@@ -124,10 +128,12 @@ impl Communicator {
         // SAFETY: the program lends its buffers for the call, and `datatypes` keeps the plan's
         // elements alive.
         let result = unsafe {
-            if plan.bytes() == 0 || host_buffers.cover(run, call.buffers()) {
+            if awareness == Awareness::Alone
+                && (plan.bytes() == 0 || host_buffers.cover(run, call.buffers()))
+            {
                 exchange(team, plan, idle)
             } else {
-                exchange_staged(run, team, plan, &mut idle)
+                cuda::exchange(run, team, awareness, plan, &mut idle)
             }
         };
         meter.finish(lap);
@@ -165,8 +171,11 @@ impl Communicator {
     fn vote(&self, run: &Run, route: &mut Route) {
         let Self { handle: comm, rank, size, .. } = *self;
         let mut bootstrap = Collectives { host: run.host, comm, rank, size };
-        *route = match raw::join(&run.context, &mut bootstrap, run.world_rank, run.stance()) {
-            Ok(team) => Route::Taken(Box::new(team)),
+        let joined = raw::join(&run.context, &mut bootstrap, run.world_rank, run.stance())
+            .and_then(|team| Ok((cuda::agree(run, &bootstrap, &team)?, Box::new(team))));
+        *route = match joined {
+            Ok((Awareness::Alone, team)) => Route::Taken(team),
+            Ok((Awareness::Shared, team)) => Route::TakenWithCuda(team),
             Err(Error::Declined(reason)) => Route::Stopped(Pass::Declined(reason).into()),
             Err(error) => Route::Stopped(error.into()),
         };
@@ -180,7 +189,7 @@ impl Communicator {
     pub(crate) unsafe fn abandon(&self, failure: Box<Failure>) {
         // SAFETY: see `Sync` above.
         let route = unsafe { &mut (*self.state.get()).route };
-        if let Route::Taken(team) = route {
+        if let Route::Taken(team) | Route::TakenWithCuda(team) = route {
             raw::refuse(team, Error::InvalidArgument(failure.to_string()));
         }
         *route = Route::Stopped(Stop::Fail(failure));
@@ -208,21 +217,6 @@ unsafe fn exchange(team: &mut Team, plan: &Plan, idle: impl FnMut()) -> Result<(
     let placement = if plan.is_in_place() { Placement::InPlace } else { Placement::Separate };
     // SAFETY: the caller's promise.
     Ok(unsafe { raw::exchange(team, placement, |peer| plan.blocks(peer), idle) }?)
-}
-
-#[cold]
-unsafe fn exchange_staged(
-    run: &Run,
-    team: &mut Team,
-    plan: &mut Plan,
-    idle: &mut dyn FnMut(),
-) -> Result<(), Stop> {
-    // SAFETY: the caller's promise; `staging` owns what it puts in the plan.
-    unsafe {
-        let staging = Staging::begin(run, plan)?;
-        exchange(team, plan, idle)?;
-        staging.finish(run)
-    }
 }
 
 /// The attribute's delete callback. It waits for no peer.

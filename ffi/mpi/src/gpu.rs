@@ -1,12 +1,13 @@
 //! Keeping the CPU's hands off GPU memory.
 //!
-//! Under `auto` a process with a GPU runtime leaves its communicators to the host MPI. A runtime
-//! may also come after that vote, or the user may have named a transport. The call then has to
-//! stay with Sidestep, so the host MPI copies each GPU block to or from host memory.
+//! CUDA's memory is served, in `cuda`. Under `auto` a process with another GPU runtime leaves its
+//! communicators to the host MPI. Such a runtime may also come after that vote, or the user may have
+//! named a transport. The call then has to stay with Sidestep, so the host MPI copies each GPU block
+//! to or from host memory.
 
 use std::ffi::{CStr, c_int};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use crate::datatype::Datatype;
@@ -63,7 +64,8 @@ fn loaded() -> Set {
 /// Watches for GPU runtimes in this process.
 pub(crate) struct Runtimes {
     ignored: Set,
-    found: AtomicBool,
+    /// A bit for each of [`RUNTIMES`].
+    found: AtomicU8,
     checked_at: AtomicU64,
 }
 
@@ -79,21 +81,30 @@ impl Runtimes {
             (linked || now[index] && !before[index])
                 && !devices.iter().any(|device| Path::new(device).exists())
         });
-        Self { ignored, found: AtomicBool::new(false), checked_at: AtomicU64::new(0) }
+        Self { ignored, found: AtomicU8::new(0), checked_at: AtomicU64::new(0) }
     }
 
     /// Asks the loader, which takes its lock.
     #[cold]
-    pub(crate) fn any_loaded(&self) -> bool {
+    pub(crate) fn loaded(&self) -> Loaded {
         let count = loader::load_count();
         if self.checked_at.load(Ordering::Acquire) != count {
-            let any =
-                loaded().iter().zip(self.ignored).any(|(&loaded, ignored)| loaded && !ignored);
-            self.found.fetch_or(any, Ordering::Relaxed);
+            let now = loaded();
+            let counted = (0..now.len()).filter(|&index| now[index] && !self.ignored[index]);
+            self.found.fetch_or(counted.map(|index| 1 << index).sum(), Ordering::Relaxed);
             self.checked_at.store(count, Ordering::Release);
         }
-        self.found.load(Ordering::Relaxed)
+        let found = self.found.load(Ordering::Relaxed);
+        Loaded { cuda: found & 1 != 0, other: found > 1 }
     }
+}
+
+/// Which runtimes a process has loaded.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Loaded {
+    pub(crate) cuda: bool,
+    /// One that Sidestep does not serve.
+    pub(crate) other: bool,
 }
 
 /// Buffers that a thread has used while no runtime was loaded. A runtime's memory would come at

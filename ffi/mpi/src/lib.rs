@@ -15,6 +15,7 @@ mod attribute;
 mod bootstrap;
 mod call;
 mod communicator;
+mod cuda;
 mod datatype;
 mod error;
 mod exports;

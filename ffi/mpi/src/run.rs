@@ -155,7 +155,7 @@ impl Run {
             Stance::Decline(Reason::Disabled)
         } else if let Some(error) = &self.bad_setting {
             Stance::Fail(error.to_string())
-        } else if settings.transports().is_auto() && self.gpu.any_loaded() {
+        } else if settings.transports().is_auto() && self.gpu.loaded().other {
             Stance::Decline(Reason::GpuRuntime)
         } else {
             Stance::Join

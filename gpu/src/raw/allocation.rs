@@ -17,8 +17,10 @@ pub fn is_started() -> bool {
 pub enum MemoryKind {
     /// From `cuMemAlloc`: other processes can map it.
     Exportable,
-    /// From a pool, `cuMemMap` or `cuMemAllocManaged`.
+    /// From a pool or `cuMemMap`.
     Private,
+    /// From `cuMemAllocManaged`: every GPU of this process can reach it.
+    Managed,
     /// Pinned host memory.
     Host,
 }
@@ -66,7 +68,7 @@ impl Allocation {
         unsafe { cuda!(cuPointerGetAttributes(count, questions, answers.as_mut_ptr(), address)) }?;
         let kind = match place {
             0 => return Ok(None),
-            _ if managed != 0 => MemoryKind::Private,
+            _ if managed != 0 => MemoryKind::Managed,
             _ if place == CUmemorytype::CU_MEMORYTYPE_HOST as u32 => MemoryKind::Host,
             _ if exportable != 0 => MemoryKind::Exportable,
             _ => MemoryKind::Private,

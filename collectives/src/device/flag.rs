@@ -1,0 +1,115 @@
+//! The word by which a rank's stream tells its neighbours how far it has come.
+//!
+//! It is in shared host memory, so that a CPU can release the streams that wait for a dead rank.
+//! It only ever rises: a slow peer may look at it after its team has gone, so its page is never
+//! freed, and the next team counts on from there.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::mm::{self, MremapFlags};
+use rustix::param::page_size;
+use sidestep_gpu::Device;
+use sidestep_gpu::raw::Pinned;
+
+use crate::{Context, Result};
+
+/// Above every step: the rank will write no more, to its flag or to a peer's memory.
+const GONE: u64 = 1 << 62;
+
+/// One rank's flag, as this rank's CPU and GPU see it.
+pub(super) struct Flag {
+    pinned: Pinned,
+    page: Alias,
+}
+
+impl Flag {
+    /// # Safety
+    /// `page` is a mapped page of some rank's heap.
+    pub(super) unsafe fn open(device: &Device, page: *mut u8) -> Result<Self> {
+        // SAFETY: the caller's promise. The alias outlives the pin.
+        unsafe {
+            let page = Alias::of(page)?;
+            Ok(Self { pinned: Pinned::new(device, page.0.cast(), page_size())?, page })
+        }
+    }
+
+    /// Where the GPU finds it.
+    pub(super) fn address(&self) -> u64 {
+        self.pinned.address()
+    }
+
+    /// The last step that it was set to.
+    pub(super) fn step(&self) -> u64 {
+        self.word().load(Ordering::Acquire) & !GONE
+    }
+
+    pub(super) fn is_gone(&self) -> bool {
+        self.word().load(Ordering::Acquire) & GONE != 0
+    }
+
+    /// Ends every wait for it.
+    pub(super) fn release(&self) {
+        self.word().fetch_or(GONE, Ordering::AcqRel);
+    }
+
+    fn word(&self) -> &AtomicU64 {
+        // SAFETY: the page is mapped, and its first word is only accessed whole.
+        unsafe { AtomicU64::from_ptr(self.page.0.cast()) }
+    }
+}
+
+/// A second mapping of a shared page. CUDA pins an address once, and threads share addresses.
+struct Alias(*mut c_void);
+
+// SAFETY: it is only a mapping.
+unsafe impl Send for Alias {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Alias {}
+
+impl Alias {
+    unsafe fn of(page: *mut u8) -> Result<Self> {
+        // SAFETY: with an old length of zero, the old mapping stays as it is.
+        let alias = unsafe { mm::mremap(page.cast(), 0, page_size(), MremapFlags::MAYMOVE) };
+        Ok(Self(alias.map_err(|cause| {
+            sidestep_transport::Error::Unavailable(format!("cannot map a GPU flag: {cause}"))
+        })?))
+    }
+}
+
+impl Drop for Alias {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours alone.
+        let _ = unsafe { mm::munmap(self.0, page_size()) };
+    }
+}
+
+/// This rank's flag.
+pub(super) struct OwnFlag {
+    pub flag: Flag,
+    /// Its page in the heap.
+    pub home: usize,
+    context: Context,
+}
+
+impl OwnFlag {
+    pub(super) fn new(context: &Context, device: &Device) -> Result<Self> {
+        let home = match context.spare_flags().pop() {
+            Some(home) => home,
+            None => context.allocate(page_size())?.as_ptr().expose_provenance(),
+        };
+        // SAFETY: it is a page of the heap.
+        let flag = unsafe { Flag::open(device, ptr::with_exposed_provenance_mut(home)) };
+        let flag = flag.inspect_err(|_| context.spare_flags().push(home))?;
+        Ok(Self { flag, home, context: context.clone() })
+    }
+}
+
+impl Drop for OwnFlag {
+    fn drop(&mut self) {
+        if !self.flag.is_gone() {
+            self.context.spare_flags().push(self.home);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Control messages among the ranks, carried by the team's engine.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::data::Block;
+use crate::engine::Engine;
+use crate::setup::Bootstrap;
+use crate::{Error, Result};
+
+/// Starts each letter, so that a peer's payload is not taken for one.
+const SEAL: [u8; 4] = *b"gpu1";
+/// Within every eager limit.
+const LETTER: usize = 192;
+const LOOKS_PER_HOST_CALL: u32 = 8;
+
+/// The team's engine for the length of a call, and what to do while waiting.
+pub(super) struct Talk<'a> {
+    pub engine: &'a mut Engine,
+    pub idle: &'a mut dyn FnMut(),
+}
+
+/// Room for one letter to and from each rank.
+#[derive(Default)]
+pub(super) struct Mail {
+    outgoing: Vec<[u8; LETTER]>,
+    incoming: Vec<[u8; LETTER]>,
+}
+
+impl Talk<'_> {
+    /// Sends `said[p]` to each rank `p`, and fills `heard` with what they sent.
+    pub(super) fn swap<T: Serialize + DeserializeOwned>(
+        &mut self,
+        mail: &mut Mail,
+        said: impl Iterator<Item = T>,
+        mut heard: impl FnMut(T),
+    ) -> Result<()> {
+        mail.outgoing.clear();
+        mail.outgoing.extend(said.map(|message| write_letter(&message)));
+        mail.incoming.resize(self.engine.size(), [0; LETTER]);
+        let (outgoing, incoming) = (mail.outgoing.as_mut_ptr(), mail.incoming.as_mut_ptr());
+        assert_eq!(mail.outgoing.len(), self.engine.size(), "one letter for each rank");
+        let letter =
+            |all: *mut [u8; LETTER], peer| Block::contiguous(all.wrapping_add(peer).cast(), LETTER);
+        let blocks = |peer| (letter(outgoing, peer), letter(incoming, peer));
+        // SAFETY: both vectors have a letter for each rank.
+        unsafe { self.engine.run_uncounted(&blocks, self.idle) }?;
+        for (peer, letter) in mail.incoming.iter().enumerate() {
+            heard(read_letter(letter).ok_or_else(|| {
+                let peer = self.engine.member(peer);
+                Error::InvalidArgument(format!(
+                    "{peer} made a host call where this rank made a GPU one"
+                ))
+            })?);
+        }
+        Ok(())
+    }
+
+    /// Returns once every rank has come here.
+    pub(super) fn meet(&mut self) -> Result<()> {
+        // SAFETY: no block has any bytes.
+        unsafe { self.engine.run_uncounted(&|_| (Block::EMPTY, Block::EMPTY), self.idle) }
+    }
+
+    /// Meets, and gives the largest of each number over all ranks.
+    pub(super) fn most(&mut self, mail: &mut Mail, own: [u64; 2]) -> Result<[u64; 2]> {
+        let (mut most, said) = (own, std::iter::repeat_n(own, self.engine.size()));
+        self.swap(mail, said, |theirs| most = [most[0].max(theirs[0]), most[1].max(theirs[1])])?;
+        Ok(most)
+    }
+
+    pub(super) fn wait_until(&mut self, mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
+        let mut looks = 0u32;
+        while !is_over()? {
+            looks = looks.wrapping_add(1);
+            if looks.is_multiple_of(LOOKS_PER_HOST_CALL) {
+                (self.idle)();
+                std::thread::yield_now();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Bootstrap for Talk<'_> {
+    fn rank(&self) -> usize {
+        self.engine.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.engine.size()
+    }
+
+    fn exchange(&mut self, outgoing: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        let mut incoming = Vec::new();
+        let lengths = outgoing.iter().map(Vec::len);
+        self.swap(&mut Mail::default(), lengths, |len| incoming.push(vec![0u8; len]))?;
+        let blocks = outgoing.iter().zip(&mut incoming).map(|(from, to)| {
+            let from = Block::contiguous(from.as_ptr().cast_mut(), from.len());
+            (from, Block::contiguous(to.as_mut_ptr(), to.len()))
+        });
+        let blocks: Vec<_> = blocks.collect();
+        // SAFETY: each block is a whole vector.
+        unsafe { self.engine.run_uncounted(&|peer| blocks[peer], self.idle) }?;
+        Ok(incoming)
+    }
+}
+
+pub(super) fn write_letter(message: &impl Serialize) -> [u8; LETTER] {
+    let mut letter = [0; LETTER];
+    postcard::to_slice(&(SEAL, message), &mut letter).expect("every message fits a letter");
+    letter
+}
+
+pub(super) fn read_letter<T: DeserializeOwned>(letter: &[u8; LETTER]) -> Option<T> {
+    postcard::from_bytes(letter.strip_prefix(&SEAL)?).ok()
+}

@@ -1,0 +1,43 @@
+//! A thread that releases the streams that wait for a dead process.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use super::flag::Flag;
+use crate::Result;
+use crate::engine::Lifeline;
+
+const INTERVAL: Duration = Duration::from_millis(50);
+
+/// It never calls the driver, in which the program may be waiting for just such a stream.
+pub(super) struct Watcher(Option<(Sender<()>, JoinHandle<()>)>);
+
+impl Watcher {
+    pub(super) fn start(peers: Vec<(Lifeline, Arc<Flag>)>) -> Result<Self> {
+        let (stop, stopped) = mpsc::channel();
+        let thread = spawn("sidestep-watch", move || {
+            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                let dead = peers.iter().filter(|(lifeline, _)| lifeline.check().is_err());
+                dead.for_each(|(_, flag)| flag.release());
+            }
+        })?;
+        Ok(Self(Some((stop, thread))))
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+pub(super) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    Ok(thread::Builder::new().name(name.into()).spawn(work).map_err(|cause| {
+        sidestep_transport::Error::Unavailable(format!("cannot start the thread {name}: {cause}"))
+    })?)
+}

@@ -1,0 +1,81 @@
+//! What a layer above the engine needs to hold its own talks with the peers.
+
+use std::sync::Arc;
+
+use sidestep_transport::{self as transport, Key, LinkId};
+
+use super::failure::Cause;
+use super::pair::Sent;
+use super::{Channel, Engine, Placement, index_of};
+use crate::context::Port;
+use crate::data::Block;
+use crate::{Member, Result};
+
+/// Tells whether a peer lives, on any thread.
+#[derive(Clone)]
+pub(crate) struct Lifeline {
+    port: Arc<Port>,
+    link: LinkId,
+}
+
+impl Lifeline {
+    pub(crate) fn check(&self) -> transport::Result<()> {
+        self.port.with(|port| port.check(self.link))
+    }
+}
+
+impl Engine {
+    /// A call whose bytes are not counted as payload.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    pub(crate) unsafe fn run_uncounted(
+        &mut self,
+        blocks: &dyn Fn(usize) -> (Block, Block),
+        drive_host: &mut dyn FnMut(),
+    ) -> Result<()> {
+        let mut counted = [Sent::default(); transport::Kind::ALL.len()];
+        counted.iter_mut().zip(&self.traffic).for_each(|(sent, traffic)| *sent = traffic.sent);
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.run(Placement::Separate, blocks, drive_host) };
+        self.traffic.iter_mut().zip(counted).for_each(|(traffic, sent)| traffic.sent = sent);
+        outcome
+    }
+
+    /// Fails the team, on every rank with this cause, unless a block's two lengths are equal.
+    pub(crate) fn compare(&mut self, sender: (usize, u64), receiver: (usize, u64)) -> Result<()> {
+        Cause::compare(sender, receiver).map_err(|cause| {
+            self.fail(cause);
+            self.leave();
+            self.error()
+        })
+    }
+
+    /// Gives the team's error, if it has failed.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.health.has_failed() { Err(self.error()) } else { Ok(()) }
+    }
+
+    pub(crate) fn has_network(&self) -> bool {
+        self.has_network
+    }
+
+    pub(crate) fn member(&self, rank: usize) -> &Member {
+        &self.members[rank]
+    }
+
+    /// Where `len` bytes of a peer's heap are in this process, if it shares memory with this rank.
+    pub(crate) fn map(
+        &self,
+        peer: usize,
+        key: &Key,
+        (address, len): (u64, usize),
+    ) -> Option<(*mut u8, Lifeline)> {
+        let &Channel { route, link, is_mapped, .. } =
+            &self.wiring.channels[index_of(peer, self.rank())];
+        let port = self.wiring.routes[route].port.clone();
+        let import = is_mapped.then(|| port.with(|port| port.import(link, key)))?.ok()?;
+        port.unimport(import.id);
+        Some((import.mapping?.translate(address, len)?, Lifeline { port, link }))
+    }
+}

@@ -1,0 +1,68 @@
+//! Calls in which a block may be in CUDA memory.
+
+use std::ffi::c_int;
+
+use sidestep::raw::{self, Awareness, Memory, Placement, Reason};
+use sidestep::{Error, Team};
+
+use crate::bootstrap::Collectives;
+use crate::error::Stop;
+use crate::gpu::Staging;
+use crate::host::Host;
+use crate::loader;
+use crate::plan::Plan;
+use crate::run::Run;
+
+/// Cray MPICH, MVAPICH 2, MVAPICH 3 and Intel MPI take GPU buffers when these are set.
+const GPU_SWITCHES: [&str; 4] =
+    ["MPICH_GPU_SUPPORT_ENABLED", "MV2_USE_CUDA", "MVP_ENABLE_GPU", "I_MPI_OFFLOAD"];
+
+/// Settles how a new team treats CUDA memory. Collective.
+///
+/// Across nodes a CUDA-aware host may have GPUDirect, so under `auto` it keeps the communicator.
+pub(crate) fn agree(run: &Run, ranks: &Collectives, team: &Team) -> Result<Awareness, Error> {
+    let has_cuda = run.gpu.loaded().cuda;
+    let host_is_better =
+        has_cuda && run.context.settings().transports().is_auto() && is_cuda_aware(run.host);
+    match ranks.any([has_cuda, host_is_better, raw::has_network(team)])? {
+        [_, true, true] => Err(Error::Declined(Reason::GpuRuntime)),
+        [true, ..] => Ok(Awareness::Shared),
+        [false, ..] => Ok(Awareness::Alone),
+    }
+}
+
+fn is_cuda_aware(host: &Host) -> bool {
+    let is_on =
+        |name| std::env::var_os(name).is_some_and(|value| !value.is_empty() && value != "0");
+    let name = c"MPIX_Query_cuda_support";
+    let query = loader::global(name).or_else(|| host.library.symbol(name));
+    GPU_SWITCHES.into_iter().any(is_on)
+        || query.is_some_and(|query| {
+            // SAFETY: Open MPI and MPICH both declare it so.
+            unsafe {
+                std::mem::transmute::<usize, unsafe extern "C" fn() -> c_int>(query.get())() != 0
+            }
+        })
+}
+
+/// # Safety
+/// The plan is that of the call in progress.
+#[inline(never)]
+pub(crate) unsafe fn exchange(
+    run: &Run,
+    team: &mut Team,
+    awareness: Awareness,
+    plan: &mut Plan,
+    idle: &mut dyn FnMut(),
+) -> Result<(), Stop> {
+    let loaded = run.gpu.loaded();
+    let memory = if loaded.cuda { Memory::HostOrCuda } else { Memory::Host };
+    let placement = if plan.is_in_place() { Placement::InPlace } else { Placement::Separate };
+    // SAFETY: the caller's promise; `staging` owns what it puts in the plan.
+    unsafe {
+        let staging = loaded.other.then(|| Staging::begin(run, plan)).transpose()?;
+        let blocks = |peer| plan.blocks(peer);
+        raw::exchange_any_memory(team, (awareness, memory), placement, &blocks, idle)?;
+        staging.map_or(Ok(()), |staging| staging.finish(run))
+    }
+}
