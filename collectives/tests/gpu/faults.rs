@@ -1,0 +1,92 @@
+//! Bad arguments and dead peers give errors that name the cause, on every rank.
+
+use std::time::Duration;
+use std::{fs, ptr, thread};
+
+use cudarc::driver::sys::{CUstreamCaptureMode, cuStreamBeginCapture_v2, cuStreamEndCapture};
+use rustix::process::{Signal, getpid, kill_process};
+use sidestep::gpu::DeviceSlice;
+use sidestep::{Error, Result};
+
+use crate::launch::LAST_WILL;
+use crate::memory::ok;
+use crate::ordering::{buffers, enqueue_checked};
+use crate::rank::Rank;
+
+pub(crate) fn a_dead_peer_releases_the_stream(rank: &mut Rank) {
+    let buffers = buffers(rank, 1 << 20);
+    let [send, recv] = buffers.each_ref().map(|buffer| buffer.as_slice());
+    enqueue_checked((&mut rank.team, &rank.work), &rank.stream, &buffers, (0, 1 << 20));
+    rank.work.assert_checks(&rank.stream);
+    if rank.me == 1 {
+        rank.work.delay(&rank.stream, Duration::from_secs(5));
+    }
+    rank.team.alltoall_on(&rank.stream, send, recv).unwrap();
+    rank.barrier();
+    if rank.me == 1 {
+        thread::sleep(Duration::from_millis(200));
+        fs::write(rank.founder.files.folder.join(LAST_WILL), "").unwrap();
+        kill_process(getpid(), Signal::KILL).unwrap();
+    }
+    rank.stream.synchronize().unwrap();
+    let error = rank.team.synchronize().unwrap_err();
+    assert!(matches!(&error, Error::PeerLost { peer, .. } if peer.rank() == 1), "{error}");
+    let again = rank.team.alltoall_on(&rank.stream, send, recv).unwrap_err();
+    assert_eq!(again.to_string(), error.to_string());
+}
+
+type Mistake = fn(&mut Rank, DeviceSlice<'_>, DeviceSlice<'_>) -> Result<()>;
+
+/// Rank 1 makes each mistake, in a team that has worked so far.
+pub(crate) fn refusals(rank: &mut Rank) {
+    let mistakes: [(&str, Mistake); 7] = [
+        ("capturing a CUDA graph", while_capturing),
+        ("bytes to rank 1, which expects 2 bytes", |rank, send, recv| {
+            rank.team.alltoall_on(&rank.stream, send, recv.slice(0..2 * rank.size)?)
+        }),
+        ("overlap", |rank, send, _| rank.team.alltoall_on(&rank.stream, send, send)),
+        ("works in place", |rank, send, _| rank.team.alltoall_in_place_on(&rank.stream, send)),
+        ("not in memory that CUDA has", |rank, send, recv| {
+            let host = vec![0u8; send.len()];
+            // SAFETY: the call refuses it.
+            let host = unsafe { DeviceSlice::from_raw(host.as_ptr() as u64, host.len()) };
+            rank.team.alltoall_on(&rank.stream, host, recv)
+        }),
+        ("past the end of its GPU allocation", |rank, send, recv| {
+            // SAFETY: the call refuses it.
+            let late = unsafe { DeviceSlice::from_raw(recv.address() + 1, recv.len()) };
+            rank.team.alltoall_on(&rank.stream, send, late)
+        }),
+        ("which expects", |rank, _, _| rank.team.alltoall::<u8>(&[], &mut [])),
+    ];
+    for len in [64, 1 << 20] {
+        let buffers = buffers(rank, len);
+        let [send, recv] = buffers.each_ref().map(|buffer| buffer.as_slice());
+        for (cause, mistake) in mistakes {
+            rank.begin(cause);
+            rank.team = rank.founder.team();
+            enqueue_checked((&mut rank.team, &rank.work), &rank.stream, &buffers, (0, len));
+            rank.work.assert_checks(&rank.stream);
+            if rank.me == 1 {
+                let error = mistake(rank, send, recv).unwrap_err().to_string();
+                assert!(error.contains(cause), "{error}");
+            } else {
+                let error = rank.team.alltoall_on(&rank.stream, send, recv).unwrap_err();
+                assert!(error.to_string().contains("rank 1"), "{error}");
+            }
+            rank.stream.synchronize().unwrap();
+        }
+    }
+}
+
+fn while_capturing(rank: &mut Rank, send: DeviceSlice<'_>, recv: DeviceSlice<'_>) -> Result<()> {
+    let (_current, raw) = (rank.device.enter()?, rank.stream.as_raw().cast());
+    // SAFETY: the stream is alive, and there is room for the graph.
+    unsafe {
+        ok(cuStreamBeginCapture_v2(raw, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+        let outcome = rank.team.alltoall_on(&rank.stream, send, recv);
+        // The refusal has left the capture whole.
+        ok(cuStreamEndCapture(raw, &mut ptr::null_mut()));
+        outcome
+    }
+}

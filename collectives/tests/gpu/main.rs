@@ -1,0 +1,69 @@
+//! Alltoall on a real GPU. Without one, the cases show as ignored.
+//!
+//! With `measure` as its first argument it prints the figures of docs/gpu.md instead.
+
+mod data;
+mod faults;
+mod launch;
+mod layouts;
+mod lifetime;
+mod measure;
+mod memory;
+mod ordering;
+mod rank;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+use sidestep::gpu::Device;
+
+use launch::{Case, Ranks, Route};
+
+fn tests() -> Vec<Case> {
+    use Ranks::{Processes, Threads};
+    let mut cases = Vec::new();
+    let mut add = |name, body: rank::Body, route, teams: &[Ranks]| {
+        cases.extend(teams.iter().map(|&ranks| Case { name, body, ranks, route }));
+    };
+    let all = [Threads(2), Threads(4), Threads(8), Processes(2), Processes(4), Processes(8)];
+    let both = [Threads(3), Processes(3)];
+    for (route, teams) in [
+        (Route::Node, &all[..]),
+        (Route::Ucx, &all),
+        (Route::TwoNodes, &[Threads(4), Processes(4)]),
+    ] {
+        add("data", data::everything, route, teams);
+    }
+    add("data", data::everything, Route::Node, &[Threads(1)]);
+    add("above_4_gib", data::above_4_gib, Route::Node, &all);
+    add("above_4_gib", data::above_4_gib, Route::Ucx, &[Processes(2)]);
+    for route in [Route::Node, Route::Ucx] {
+        add("returns_at_once", ordering::returns_before_the_gpu_has_begun, route, &both);
+        add("late_cuda", layouts::cuda_after_the_vote, route, &[Processes(3)]);
+        add("death", faults::a_dead_peer_releases_the_stream, route, &[Processes(3)]);
+        add("exit_without_close", lifetime::exit_without_close, route, &[Processes(2)]);
+    }
+    add("refusals", faults::refusals, Route::Node, &both);
+    add("cycles", lifetime::a_hundred_cycles, Route::Node, &[Threads(2), Processes(2)]);
+    add("disjoint_sms", lifetime::partitions_are_disjoint, Route::Node, &[Threads(1)]);
+    add("trace", ordering::a_trace_moves_the_team, Route::Node, &[Threads(2), Processes(2)]);
+    cases
+}
+
+fn main() -> ExitCode {
+    let measures = measure::cases();
+    if launch::serve_if_child(tests().iter().chain(&measures)) {
+        return ExitCode::SUCCESS;
+    }
+    if std::env::args().nth(1).is_some_and(|first| first == "measure") {
+        let outcomes: Vec<_> = measures.iter().map(Case::run).collect();
+        outcomes.iter().for_each(|(Ok(text) | Err(text))| print!("{text}"));
+        return ExitCode::from(u8::from(outcomes.iter().any(Result::is_err)));
+    }
+    let has_gpu = Device::count().is_ok_and(|count| count > 0);
+    let trial = |case: Case| {
+        Trial::test(case.title(), move || Ok(case.run().map(drop)?)).with_ignored_flag(!has_gpu)
+    };
+    libtest_mimic::run(&Arguments::from_args(), tests().into_iter().map(trial).collect())
+        .exit_code()
+}

@@ -1,0 +1,177 @@
+//! The figures of docs/gpu.md. Each is a median, with its baseline from the same run.
+
+use std::fs::{self, File};
+use std::time::Instant;
+
+use sidestep::gpu::{
+    Controller, ControllerOptions, DeviceBuffer, Partition, Role, Share, ShareOptions, Stream,
+    Trace,
+};
+
+use crate::launch::{Case, Ranks, Route};
+use crate::ordering::{buffers, enqueue_checked};
+use crate::rank::{Body, Rank};
+
+const LARGE: usize = 256 << 20;
+const TRIALS: usize = 9;
+
+pub(crate) fn cases() -> Vec<Case> {
+    use Ranks::{Processes, Threads};
+    let case = |name, body: Body, ranks| Case { name, body, ranks, route: Route::Node };
+    vec![
+        case("bandwidth", bandwidth, Threads(2)),
+        case("bandwidth", bandwidth, Threads(4)),
+        case("bandwidth", bandwidth, Processes(2)),
+        case("bandwidth", bandwidth, Processes(4)),
+        case("latency", latency, Threads(4)),
+        case("latency", latency, Processes(2)),
+        case("overlap", overlap, Threads(2)),
+        case("trace_bandwidth", trace, Threads(2)),
+    ]
+}
+
+fn say(rank: &Rank, figures: String) {
+    if rank.me == 0 {
+        println!("{}: {figures}", rank.case.title());
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// The wall-clock seconds for one `step`, in trials of `steps` that end when every stream has.
+fn time(rank: &mut Rank, stream: &Stream, steps: usize, mut step: impl FnMut(&mut Rank)) -> f64 {
+    let mut trial = |_| {
+        rank.barrier();
+        let start = Instant::now();
+        (0..steps).for_each(|_| step(rank));
+        stream.synchronize().unwrap();
+        rank.barrier();
+        start.elapsed().as_secs_f64() / steps as f64
+    };
+    trial(0);
+    median((0..TRIALS).map(trial).collect())
+}
+
+/// Fills the buffers with a checked call, as zeros may copy faster.
+fn warm_buffers(rank: &mut Rank, len: usize) -> [DeviceBuffer; 2] {
+    let buffers = buffers(rank, len);
+    enqueue_checked((&mut rank.team, &rank.work), &rank.stream, &buffers, (0, len));
+    rank.work.assert_checks(&rank.stream);
+    buffers
+}
+
+fn call(rank: &mut Rank, stream: &Stream, [send, recv]: &[DeviceBuffer; 2]) {
+    rank.team.alltoall_on(stream, send.as_slice(), recv.as_slice()).unwrap();
+}
+
+fn share(rank: &Rank) -> Share {
+    Share::new(&rank.device, ShareOptions { strict: true, ..ShareOptions::default() }).unwrap()
+}
+
+/// All ranks share the GPU, and the same 16 SMs, so the bytes are those of all ranks.
+fn bandwidth(rank: &mut Rank) {
+    let (buffers, bytes) = (warm_buffers(rank, LARGE), rank.size * rank.size * LARGE);
+    let whole = (rank.me == 0).then(|| [rank.buffer(bytes), rank.buffer(bytes)]);
+    whole.iter().for_each(|[from, _]| rank.work.fill(&rank.stream, from.as_slice(), 1));
+    rank.stream.synchronize().unwrap();
+    let partition = share(rank).communication(16).unwrap();
+    for stream in [&rank.stream.clone(), partition.stream(Role::Send)] {
+        let copy = |_: &mut Rank| {
+            whole
+                .iter()
+                .for_each(|[from, to]| stream.copy(from.as_slice(), to.as_slice()).unwrap());
+        };
+        let in_place = |rank: &mut Rank| {
+            rank.team.alltoall_in_place_on(stream, buffers[1].as_slice()).unwrap();
+        };
+        let [copy, queued, single, in_place] = [
+            time(rank, stream, 10, copy),
+            time(rank, stream, 10, |rank| call(rank, stream, &buffers)),
+            time(rank, stream, 1, |rank| call(rank, stream, &buffers)),
+            time(rank, stream, 2, in_place),
+        ]
+        .map(|seconds| bytes as f64 / seconds / 1e9);
+        let (sms, percent) = (stream.sm_count(), 100.0 * queued / copy);
+        say(
+            rank,
+            format!(
+                "{sms} SMs, GB/s: copy {copy:.0}, alltoall {queued:.0} ({percent:.0}%), \
+                 one call alone {single:.0}, in place {in_place:.0}"
+            ),
+        );
+    }
+}
+
+fn latency(rank: &mut Rank) {
+    let (buffers, stream) = (warm_buffers(rank, 4096), rank.stream.clone());
+    let steps = if rank.case.is_threads() { 1000 } else { 100 };
+    let queued = 1e6 * time(rank, &stream, steps, |rank| call(rank, &stream, &buffers));
+    let awaited = |wait: fn(&mut Rank), rank: &mut Rank| {
+        1e6 * time(rank, &stream, steps, |rank| {
+            call(rank, &stream, &buffers);
+            wait(rank);
+        })
+    };
+    let team = awaited(|rank| rank.team.synchronize().unwrap(), rank);
+    let each = awaited(|rank| rank.stream.synchronize().unwrap(), rank);
+    say(
+        rank,
+        format!(
+            "4 KiB, us: queued {queued:.1}, each awaited by the team {team:.1}, \
+             by the stream {each:.1}"
+        ),
+    );
+}
+
+/// Rank 0 times a kernel by itself, and while calls run from before its start to after its end.
+fn overlap(rank: &mut Rank) {
+    let (buffers, marks) = (warm_buffers(rank, LARGE), rank.buffer(1024));
+    let split = share(rank).split(16).unwrap();
+    let ordinary = [(); 2].map(|()| Partition::ordinary(&rank.device, -1).unwrap());
+    for [communication, compute] in [[split.communication, split.compute], ordinary] {
+        let (sending, computing) =
+            (communication.stream(Role::Send), compute.stream(Role::Compute));
+        let mut trial = |calls: usize| {
+            rank.barrier();
+            (0..calls.min(2)).for_each(|_| call(rank, sending, &buffers));
+            let start = computing.record().unwrap();
+            if rank.me == 0 {
+                rank.work.compute(computing, 32_768, 20_000, &marks);
+            }
+            let end = computing.record().unwrap();
+            (0..calls).for_each(|_| call(rank, sending, &buffers));
+            let last = sending.record().unwrap();
+            rank.device.synchronize().unwrap();
+            assert!(calls == 0 || !last.since(&end).unwrap().is_zero(), "the calls ended first");
+            end.since(&start).unwrap().as_secs_f64() * 1e3
+        };
+        trial(0);
+        let (alone, beside): (Vec<_>, Vec<_>) = (0..TRIALS).map(|_| (trial(0), trial(100))).unzip();
+        let (alone, beside, sms) = (median(alone), median(beside), compute.sm_count());
+        let percent = 100.0 * (beside / alone - 1.0);
+        say(rank, format!("{sms} SMs, ms: alone {alone:.2}, beside {beside:.2} ({percent:+.1}%)"));
+    }
+}
+
+fn trace(rank: &mut Rank) {
+    let buffers = warm_buffers(rank, LARGE);
+    let trace = Some(Trace::parse("step,num_sms\n0,8\n10,32\n20,16\n30,64\n").unwrap());
+    let options = ControllerOptions { trace, ..ControllerOptions::default() };
+    let mut controller = Controller::new(&rank.device, &options).unwrap();
+    let path = rank.founder.files.folder.join(format!("operations-{}", rank.me));
+    controller.log_operations(File::create(&path).unwrap()).unwrap();
+    for _ in 0..40 {
+        controller.run(Role::Send, "alltoall", &[], |stream| call(rank, stream, &buffers)).unwrap();
+    }
+    controller.close().unwrap();
+    let log = fs::read_to_string(path).unwrap();
+    let log: Vec<serde_json::Value> = log.lines().map(|line| line.parse().unwrap()).collect();
+    for steps in log.chunk_by(|a, b| a["sm_count"] == b["sm_count"]) {
+        let micros = median(steps.iter().map(|it| it["duration_us"].as_f64().unwrap()).collect());
+        let rate = (rank.size * rank.size * LARGE) as f64 / micros / 1e3;
+        say(rank, format!("{} calls on {} SMs, {rate:.0} GB/s", steps.len(), steps[0]["sm_count"]));
+    }
+}
