@@ -31,6 +31,8 @@ pub(crate) enum Refusal {
     Counts(Bytes),
     #[error("cannot start Sidestep: {0}")]
     Team(sidestep::Error),
+    #[error("{0}")]
+    Gpu(Box<dyn std::error::Error>),
 }
 
 impl Refusal {
@@ -58,6 +60,10 @@ pub(crate) enum Failure {
     Host(i32),
     #[error(transparent)]
     Sidestep(#[from] sidestep::Error),
+    #[error(transparent)]
+    Gpu(#[from] sidestep::gpu::Error),
+    #[error(transparent)]
+    Controller(#[from] sidestep::gpu::ControllerError),
     #[error("cannot write the results: {0}")]
     Output(#[from] io::Error),
 }

@@ -67,7 +67,11 @@ impl Gpu {
         Ok(Self {
             send: DeviceBuffer::new(&device, send.len())?,
             receive: DeviceBuffer::new(&device, receive.len())?,
-            _pins: [send, receive].iter_mut().filter(|it| !it.is_empty()).map(pin).collect::<Result<_, _>>()?,
+            _pins: [send, receive]
+                .iter_mut()
+                .filter(|it| !it.is_empty())
+                .map(pin)
+                .collect::<Result<_, _>>()?,
             description: Description { name: device.name()?, sms },
             stream,
             controller,
@@ -100,7 +104,9 @@ impl Gpu {
         let receive = self.receive.as_slice().slice(0..shape.receive_bytes())?;
         let mut call = |stream: &Stream| enqueue(team, stream, shape, [send, receive]);
         match &mut self.controller {
-            Some(controller) => controller.run(Role::Send, "alltoall", &[send.len() as u64], call)?,
+            Some(controller) => {
+                controller.run(Role::Send, "alltoall", &[send.len() as u64], call)?
+            }
             None => call(&self.stream),
         }?;
         Ok(team.synchronize()?)

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod failure;
+mod gpu;
 mod host;
 mod job;
 mod machine;
@@ -23,9 +24,10 @@ use sidestep::{Context, Team};
 
 use buffers::Buffers;
 use failure::{Failure, Refusal, say};
+use gpu::Gpu;
 use job::{Job, Stop};
 use machine::Census;
-use options::Options;
+use options::{Location, Options};
 use output::Output;
 use stopwatch::Stopwatch;
 use sweep::Sweep;
@@ -53,7 +55,8 @@ fn main() -> ExitCode {
 
 /// Does all that can be refused, so that nothing is refused once the timing has begun.
 fn prepare(job: &mut Job) -> Result<(Options, Sweep<'_>), Stop> {
-    let options = job.agree(Options::try_parse().map_err(Refusal::Arguments))?;
+    let options =
+        job.agree(Options::try_parse().and_then(Options::checked).map_err(Refusal::Arguments))?;
     job.agree(job.all_equal(&options).then_some(()).ok_or(Refusal::OptionsDiffer))?;
     job.agree(if job.size() > 1 { Ok(()) } else { Err(Refusal::OneRank(job::mpi_version())) })?;
 
@@ -71,11 +74,16 @@ fn prepare(job: &mut Job) -> Result<(Options, Sweep<'_>), Stop> {
 
     let team = Team::from_mpi(job.world(), &Context::new(settings));
     let team = job.agree(team.map_err(Refusal::Team))?;
-    let buffers = job.agree(Buffers::allocate(options.buffers, &team, &largest))?;
+    let mut buffers = job.agree(Buffers::allocate(options.buffers, &team, &largest))?;
+    let gpu = (options.memory == Location::Cuda).then(|| {
+        // SAFETY: the sweep drops it before the buffers.
+        unsafe { Gpu::open(&options, job.rank(), buffers.cut(&largest)) }.map_err(Refusal::Gpu)
+    });
+    let gpu = job.agree(gpu.transpose())?;
     let stopwatch = Stopwatch::new(job, census.machines());
     Ok((
         options,
-        Sweep { job, team, buffers, stopwatch, calls_made: 0, machines: census.machines() },
+        Sweep { job, team, gpu, buffers, stopwatch, calls_made: 0, machines: census.machines() },
     ))
 }
 
@@ -85,6 +93,7 @@ fn run(options: &Options, mut sweep: Sweep) -> Result<(), Failure> {
         let row = sweep.measure(options.pattern, bytes, options.calls)?;
         output.as_mut().map_or(Ok(()), |output| output.add(row))?;
     }
+    sweep.gpu.as_mut().map_or(Ok(()), Gpu::close)?;
     let counters = sweep.team.counters();
     Ok(output.map_or(Ok(()), |output| output.finish(&counters))?)
 }

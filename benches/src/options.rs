@@ -1,5 +1,10 @@
 //! The command line.
 
+use std::path::PathBuf;
+
+use clap::CommandFactory;
+use clap::error::ErrorKind;
+
 use crate::buffers::Memory;
 use crate::pattern::Pattern;
 use crate::sizes::Sizes;
@@ -21,6 +26,22 @@ pub(crate) struct Options {
     #[arg(long, value_enum, ignore_case = true, default_value_t = Memory::Malloc)]
     pub(crate) buffers: Memory,
 
+    /// Where the buffers are. The host MPI gets GPU buffers through pinned host memory
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Location::Host)]
+    pub(crate) memory: Location,
+
+    /// With --memory cuda: run in a green context of at least this many SMs
+    #[arg(long, value_name = "N", conflicts_with = "trace")]
+    pub(crate) sms: Option<u32>,
+
+    /// With --memory cuda: take the SM count from this trace. Each of Sidestep's calls is a step
+    #[arg(long, value_name = "FILE")]
+    pub(crate) trace: Option<PathBuf>,
+
+    /// With --trace: write a JSON line for each of rank 0's calls, with its SM count and GPU time
+    #[arg(long, value_name = "FILE", requires = "trace")]
+    pub(crate) log: Option<PathBuf>,
+
     /// Timed calls per size and side [default: what fits in 0.4 s, and at least 10]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     pub(crate) calls: Option<u32>,
@@ -30,7 +51,21 @@ pub(crate) struct Options {
     pub(crate) json: bool,
 }
 
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Location {
+    Host,
+    Cuda,
+}
+
 impl Options {
+    pub(crate) fn checked(self) -> Result<Self, clap::Error> {
+        if self.memory == Location::Host && (self.sms.is_some() || self.trace.is_some()) {
+            let problem = "--sms and --trace need --memory cuda";
+            return Err(Self::command().error(ErrorKind::MissingRequiredArgument, problem));
+        }
+        Ok(self)
+    }
+
     pub(crate) fn sizes(&self) -> Sizes {
         Sizes::of(self.sizes.iter().flat_map(Sizes::iter).collect())
     }

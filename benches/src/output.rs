@@ -7,6 +7,7 @@ use serde::Serialize;
 use sidestep::Counters;
 
 use crate::buffers::Memory;
+use crate::gpu::Description;
 use crate::job::mpi_version;
 use crate::options::Options;
 use crate::pattern::Pattern;
@@ -29,6 +30,8 @@ struct Conditions {
     optimized: bool,
     pattern: Pattern,
     buffers: Memory,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gpu: Option<Description>,
     timing: &'static str,
 }
 
@@ -58,6 +61,7 @@ impl Output {
             optimized: !cfg!(debug_assertions),
             pattern: options.pattern,
             buffers: options.buffers,
+            gpu: sweep.gpu.as_ref().map(|gpu| gpu.description.clone()),
             timing: match sweep.stopwatch {
                 Stopwatch::SharedClock { .. } => "shared_clock",
                 Stopwatch::Barrier => "barrier",
@@ -112,6 +116,13 @@ fn print_heading(conditions: &Conditions) -> io::Result<()> {
         out,
         "{ranks} ranks on {machines} machine{plural}, {pattern} pattern, {buffers} buffers"
     )?;
+    if let Some(Description { name, sms }) = &conditions.gpu {
+        let sms = sms.map_or("the trace's".into(), |sms| sms.to_string());
+        writeln!(
+            out,
+            "The data is on an {name}, {sms} SMs. The host MPI's times include staging it."
+        )?;
+    }
     if conditions.oversubscribed {
         writeln!(out, "There are more ranks than cores, so the times include waiting for a core.")?;
     }

@@ -7,6 +7,7 @@ use sidestep::Team;
 
 use crate::buffers::Buffers;
 use crate::failure::Failure;
+use crate::gpu::Gpu;
 use crate::host::HostCall;
 use crate::job::Job;
 use crate::pattern::{Pattern, Shape};
@@ -47,6 +48,8 @@ pub(crate) struct Row {
 pub(crate) struct Sweep<'a> {
     pub(crate) job: &'a Job,
     pub(crate) team: Team,
+    /// Declared before the buffers, which it has pinned.
+    pub(crate) gpu: Option<Gpu>,
     pub(crate) buffers: Buffers,
     pub(crate) stopwatch: Stopwatch,
     pub(crate) machines: usize,
@@ -92,13 +95,20 @@ impl Sweep<'_> {
         for (to, block) in shape.send.iter().enumerate() {
             Payload { call, from: rank, to }.fill(&mut send[block.clone()]);
         }
-        let nanoseconds = self.stopwatch.time(self.job, || match (side, shape.pattern) {
-            (Side::Host, _) => host.call(send, receive),
-            (Side::Sidestep, Pattern::Alltoall) => Ok(self.team.alltoall(send, receive)?),
-            (Side::Sidestep, _) => {
+        self.gpu.iter().try_for_each(|gpu| gpu.load(send))?;
+        let timed = || match (side, &mut self.gpu, shape.pattern) {
+            (Side::Host, Some(gpu), _) => {
+                gpu.through_host((send, receive), |send, receive| host.call(send, receive))
+            }
+            (Side::Sidestep, Some(gpu), _) => gpu.alltoall(&mut self.team, shape),
+            (Side::Host, None, _) => host.call(send, receive),
+            (Side::Sidestep, None, Pattern::Alltoall) => Ok(self.team.alltoall(send, receive)?),
+            (Side::Sidestep, None, _) => {
                 Ok(self.team.alltoallv(send, &shape.send, receive, &shape.receive)?)
             }
-        })?;
+        };
+        let nanoseconds = self.stopwatch.time(self.job, timed)?;
+        self.gpu.iter().try_for_each(|gpu| gpu.fetch(receive))?;
         for (from, block) in shape.receive.iter().enumerate() {
             if let Some(offset) =
                 (Payload { call, from, to: rank }).first_wrong(&receive[block.clone()])

@@ -1,0 +1,129 @@
+/* Hands GPU pointers to MPI_Alltoall and its kin. It loads the driver itself, so it builds anywhere.
+ *
+ *   cuda all     every rank's buffers are on the GPU
+ *   cuda mixed   the odd ranks never load CUDA
+ *   cuda late    CUDA is loaded after the first alltoall
+ *   cuda reset   as "all", then the GPU is reset, and host calls and MPI_Finalize follow
+ */
+#include <dlfcn.h>
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { UNTOUCHED = -1 };
+enum form { PLAIN, IN_PLACE, STRIDED, VARYING };
+
+static int rank, size, on_gpu;
+static int (*gpu_allocate)(void **, size_t), (*gpu_free)(void *), (*gpu_reset)(int);
+static int (*gpu_copy)(void *, const void *, size_t);
+
+static void require(int holds, const char *what) {
+    if (!holds) {
+        fprintf(stderr, "rank %d: %s\n", rank, what);
+        MPI_Abort(MPI_COMM_WORLD, 1);
+    }
+}
+
+static void load_cuda(void) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW), *context;
+    require(driver != NULL, "there is no CUDA driver");
+    int (*init)(unsigned) = dlsym(driver, "cuInit");
+    int (*retain)(void **, int) = dlsym(driver, "cuDevicePrimaryCtxRetain");
+    int (*make_current)(void *) = dlsym(driver, "cuCtxSetCurrent");
+    gpu_allocate = dlsym(driver, "cuMemAlloc_v2");
+    gpu_free = dlsym(driver, "cuMemFree_v2");
+    gpu_reset = dlsym(driver, "cuDevicePrimaryCtxReset_v2");
+    gpu_copy = dlsym(driver, "cuMemcpy");
+    require(init(0) == 0 && retain(&context, 0) == 0 && make_current(context) == 0, "no GPU");
+    on_gpu = 1;
+}
+
+/* Gives the buffer that MPI gets for these ints. */
+static int *lend(int *host, size_t bytes) {
+    void *gpu;
+    if (!on_gpu) return host;
+    require(gpu_allocate(&gpu, bytes) == 0 && gpu_copy(gpu, host, bytes) == 0, "cannot fill");
+    return gpu;
+}
+
+static void take_back(int *host, int *lent, size_t bytes) {
+    if (on_gpu) require(gpu_copy(host, lent, bytes) == 0 && gpu_free(lent) == 0, "cannot read");
+}
+
+static int value(int call, int from, int to, int index) {
+    return (int)((((unsigned)call * 31 + from) * 31 + to) * 1000003u + index) & 0x7fffffff;
+}
+
+static int count_of(enum form form, int count, int from, int to) {
+    return form == VARYING ? count * ((from + 2 * to) % 3) / 2 : count;
+}
+
+/* Each block has room for twice `count` ints. A strided one takes every other place. */
+static void exchange(enum form form, int count) {
+    static int call;
+    int room = form == PLAIN || form == IN_PLACE ? count : 2 * count, step = form == STRIDED ? 2 : 1;
+    size_t bytes = ((size_t)size * room + 1) * sizeof(int);
+    int *sent = malloc(bytes), *received = malloc(bytes), *expected = malloc(bytes);
+    int sent_counts[size], received_counts[size], places[size];
+    require(sent && received && expected, "out of memory");
+    memset(sent, UNTOUCHED, bytes);
+    memset(received, UNTOUCHED, bytes);
+    memset(expected, UNTOUCHED, bytes);
+    call++;
+    for (int peer = 0; peer < size; peer++) {
+        places[peer] = peer * (form == STRIDED ? count : room);
+        sent_counts[peer] = count_of(form, count, rank, peer);
+        received_counts[peer] = count_of(form, count, peer, rank);
+        for (int i = 0; i < sent_counts[peer]; i++) sent[places[peer] + i] = value(call, rank, peer, i);
+        for (int i = 0; i < received_counts[peer]; i++) {
+            expected[peer * room + i * step] = value(call, peer, rank, i);
+        }
+    }
+
+    int *from = lend(sent, bytes), *to = lend(received, bytes);
+    MPI_Datatype spaced;
+    MPI_Type_create_resized(MPI_INT, 0, 2 * sizeof(int), &spaced);
+    MPI_Type_commit(&spaced);
+    if (form == IN_PLACE) {
+        MPI_Alltoall(MPI_IN_PLACE, 0, MPI_INT, from, count, MPI_INT, MPI_COMM_WORLD);
+    } else if (form == VARYING) {
+        MPI_Alltoallv(from, sent_counts, places, MPI_INT, to, received_counts, places, MPI_INT, MPI_COMM_WORLD);
+    } else {
+        MPI_Alltoall(from, count, MPI_INT, to, count, form == STRIDED ? spaced : MPI_INT, MPI_COMM_WORLD);
+    }
+    MPI_Type_free(&spaced);
+    take_back(sent, from, bytes);
+    take_back(received, to, bytes);
+    require(memcmp(form == IN_PLACE ? sent : received, expected, bytes) == 0, "wrong data");
+    free(sent);
+    free(received);
+    free(expected);
+}
+
+static void exchange_all(void) {
+    const int counts[] = {0, 3, 5001, 700001};
+    for (int i = 0; i < 4; i++) {
+        for (enum form form = PLAIN; form <= VARYING; form++) exchange(form, counts[i]);
+    }
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    require(argc == 2, "give all, mixed, late or reset");
+    int stays_on_host = strcmp(argv[1], "mixed") == 0 && rank % 2 == 1;
+
+    if (strcmp(argv[1], "late") == 0) exchange(PLAIN, 3);
+    if (!stays_on_host) load_cuda();
+    exchange_all();
+    if (strcmp(argv[1], "reset") == 0) {
+        MPI_Barrier(MPI_COMM_WORLD);
+        require(gpu_reset(0) == 0, "cannot reset");
+    }
+    on_gpu = 0;
+    exchange(PLAIN, 5001);
+    require(!stays_on_host || !dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "CUDA has been loaded");
+    return MPI_Finalize();
+}
