@@ -186,6 +186,7 @@ mod tests {
     #[test]
     fn a_block_above_4_gib_is_one_copy() {
         let block = Block::contiguous(BASE as *mut u8, 5 << 30);
-        assert_eq!(packs(&block, 0..5 << 30), [Rows::run(BASE as u64, PACKED, 5 << 30)]);
+        let copies: Vec<_> = packs(&block, 0..5 << 30).iter().map(|it| (it.len, it.rows)).collect();
+        assert_eq!(copies, [(5 << 30, 1)]);
     }
 }

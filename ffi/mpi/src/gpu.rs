@@ -122,7 +122,7 @@ impl HostBuffers {
     pub(crate) fn cover(&mut self, run: &Run, buffers: [usize; 2]) -> bool {
         // MPI_BOTTOM says nothing about where the data is.
         let is_repeat = buffers == self.latest && !buffers.contains(&0);
-        !run.gpu.found.load(Ordering::Relaxed) && (is_repeat || self.learn(run, buffers))
+        run.gpu.found.load(Ordering::Relaxed) == 0 && (is_repeat || self.learn(run, buffers))
     }
 
     #[inline(never)]
@@ -136,7 +136,7 @@ impl HostBuffers {
                 any_new = true;
             }
         }
-        !(any_new && run.gpu.any_loaded())
+        !any_new || run.gpu.loaded() == Loaded::default()
     }
 }
 
