@@ -53,9 +53,11 @@ pub(crate) fn refusals(rank: &mut Rank) {
             rank.team.alltoall_on(&rank.stream, host, recv)
         }),
         ("past the end of its GPU allocation", |rank, send, recv| {
+            let [low, high] =
+                if send.address() < recv.address() { [send, recv] } else { [recv, send] };
             // SAFETY: the call refuses it.
-            let late = unsafe { DeviceSlice::from_raw(recv.address() + 1, recv.len()) };
-            rank.team.alltoall_on(&rank.stream, send, late)
+            let late = unsafe { DeviceSlice::from_raw(high.address() + 1, high.len()) };
+            rank.team.alltoall_on(&rank.stream, low, late)
         }),
         ("which expects", |rank, _, _| rank.team.alltoall::<u8>(&[], &mut [])),
     ];
