@@ -43,6 +43,15 @@ pub enum Error {
     /// The channel that forms the team failed.
     #[error("cannot form a team: {0}")]
     Bootstrap(String),
+    /// Time ran out at a rendezvous.
+    #[error("timed out forming a team: {cause}")]
+    #[non_exhaustive]
+    RanksMissing {
+        /// The ranks that were waited for, in order. If rank 0 is missing, no other is known.
+        ranks: Vec<usize>,
+        /// Where, and what is known about them.
+        cause: String,
+    },
     /// The ranks agreed not to form a team. Only the MPI library meets this.
     #[doc(hidden)]
     #[error("no team was formed: {0}")]

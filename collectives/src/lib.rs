@@ -2,7 +2,8 @@
 //!
 //! Ranks put data straight into each other's memory, a budget limits what is in flight, and a
 //! sender steps around a peer whose round trips show congestion. A [`Team`] comes from the threads
-//! of one process or, with the `mpi` feature, from an rsmpi communicator.
+//! of one process, from a TCP rendezvous under torchrun or Slurm or, with
+//! the `mpi` feature, from an rsmpi communicator.
 //!
 //! ```
 #![doc = include_str!("../examples/threads.rs")]
@@ -17,6 +18,8 @@ mod engine;
 mod error;
 #[doc(hidden)]
 pub mod raw;
+#[cfg(feature = "rendezvous")]
+mod rendezvous;
 mod report;
 mod settings;
 mod setup;
@@ -28,6 +31,9 @@ pub use bytemuck::Pod;
 pub use context::Context;
 pub use counters::Counters;
 pub use error::{Error, Member, Reason, ResourceError, Result};
+#[cfg(feature = "rendezvous")]
+pub use rendezvous::Rendezvous;
+pub use settings::Secret;
 pub use settings::{
     Algorithm, Device, FlowMode, SettingError, Settings, SettingsBuilder, Transports,
 };

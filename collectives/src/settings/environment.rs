@@ -57,7 +57,7 @@ impl Environment {
 }
 
 /// Drops the spaces, line ends and quotes that job scripts and `--env-file` leave around a value.
-fn unwrapped(value: &OsStr) -> &OsStr {
+pub(crate) fn unwrapped(value: &OsStr) -> &OsStr {
     let mut bytes = value.as_bytes().trim_ascii();
     while let [b'"', inner @ .., b'"'] | [b'\'', inner @ .., b'\''] = bytes {
         bytes = inner.trim_ascii();

@@ -3,21 +3,31 @@
 mod declare;
 mod environment;
 mod error;
+mod rendezvous;
+mod span;
 mod syntax;
 #[cfg(test)]
 mod tests;
 mod values;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub use declare::Setting;
 use declare::{Scope, settings};
 pub use environment::{Environment, UnknownVariable};
 pub use error::SettingError;
+pub use rendezvous::Secret;
+use rendezvous::{Hidden, HostAndPort};
+use span::Span;
 use syntax::{
     DeviceName, Directory, Label, Number, OneOf, Optional, Percent, Switch, TransportList,
 };
 pub use values::{Algorithm, Device, FlowMode, Transports};
+#[cfg(feature = "rendezvous")]
+pub(crate) use {
+    environment::unwrapped, rendezvous::host_and_port, span::Spelt, syntax::whole_number,
+};
 
 // Each row gives a field, its reader, its builder method, its variable, its entry in
 // `sidestep info` and its line in docs/settings.md.
@@ -54,6 +64,18 @@ settings! {
 
     /// Ranks share memory only if this is equal in both, so one machine can stand in for several.
     node: Option<String> as Option<&str> [as_deref] = None, "SIDESTEP_NODE", Optional(Label), Scope::Rank;
+
+    /// Where rank 0 listens when ranks start without MPI. If unset, it follows from what torchrun or Slurm sets.
+    rendezvous: Option<String> as Option<&str> [as_deref] = None, "SIDESTEP_RENDEZVOUS", Optional(HostAndPort), Scope::Rank;
+
+    /// How long a rank waits for the others at the rendezvous.
+    rendezvous_timeout: Duration = Duration::from_secs(600), "SIDESTEP_RENDEZVOUS_TIMEOUT", Span(Duration::from_millis(1)..=Duration::from_secs(7 * 24 * 3600)), Scope::Rank;
+
+    /// The rendezvous turns away ranks that do not know this. It is never sent or shown.
+    rendezvous_secret: Option<Secret> as Option<&Secret> [as_ref] = None, "SIDESTEP_RENDEZVOUS_SECRET", Optional(Hidden), Scope::Rank;
+
+    /// The rendezvous turns away ranks whose job has another name. If unset, the name follows from what torchrun or Slurm sets.
+    rendezvous_job: Option<String> as Option<&str> [as_deref] = None, "SIDESTEP_RENDEZVOUS_JOB", Optional(Label), Scope::Rank;
 
     /// The RDMA device and port for `verbs`. If unset, an active port is chosen.
     device: Option<Device> as Option<&Device> [as_ref] = None, "SIDESTEP_DEVICE", Optional(DeviceName), Scope::Rank;

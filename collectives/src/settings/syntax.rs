@@ -89,7 +89,7 @@ impl<T: Copy + PartialEq> Syntax<T> for OneOf<T> {
 }
 
 /// Reads `106`, `106.0` or `0x6a`.
-fn whole_number<T: TryFrom<u64>>(text: &str) -> Option<T> {
+pub(crate) fn whole_number<T: TryFrom<u64>>(text: &str) -> Option<T> {
     let text = text.trim().to_ascii_lowercase();
     let number = match text.strip_prefix("0x") {
         Some(hex) => u64::from_str_radix(hex, 16),

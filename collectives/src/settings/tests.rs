@@ -28,6 +28,8 @@ fn values_are_read_as_people_type_them() {
         ("SIDESTEP_RTT_THRESHOLD", "40%", &["40", "40%", "40 %", "+40", "040", "40.0%"]),
         ("SIDESTEP_DISABLE", "on", &["1", "Yes", "y", "TRUE", "\" on \"\r"]),
         ("SIDESTEP_ALLOC_MEM", "off", &["0", "No", "false"]),
+        ("SIDESTEP_RENDEZVOUS_TIMEOUT", "90 s", &["90", "90S", "1.5 min", "1m30s", "1 min 30 sec"]),
+        ("SIDESTEP_RENDEZVOUS_TIMEOUT", "90 min", &["1h30m", "1.5 Hours", "5400000ms"]),
         ("SIDESTEP_TRAFFIC_CLASS", "106", &["106", "0x6A"]),
         ("SIDESTEP_DEVICE", "mlx5_0:2", &["mlx5_0:2", "mlx5_0 : 2\n"]),
         ("SIDESTEP_REPORT", "My Runs/it's", &["\"My Runs/it's\"\r"]),
@@ -50,6 +52,8 @@ fn doubtful_values_are_refused_not_guessed_at() {
         ("SIDESTEP_DISABLE", &["2", "maybe"]),
         ("SIDESTEP_REPORT", &["1", "off"]),
         ("SIDESTEP_DEVICE", &[":1", "mlx5_0:", "mlx5_0:0", "mlx5_0:256", "a,b", "a:1,b:1", "a b"]),
+        ("SIDESTEP_RENDEZVOUS_TIMEOUT", &["0", "-5", "1h30", "1,5", "10:00", "min", "1e3", "999h"]),
+        ("SIDESTEP_RENDEZVOUS", &["25000", ":25000", "a:", "a:0", "a:65536", "a b", "http://a:1"]),
         ("SIDESTEP_GID_INDEX", &["-1", "256"]),
         ("SIDESTEP_SERVICE_LEVEL", &["16"]),
     ] {
