@@ -19,6 +19,8 @@ pub(crate) enum Refusal {
          mpirun belongs to another MPI; this program uses {0}"
     )]
     OneRank(String),
+    #[error("an alltoall needs at least 2 ranks, and the launcher started 1")]
+    Alone,
     #[error(transparent)]
     Setting(sidestep::SettingError),
     #[error(
@@ -56,6 +58,7 @@ impl Refusal {
 pub(crate) enum Failure {
     #[error("{side} delivered wrong data from rank {from}, at byte {offset} of {length}")]
     WrongData { side: Side, from: usize, offset: usize, length: usize },
+    #[cfg(feature = "mpi")]
     #[error("the host MPI failed with error code {0}")]
     Host(i32),
     #[error(transparent)]

@@ -4,11 +4,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::thread;
 use std::time::Duration;
 
-use mpi::collective::SystemOperation;
-use mpi::topology::SimpleCommunicator;
-use mpi::traits::{Communicator, CommunicatorCollectives};
+use sidestep::{Context, Team};
 
 use crate::failure::Refusal;
+use crate::world::World;
 
 const NAP: Duration = Duration::from_micros(100);
 
@@ -16,25 +15,31 @@ const NAP: Duration = Duration::from_micros(100);
 pub(crate) struct Stop(pub(crate) u8);
 
 pub(crate) struct Job {
-    world: SimpleCommunicator,
+    world: Box<dyn World>,
     crowded: bool,
 }
 
 impl Job {
-    pub(crate) fn new(world: SimpleCommunicator) -> Self {
+    pub(crate) fn new(world: Box<dyn World>) -> Self {
         Self { world, crowded: false }
     }
 
-    pub(crate) fn world(&self) -> &SimpleCommunicator {
-        &self.world
+    /// Collective.
+    pub(crate) fn team(&self, context: &Context) -> sidestep::Result<Team> {
+        self.world.team(context)
+    }
+
+    /// The name of the MPI that is timed beside Sidestep, if there is one.
+    pub(crate) fn host(&self) -> Option<String> {
+        self.world.host()
     }
 
     pub(crate) fn rank(&self) -> usize {
-        self.world.rank() as usize
+        self.world.rank()
     }
 
     pub(crate) fn size(&self) -> usize {
-        self.world.size() as usize
+        self.world.size()
     }
 
     /// Whether some machine has more ranks than cores.
@@ -57,21 +62,8 @@ impl Job {
         self.reduce(0, thread::yield_now);
     }
 
-    fn reduce(&self, value: i64, when_crowded: impl Fn()) -> i64 {
-        let (mut greatest, max) = (value, SystemOperation::max());
-        if !self.crowded {
-            self.world.all_reduce_into(&value, &mut greatest, max);
-            return greatest;
-        }
-        mpi::request::scope(|scope| {
-            let mut request =
-                self.world.immediate_all_reduce_into(scope, &value, &mut greatest, max);
-            while let Err(unfinished) = request.test() {
-                request = unfinished;
-                when_crowded();
-            }
-        });
-        greatest
+    fn reduce(&self, value: i64, when_crowded: fn()) -> i64 {
+        self.world.max(value, self.crowded.then_some(when_crowded))
     }
 
     pub(crate) fn any(&self, condition: bool) -> bool {
@@ -81,7 +73,7 @@ impl Job {
     /// Every rank's words, by rank.
     pub(crate) fn gather<const N: usize>(&self, words: [u64; N]) -> Vec<[u64; N]> {
         let mut all = vec![[0; N]; self.size()];
-        self.world.all_gather_into(&words[..], all.as_flattened_mut());
+        self.world.gather(&words, all.as_flattened_mut());
         all
     }
 
@@ -107,7 +99,7 @@ impl Job {
     }
 
     pub(crate) fn abort(&self) -> ! {
-        self.world.abort(1)
+        self.world.abort()
     }
 }
 
@@ -116,11 +108,4 @@ pub(crate) fn fingerprint(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
-}
-
-/// Such as "Open MPI v4.1.4".
-pub(crate) fn mpi_version() -> String {
-    let text = mpi::environment::library_version().unwrap_or_default();
-    let start = text.split([',', '\n', '\0']).next().unwrap_or_default();
-    start.split_whitespace().collect::<Vec<_>>().join(" ")
 }

@@ -1,8 +1,9 @@
-//! `sidestep-bench`: times Sidestep against the host MPI, under `mpirun`.
+//! `sidestep-bench`: times Sidestep against the host MPI, under `mpirun`; or alone, under torchrun.
 
 mod buffers;
 mod failure;
 mod gpu;
+#[cfg_attr(not(feature = "mpi"), path = "no_host.rs")]
 mod host;
 mod job;
 mod machine;
@@ -14,13 +15,14 @@ mod sizes;
 mod statistics;
 mod stopwatch;
 mod sweep;
+mod world;
 
 use std::panic;
 use std::process::{self, ExitCode};
 
 use clap::Parser;
+use sidestep::Context;
 use sidestep::raw::Environment;
-use sidestep::{Context, Team};
 
 use buffers::Buffers;
 use failure::{Failure, Refusal, say};
@@ -39,9 +41,14 @@ fn main() -> ExitCode {
         print_panic(panic);
         process::abort();
     }));
-    // MPI starts first, since only ranks can agree on who explains a bad argument.
-    let universe = mpi::initialize().expect("nothing else starts MPI");
-    let mut job = Job::new(universe.world());
+    // The ranks meet first, since only then can they agree on who explains a refusal.
+    let mut job = match world::start() {
+        Ok(world) => Job::new(world),
+        Err(refusal) => {
+            refusal.print();
+            return refusal.status().into();
+        }
+    };
     let (options, sweep) = match prepare(&mut job) {
         Ok(prepared) => prepared,
         Err(Stop(status)) => return status.into(),
@@ -58,7 +65,8 @@ fn prepare(job: &mut Job) -> Result<(Options, Sweep<'_>), Stop> {
     let options =
         job.agree(Options::try_parse().and_then(Options::checked).map_err(Refusal::Arguments))?;
     job.agree(job.all_equal(&options).then_some(()).ok_or(Refusal::OptionsDiffer))?;
-    job.agree(if job.size() > 1 { Ok(()) } else { Err(Refusal::OneRank(job::mpi_version())) })?;
+    let alone = || job.host().map_or(Refusal::Alone, Refusal::OneRank);
+    job.agree(if job.size() > 1 { Ok(()) } else { Err(alone()) })?;
 
     let Environment { settings, errors, unknown, .. } = Environment::read();
     job.agree(errors.into_iter().next().map_or(Ok(()), |error| Err(Refusal::Setting(error))))?;
@@ -70,9 +78,9 @@ fn prepare(job: &mut Job) -> Result<(Options, Sweep<'_>), Stop> {
     let census = Census::take(job, largest.send_bytes().saturating_add(largest.receive_bytes()));
     job.set_crowded(census.is_crowded());
     job.agree(census.check_memory())?;
-    job.agree(largest.check_counts())?;
+    job.agree(job.host().map_or(Ok(()), |_| largest.check_counts()))?;
 
-    let team = Team::from_mpi(job.world(), &Context::new(settings));
+    let team = job.team(&Context::new(settings));
     let team = job.agree(team.map_err(Refusal::Team))?;
     let mut buffers = job.agree(Buffers::allocate(options.buffers, &team, &largest))?;
     let gpu = (options.memory == Location::Cuda).then(|| {

@@ -46,6 +46,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     pub(crate) calls: Option<u32>,
 
+    /// Meet through the rendezvous and time Sidestep alone, as happens under torchrun anyway
+    #[arg(long)]
+    no_mpi: bool,
+
     /// Print one JSON object instead of a table
     #[arg(long)]
     pub(crate) json: bool,

@@ -8,10 +8,10 @@ use sidestep::Counters;
 
 use crate::buffers::Memory;
 use crate::gpu::Description;
-use crate::job::mpi_version;
 use crate::options::Options;
 use crate::pattern::Pattern;
 use crate::sizes::Bytes;
+use crate::statistics::Times;
 use crate::stopwatch::Stopwatch;
 use crate::sweep::{Row, Sweep};
 
@@ -23,7 +23,7 @@ const FORMAT: u32 = 1;
 struct Conditions {
     format: u32,
     version: &'static str,
-    mpi: String,
+    mpi: Option<String>,
     ranks: usize,
     machines: usize,
     oversubscribed: bool,
@@ -54,7 +54,7 @@ impl Output {
         let conditions = Conditions {
             format: FORMAT,
             version: env!("CARGO_PKG_VERSION"),
-            mpi: mpi_version(),
+            mpi: sweep.job.host(),
             ranks: sweep.job.size(),
             machines: sweep.machines,
             oversubscribed: sweep.job.is_crowded(),
@@ -79,12 +79,11 @@ impl Output {
             return Ok(());
         }
         let Row { bytes, calls, host, sidestep, speedup } = row;
-        let [a, b, c, d] = [host.median_us, host.p99_us, sidestep.median_us, sidestep.p99_us];
+        let cells = |times: Times| format!(" {:11.2} {:11.2}", times.median_us, times.p99_us);
+        let (host, sidestep) = (host.map(cells).unwrap_or_default(), cells(sidestep));
+        let speedup = speedup.map(|ratio| format!(" {ratio:8.2}x")).unwrap_or_default();
         let size = Bytes(bytes as u64).exact();
-        writeln!(
-            io::stdout(),
-            "{size:>10} {a:11.2} {b:11.2} {c:11.2} {d:11.2} {speedup:8.2}x {calls:7}"
-        )
+        writeln!(io::stdout(), "{size:>10}{host}{sidestep}{speedup} {calls:7}")
     }
 
     pub(crate) fn finish(self, counters: &Counters) -> io::Result<()> {
@@ -111,23 +110,28 @@ fn print_heading(conditions: &Conditions) -> io::Result<()> {
     let (pattern, buffers) = (name(conditions.pattern), name(conditions.buffers));
     let plural = if *machines == 1 { "" } else { "s" };
     let mut out = io::stdout().lock();
-    writeln!(out, "Sidestep {version} against {mpi}")?;
+    match mpi {
+        Some(mpi) => writeln!(out, "Sidestep {version} against {mpi}")?,
+        None => writeln!(out, "Sidestep {version}, without MPI")?,
+    }
     writeln!(
         out,
         "{ranks} ranks on {machines} machine{plural}, {pattern} pattern, {buffers} buffers"
     )?;
     if let Some(Description { name, sms }) = &conditions.gpu {
         let sms = sms.map_or("the trace's".into(), |sms| sms.to_string());
-        writeln!(
-            out,
-            "The data is on an {name}, {sms} SMs. The host MPI's times include staging it."
-        )?;
+        let staging = mpi.as_ref().map_or("", |_| " The host MPI's times include staging it.");
+        writeln!(out, "The data is on an {name}, {sms} SMs.{staging}")?;
     }
     if conditions.oversubscribed {
         writeln!(out, "There are more ranks than cores, so the times include waiting for a core.")?;
     }
     if !conditions.optimized {
         writeln!(out, "This is a debug build, so Sidestep is slow. Build with --release.")?;
+    }
+    if mpi.is_none() {
+        writeln!(out, "\n{:10} {:>23}", "", "Sidestep (us)")?;
+        return writeln!(out, "  per peer      median         p99   calls");
     }
     writeln!(out, "\n{:10} {:>23} {:>23}", "", "host MPI (us)", "Sidestep (us)")?;
     writeln!(out, "  per peer      median         p99      median         p99  speed-up   calls")

@@ -40,9 +40,9 @@ pub(crate) struct Row {
     pub(crate) bytes: usize,
     /// Timed calls of each side.
     pub(crate) calls: usize,
-    pub(crate) host: Times,
+    pub(crate) host: Option<Times>,
     pub(crate) sidestep: Times,
-    pub(crate) speedup: f64,
+    pub(crate) speedup: Option<f64>,
 }
 
 pub(crate) struct Sweep<'a> {
@@ -65,30 +65,34 @@ impl Sweep<'_> {
         calls: Option<u32>,
     ) -> Result<Row, Failure> {
         let shape = pattern.shape(self.job.rank(), self.job.size(), bytes);
-        let host_call = HostCall::new(&shape);
+        let host_call = self.job.host().map(|_| HostCall::new(&shape));
+        let sides = host_call.as_ref().map(Some).into_iter().chain([None]);
         let wanted = calls.map_or(usize::MAX, |calls| calls as usize);
         let (mut host, mut sidestep) = (Vec::new(), Vec::new());
         let began = Instant::now();
-        while host.len() < wanted {
-            let turn = CALLS_PER_TURN.min(wanted - host.len());
-            for (side, times) in [(Side::Host, &mut host), (Side::Sidestep, &mut sidestep)] {
+        while sidestep.len() < wanted {
+            let turn = CALLS_PER_TURN.min(wanted - sidestep.len());
+            for side in sides.clone() {
+                let times = if side.is_some() { &mut host } else { &mut sidestep };
                 // Not counted: it connects, faults pages in, and takes the caches from the other side.
-                self.checked_call(side, &shape, &host_call)?;
+                self.checked_call(&shape, side)?;
                 for _ in 0..turn {
-                    times.push(self.checked_call(side, &shape, &host_call)?);
+                    times.push(self.checked_call(&shape, side)?);
                 }
             }
-            let may_stop = calls.is_none() && host.len() >= LEAST_CALLS;
+            let may_stop = calls.is_none() && sidestep.len() >= LEAST_CALLS;
             if may_stop && self.job.any(began.elapsed() > TIME_PER_SIZE) {
                 break;
             }
         }
-        let (calls, host, sidestep) = (host.len(), Times::of(host), Times::of(sidestep));
-        Ok(Row { bytes, calls, host, sidestep, speedup: host.median_us / sidestep.median_us })
+        let (calls, sidestep) = (sidestep.len(), Times::of(sidestep));
+        let host = host_call.is_some().then(|| Times::of(host));
+        let speedup = host.map(|host| host.median_us / sidestep.median_us);
+        Ok(Row { bytes, calls, host, sidestep, speedup })
     }
 
-    /// Returns the call's nanoseconds.
-    fn checked_call(&mut self, side: Side, shape: &Shape, host: &HostCall) -> Result<i64, Failure> {
+    /// Makes the host's call, or else Sidestep's, and returns its nanoseconds.
+    fn checked_call(&mut self, shape: &Shape, host: Option<&HostCall>) -> Result<i64, Failure> {
         self.calls_made += 1;
         let (call, rank) = (self.calls_made, self.job.rank());
         let (send, receive) = self.buffers.cut(shape);
@@ -96,14 +100,14 @@ impl Sweep<'_> {
             Payload { call, from: rank, to }.fill(&mut send[block.clone()]);
         }
         self.gpu.iter().try_for_each(|gpu| gpu.load(send))?;
-        let timed = || match (side, &mut self.gpu, shape.pattern) {
-            (Side::Host, Some(gpu), _) => {
+        let timed = || match (host, &mut self.gpu, shape.pattern) {
+            (Some(host), Some(gpu), _) => {
                 gpu.through_host((send, receive), |send, receive| host.call(send, receive))
             }
-            (Side::Sidestep, Some(gpu), _) => gpu.alltoall(&mut self.team, shape),
-            (Side::Host, None, _) => host.call(send, receive),
-            (Side::Sidestep, None, Pattern::Alltoall) => Ok(self.team.alltoall(send, receive)?),
-            (Side::Sidestep, None, _) => {
+            (None, Some(gpu), _) => gpu.alltoall(&mut self.team, shape),
+            (Some(host), None, _) => host.call(send, receive),
+            (None, None, Pattern::Alltoall) => Ok(self.team.alltoall(send, receive)?),
+            (None, None, _) => {
                 Ok(self.team.alltoallv(send, &shape.send, receive, &shape.receive)?)
             }
         };
@@ -113,6 +117,7 @@ impl Sweep<'_> {
             if let Some(offset) =
                 (Payload { call, from, to: rank }).first_wrong(&receive[block.clone()])
             {
+                let side = host.map_or(Side::Sidestep, |_| Side::Host);
                 return Err(Failure::WrongData { side, from, offset, length: block.len() });
             }
         }

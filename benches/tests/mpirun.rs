@@ -1,5 +1,7 @@
 //! Runs the benchmark under `mpirun`, which must belong to the `mpicc` that it was built with.
 
+mod without_mpi;
+
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};
