@@ -11,6 +11,9 @@ const DUTY: u32 = 100;
 /// Episodes of recovery. A retransmission alone may be a probe that found nothing missing.
 const TCP_COUNTERS: [&str; 4] =
     ["TCPRenoRecovery", "TCPSackRecovery", "TCPLossProbeRecovery", "TCPTimeouts"];
+/// Episodes that turned out to have been reordering or delay.
+const TCP_FALSE_ALARMS: [&str; 4] =
+    ["TCPFullUndo", "TCPPartialUndo", "TCPDSACKUndo", "TCPLossUndo"];
 
 /// What a requester counts when it must go back: the names of mlx5, then those of soft-RoCE.
 const RDMA_COUNTERS: [&str; 4] =
@@ -67,8 +70,11 @@ fn tcp_recoveries(netstat: &str) -> u64 {
     let mut lines =
         netstat.lines().filter(|line| line.starts_with("TcpExt:")).map(str::split_whitespace);
     let (Some(names), Some(values)) = (lines.next(), lines.next()) else { return 0 };
-    let wanted = names.zip(values).filter(|(name, _)| TCP_COUNTERS.contains(name));
-    wanted.filter_map(|(_, value)| value.parse::<u64>().ok()).sum()
+    let sum = |wanted: [&str; 4]| -> u64 {
+        let counters = names.clone().zip(values.clone()).filter(|(name, _)| wanted.contains(name));
+        counters.filter_map(|(_, value)| value.parse::<u64>().ok()).sum()
+    };
+    sum(TCP_COUNTERS).saturating_sub(sum(TCP_FALSE_ALARMS))
 }
 
 #[cfg(test)]
@@ -80,6 +86,7 @@ mod tests {
         let netstat = "TcpExt: TCPLossProbes TCPSackRecovery TCPTimeouts\nTcpExt: 100 7 2\nIpExt: A\nIpExt: 5\n";
         assert_eq!(tcp_recoveries(netstat), 9);
         assert_eq!(tcp_recoveries(""), 0);
+        assert_eq!(tcp_recoveries("TcpExt: TCPSackRecovery TCPDSACKUndo\nTcpExt: 7 3\n"), 4);
     }
 
     #[test]

@@ -14,9 +14,9 @@ pub enum Stores {
 }
 
 impl Stores {
-    /// The better kind for a call that receives `bytes` in all.
-    pub(crate) fn for_total(bytes: usize) -> Self {
-        if bytes >= 14 << 20 { Self::Streaming } else { Self::Cached }
+    /// The better kind for a call that receives `bytes` in all, of which `cached` could stay cached.
+    pub(crate) fn for_total(bytes: usize, cached: usize) -> Self {
+        if bytes >= cached { Self::Streaming } else { Self::Cached }
     }
 
     /// Copies `len` bytes. A later release store publishes them, whichever the kind.

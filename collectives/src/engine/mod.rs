@@ -5,6 +5,7 @@
 
 mod area;
 mod control;
+mod crowding;
 mod failure;
 mod header;
 mod mover;
@@ -25,12 +26,12 @@ use sidestep_transport::Completion;
 pub(crate) use self::area::Area;
 use self::area::Header;
 pub(crate) use self::control::Lifeline;
+pub(crate) use self::crowding::Crowding;
 use self::failure::{Cause, Health};
 use self::own::Own;
 use self::pacer::Pacer;
 use self::pair::{Pair, Sent, Site};
 use self::supplies::Supplies;
-pub(crate) use self::wait::Crowding;
 use self::wiring::index_of;
 pub(crate) use self::wiring::{Channel, Route, Wiring};
 use crate::data::{Block, Stores};
@@ -244,13 +245,13 @@ impl Engine {
             }
             peer += 1;
         }
-        self.call.stores = Stores::for_total(received);
+        self.call.stores = Stores::for_total(received, self.crowding.cached_bytes());
 
         for (route, traffic) in self.wiring.routes.iter().zip(&mut self.traffic) {
             let Traffic { supplies, pacer, .. } = traffic;
             pacer.announcement = None;
             if supplies.is_needed() {
-                supplies.stage(&self.context, &route.port)?;
+                supplies.stage(&self.context, &route.port, self.crowding)?;
                 if !route.port.is_mapped() {
                     pacer.begin(supplies.outgoing.blocks);
                     if self.call.placement == Placement::Separate {

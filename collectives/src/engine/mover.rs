@@ -155,7 +155,7 @@ impl Mover {
         let payload = Payload { direction, local, local_address, remote, remote_address, len };
 
         if site.pacer.take_probe() {
-            self.probe(site, now);
+            self.probe(site);
         }
         let completion = if site.pacer.is_paced() { Await::Remote } else { Await::Local };
         // The last signal lets the peer leave. If acknowledging takes its CPU, hold that signal
@@ -177,9 +177,11 @@ impl Mover {
     }
 
     /// Times an empty operation, which holds back the last signal as a segment does.
-    pub(super) fn probe(&mut self, site: &mut Site<'_>, now: Nanos) {
+    pub(super) fn probe(&mut self, site: &mut Site<'_>) {
         self.in_flight += 1;
-        site.route.probe(site.channel, Purpose::Probe { direction: self.direction, sent_at: now });
+        let sent_at = site.context.now();
+        site.route.probe(site.channel, Purpose::Probe { direction: self.direction, sent_at });
+        site.pacer.flow.posted_probe(site.context.now() - sent_at);
     }
 
     /// Ends the import. Nothing of this mover may be in flight.

@@ -78,7 +78,7 @@ impl Engine {
             let (pair, mut site) = self.site(index);
             for direction in [Direction::Put, Direction::Get] {
                 if let Some(mover) = pair.mover(direction).filter(|mover| mover.in_flight > 0) {
-                    mover.probe(&mut site, now);
+                    mover.probe(&mut site);
                     break;
                 }
             }

@@ -5,8 +5,8 @@ use sidestep_transport::flow::{Ceiling, Config, Flow, Mode, Nanos, PeerStats, Se
 use super::wiring::Route;
 use crate::{FlowMode, Settings};
 
-/// System calls on both sides, against a descriptor for the adapter.
-const TCP_OPERATION: Nanos = Nanos::micros(12);
+/// A message and its answer through two kernels, against a descriptor for the adapter.
+const TCP_OPERATION: Nanos = Nanos::micros(40);
 const FABRIC_OPERATION: Nanos = Nanos(20);
 
 pub(super) struct Pacer {

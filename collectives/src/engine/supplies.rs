@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use sidestep_transport::{self as transport, Access, Export, Key};
 
+use super::Crowding;
 use super::area::MAX_CHUNKS;
 use crate::context::{Context, Port, Region};
 use crate::data::Block;
@@ -14,8 +15,6 @@ use crate::data::Block;
 const STAGING: usize = 3 << 20;
 /// Under a locked-memory limit, staging shrinks down to this.
 const LEAST_STAGING: usize = 4 << 10;
-/// A longer ring in shared memory would only push more out of the cache.
-const LONGEST_MAPPED_LANE: usize = 512 << 10;
 const SHORTEST_LANE: usize = 32 << 10;
 /// Each chunk costs a signal each way.
 const SHORTEST_CHUNK: usize = 64 << 10;
@@ -87,21 +86,27 @@ impl Supplies {
     }
 
     /// Takes a whole staging area, so that no call ever waits for another call's memory.
-    pub(super) fn stage(&mut self, context: &Context, port: &Arc<Port>) -> transport::Result<()> {
+    pub(super) fn stage(
+        &mut self,
+        context: &Context,
+        port: &Arc<Port>,
+        crowding: Crowding,
+    ) -> transport::Result<()> {
         let staging = port.spare_staging.pop().map_or_else(|| new_staging(context, port), Ok)?;
-        let (mut room, mut longest) = (staging.len(), LONGEST_MAPPED_LANE);
-        if !port.is_mapped() {
+        let mut room = staging.len();
+        if port.is_mapped() {
+            room = room.min(crowding.mapped_staging());
+        } else {
             let bounces = (room / 3 / SHORT_BOUNCE).clamp(2, MOST_BOUNCES);
             self.bounce_len = (room / 3 / bounces / LINE) * LINE;
             room -= bounces * self.bounce_len;
             self.free_bounces.extend((0..bounces).map(|index| room + index * self.bounce_len));
-            longest = room;
         }
         self.staging = Some(staging);
 
         // One lane more than peers, as an in-place call keeps one in reserve.
         let wanted = self.incoming.blocks + 1;
-        let fair = (room / wanted).max(SHORTEST_LANE).min(longest).min(room) / LINE * LINE;
+        let fair = (room / wanted).max(SHORTEST_LANE).min(room) / LINE * LINE;
         let len = fair.min(self.incoming.longest.max(1).next_multiple_of(LINE));
         let chunks = (len / SHORTEST_CHUNK).clamp(1, MAX_CHUNKS);
         let chunk_len = (len / chunks).next_multiple_of(LINE);

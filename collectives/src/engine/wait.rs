@@ -2,7 +2,7 @@
 
 use sidestep_transport::flow::Nanos;
 
-use super::{Engine, Placement, Progress};
+use super::{Crowding, Engine, Placement, Progress};
 use crate::Result;
 use crate::data::Block;
 
@@ -12,14 +12,6 @@ const LOOKS_PER_CLOCK_READ: u32 = 64;
 /// The host MPI may yield too, so driving it at every look would double the context switches.
 const YIELDS_PER_HOST_CALL: u32 = 8;
 const CHECK_INTERVAL: Nanos = Nanos::millis(50);
-
-/// Whether the team's ranks on this machine have a core each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Crowding {
-    OwnCores,
-    /// Spinning would only keep a peer from running.
-    SharedCores,
-}
 
 /// Unwinding would hand a buffer back to its owner while peers may still write to it.
 struct AbortOnUnwind;

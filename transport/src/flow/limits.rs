@@ -3,18 +3,13 @@
 use super::path::Budget;
 use super::{Config, Mode, Nanos, Path};
 
-/// A segment is long enough once it takes this many times what an operation costs. Longer ones
-/// would mean fewer tokens, and more bytes stuck behind each congested peer.
-const COSTS_PER_SEGMENT: u64 = 32;
 /// Below this, headers and acknowledgements are over 3% of the bytes.
 const SHORT_SEGMENT: usize = 8192;
 const LEAST_SEGMENT: usize = 1024;
 /// A budget has at least this many segments, or half as many that are short.
-const LEAST_TOKENS: usize = 8;
+pub(super) const LEAST_TOKENS: usize = 8;
 /// Keeps a rank whose processor is the limit from taking its low rate for a slow link.
 const MOST_TOKENS: usize = 32;
-/// Where congested peers are skipped, the others may take their tokens, up to this part of a share.
-const HEALTHY_SHARE_PERCENT: usize = 150;
 /// After this many estimates without an answer, a peer is prodded.
 const PATIENCE: u64 = 3;
 const LEAST_PATIENCE: Nanos = Nanos::micros(500);
@@ -29,8 +24,6 @@ pub(super) struct Limits {
     /// A longer round trip is a congested one.
     pub tolerated: Nanos,
     pub patience: Nanos,
-    /// The bytes that the peers' shares of the queue add up to.
-    shared_queue: usize,
 }
 
 impl Limits {
@@ -38,7 +31,7 @@ impl Limits {
         let mut budget = path.budget(config);
         budget.queue = budget.queue.max(LEAST_SEGMENT);
         let total = budget.total();
-        let cheap = path.bytes_in(Nanos(config.operation_cost.0 * COSTS_PER_SEGMENT)) as usize;
+        let cheap = path.cheap_segment(config) as usize;
         let short = (2 * total / LEAST_TOKENS).clamp(LEAST_SEGMENT, SHORT_SEGMENT);
         let estimate = path.estimate(total);
         let percent_of_estimate =
@@ -56,10 +49,6 @@ impl Limits {
                 .unwrap_or(Nanos(u64::MAX)),
             patience: percent_of_estimate(100 * PATIENCE)
                 .map_or(FIRST_PATIENCE, |patience| patience.max(LEAST_PATIENCE)),
-            shared_queue: match config.mode {
-                Mode::Rtt => budget.queue * HEALTHY_SHARE_PERCENT / 100,
-                Mode::Off | Mode::Tokens => budget.queue,
-            },
         }
     }
 
@@ -67,9 +56,10 @@ impl Limits {
     ///
     /// The peers that are `active` now divide the pipe. The queue is divided among all the call's
     /// `receivers`: if every rank turned its whole budget on its last peer, that port would overflow.
+    /// And with larger shares, quick pairs would pull ahead and leave slow ones to end the call alone.
     #[inline]
     pub(super) fn is_share_used(&self, in_flight: usize, active: usize, receivers: usize) -> bool {
-        let share = || self.budget.pipe / active.max(1) + self.shared_queue / receivers;
+        let share = || self.budget.pipe / active.max(1) + self.budget.queue / receivers;
         // Half a segment of slack, so that a small change in the budget does not change the count.
         in_flight > 0 && in_flight + self.segment / 2 > share()
     }

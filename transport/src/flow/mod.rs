@@ -41,7 +41,7 @@ pub struct Config {
     pub budget_percent: u32,
     /// The ranks that send through this rank's adapter, itself included.
     pub adapter_sharers: u32,
-    /// About what one operation costs, whatever its length.
+    /// About what one operation costs, whatever its length, unless posting proves slower.
     pub operation_cost: Nanos,
 }
 

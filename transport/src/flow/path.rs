@@ -2,10 +2,16 @@
 
 use std::num::NonZeroU8;
 
+use super::limits::LEAST_TOKENS;
 use super::{Config, Nanos};
 
 /// Sending this much more than the pipe holds is what lets the measured rate rise.
 const PIPE_GAIN: f64 = 1.25;
+/// A segment is long enough once it takes this many times what an operation costs. Longer ones
+/// would mean fewer tokens, and more bytes stuck behind each congested peer.
+const COSTS_PER_SEGMENT: u64 = 32;
+/// Posting that takes longer than this is done by the kernel, and the peer's side costs as much again.
+const SLOW_POST: Nanos = Nanos::micros(5);
 /// The queue stops growing at this much, in time or in bytes, on top of one pipe. More would
 /// only delay acknowledgements, and spread pauses through a lossless fabric.
 const QUEUE_TIME: Nanos = Nanos::millis(4);
@@ -28,8 +34,10 @@ const BUDGETS_PER_SAMPLE: usize = 2;
 /// The estimates behind the budget. They outlast a call, and seed a new team.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Path {
-    /// The least round trip of an empty operation.
+    /// The least round trip. Segments count too, as the first probes may all meet queues.
     base: Option<Nanos>,
+    /// The least time that posting an empty operation has taken.
+    posting: Option<Nanos>,
     /// A moving average of acknowledged bytes per nanosecond.
     rate: Option<f64>,
     /// The bytes that the network is trusted to queue. Delay cannot reveal this; only loss can.
@@ -91,8 +99,13 @@ impl Ceiling {
 }
 
 impl Path {
-    pub(super) fn on_probe(&mut self, round_trip: Nanos) {
+    #[inline]
+    pub(super) fn on_round_trip(&mut self, round_trip: Nanos) {
         self.base = Some(self.base.map_or(round_trip, |base| base.min(round_trip)));
+    }
+
+    pub(super) fn on_empty_post(&mut self, took: Nanos) {
+        self.posting = Some(self.posting.map_or(took, |posting| posting.min(took)));
     }
 
     /// Says whether the estimates may have changed.
@@ -147,8 +160,20 @@ impl Path {
         Some(self.base.unwrap_or_default() + Nanos((budget as f64 / self.rate?) as u64))
     }
 
+    /// Whether the queue is still growing fast, so that a loss must be noticed at once.
+    pub(super) fn is_exploring(&self, config: &Config) -> bool {
+        self.since_cut.is_none() && self.queue(config) < self.longest_queue(config)
+    }
+
+    /// The shortest segment whose own cost hardly counts.
+    pub(super) fn cheap_segment(&self, config: &Config) -> f64 {
+        let measured = self.posting.filter(|&took| took > SLOW_POST).unwrap_or_default();
+        let cost = config.operation_cost.0.max(2 * measured.0);
+        self.bytes_in(Nanos(cost * COSTS_PER_SEGMENT))
+    }
+
     /// What this rank sends in `time`.
-    pub(super) fn bytes_in(&self, time: Nanos) -> f64 {
+    fn bytes_in(&self, time: Nanos) -> f64 {
         self.rate.unwrap_or(0.0) * time.0 as f64
     }
 
@@ -167,12 +192,18 @@ impl Path {
             Some(rate) => rate,
         });
 
-        let most = self.bytes_in(QUEUE_TIME).min(config.own_part(QUEUE_BYTES)) + self.pipe();
+        let most = self.longest_queue(config);
         let growth = if self.since_cut.is_some() { LATE_GROWTH } else { EARLY_GROWTH };
         let queue = self.queue(config);
         if is_pressed && queue < most {
             self.queue = Some(most.min(queue * (1.0 + growth * BUDGETS_PER_SAMPLE as f64)));
         }
+    }
+
+    /// Where operations are dear, the queue grows further, until it holds enough cheap segments.
+    fn longest_queue(&self, config: &Config) -> f64 {
+        let ample = self.bytes_in(QUEUE_TIME).min(config.own_part(QUEUE_BYTES));
+        ample.max(self.cheap_segment(config) * LEAST_TOKENS as f64) + self.pipe()
     }
 
     fn pipe(&self) -> f64 {

@@ -140,7 +140,9 @@ impl Flow {
         let ack =
             Ack { bytes: segment.len, busy: now - self.counted_until, in_flight: self.in_flight };
         self.in_flight -= segment.len;
+        self.path.on_round_trip(now - segment.sent_at);
         if self.path.on_ack(ack, self.budget(), &self.config) {
+            self.suspects_loss |= self.path.is_exploring(&self.config);
             self.reconsider();
         }
         self.counted_until = now;
@@ -184,9 +186,14 @@ impl Flow {
         self.skipped.front().into_iter().chain(watched).map(|&(at, _)| at).min()
     }
 
+    /// Posting an empty operation took this long.
+    pub fn posted_probe(&mut self, took: Nanos) {
+        self.path.on_empty_post(took);
+    }
+
     /// An empty operation took `round_trip`.
     pub fn probed(&mut self, round_trip: Nanos) {
-        self.path.on_probe(round_trip);
+        self.path.on_round_trip(round_trip);
     }
 
     /// Whether a round trip since the last time of asking was long enough to hide a resend.
