@@ -6,7 +6,7 @@ use super::wiring::Route;
 use crate::{FlowMode, Settings};
 
 /// A message and its answer through two kernels, against a descriptor for the adapter.
-const TCP_OPERATION: Nanos = Nanos::micros(40);
+const TCP_OPERATION: Nanos = Nanos::micros(32);
 const FABRIC_OPERATION: Nanos = Nanos(20);
 
 pub(super) struct Pacer {

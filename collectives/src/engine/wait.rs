@@ -1,5 +1,7 @@
 //! The blocking call: progress, and what to do between looks.
 
+use std::time::Duration;
+
 use sidestep_transport::flow::Nanos;
 
 use super::{Crowding, Engine, Placement, Progress};
@@ -11,6 +13,7 @@ const SPIN: Nanos = Nanos::micros(50);
 const LOOKS_PER_CLOCK_READ: u32 = 64;
 /// The host MPI may yield too, so driving it at every look would double the context switches.
 const YIELDS_PER_HOST_CALL: u32 = 8;
+const NAP: Duration = Duration::from_micros(100);
 const CHECK_INTERVAL: Nanos = Nanos::millis(50);
 
 /// Unwinding would hand a buffer back to its owner while peers may still write to it.
@@ -73,8 +76,20 @@ impl Engine {
                 self.check_peers_when_due(&mut next_check, self.context.now());
                 drive_host();
             }
-            std::thread::yield_now();
+            self.give_way(&mut idle_since);
         }
+    }
+
+    /// Ranks that only yield look busy to the kernel, which then moves no work to their core. A
+    /// network's queues last through a nap; a ring in shared memory does not.
+    fn give_way(&self, idle_since: &mut Option<Nanos>) {
+        if self.has_network && self.crowding == Crowding::SharedCores {
+            let now = self.context.now();
+            if now - *idle_since.get_or_insert(now) >= SPIN {
+                return std::thread::sleep(NAP);
+            }
+        }
+        std::thread::yield_now();
     }
 
     fn check_peers_when_due(&mut self, next_check: &mut Option<Nanos>, now: Nanos) {

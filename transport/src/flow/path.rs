@@ -26,7 +26,7 @@ const LEAST_QUEUE_BYTES: f64 = 131072.0;
 const EARLY_GROWTH: f64 = 0.125;
 const LATE_GROWTH: f64 = 0.0003;
 /// What a loss leaves of the queue.
-const BACKOFF: f64 = 0.75;
+const BACKOFF: f64 = 0.65;
 /// A loss shows a round trip or two after its cause, so this many budgets must pass between cuts.
 const BUDGETS_PER_CUT: usize = 3;
 const BUDGETS_PER_SAMPLE: usize = 2;
