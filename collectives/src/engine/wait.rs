@@ -14,6 +14,7 @@ const LOOKS_PER_CLOCK_READ: u32 = 64;
 /// The host MPI may yield too, so driving it at every look would double the context switches.
 const YIELDS_PER_HOST_CALL: u32 = 8;
 const NAP: Duration = Duration::from_micros(100);
+const LONG_BESIDE_NAP: Nanos = Nanos::millis(5);
 const CHECK_INTERVAL: Nanos = Nanos::millis(50);
 
 /// Unwinding would hand a buffer back to its owner while peers may still write to it.
@@ -50,7 +51,7 @@ impl Engine {
     #[inline(never)]
     fn wait(&mut self, drive_host: &mut dyn FnMut()) -> Result<()> {
         let mut looks = 0u32;
-        let mut idle_since = None;
+        let (mut idle_since, mut first_yield) = (None, None);
         let mut is_spinning = self.crowding == Crowding::OwnCores;
         let mut next_check = None;
         loop {
@@ -76,16 +77,19 @@ impl Engine {
                 self.check_peers_when_due(&mut next_check, self.context.now());
                 drive_host();
             }
-            self.give_way(&mut idle_since);
+            self.give_way(&mut first_yield);
         }
     }
 
-    /// Ranks that only yield look busy to the kernel, which then moves no work to their core. A
-    /// network's queues last through a nap; a ring in shared memory does not.
-    fn give_way(&self, idle_since: &mut Option<Nanos>) {
+    /// Ranks that only yield look busy to the kernel, which then moves no work to their core. So
+    /// they nap, where that is short beside both the call and what the network has queued.
+    fn give_way(&self, first_yield: &mut Option<Nanos>) {
         if self.has_network && self.crowding == Crowding::SharedCores {
             let now = self.context.now();
-            if now - *idle_since.get_or_insert(now) >= SPIN {
+            let mut estimates = self.traffic.iter().filter_map(|route| route.pacer.flow.estimate());
+            if now - *first_yield.get_or_insert(now) >= LONG_BESIDE_NAP
+                && estimates.any(|estimate| estimate >= LONG_BESIDE_NAP)
+            {
                 return std::thread::sleep(NAP);
             }
         }

@@ -23,9 +23,10 @@ const LEAST_QUEUE: f64 = 16384.0;
 const LEAST_QUEUE_TIME: Nanos = Nanos::micros(50);
 const LEAST_QUEUE_BYTES: f64 = 131072.0;
 /// The queue's growth per acknowledged budget: until the first loss, and after it.
-const EARLY_GROWTH: f64 = 0.125;
+const EARLY_GROWTH: f64 = 0.08;
 const LATE_GROWTH: f64 = 0.0003;
-/// What a loss leaves of the queue.
+/// What a loss leaves of the queue. By the first one, fast growth has overshot.
+const FIRST_BACKOFF: f64 = 0.5;
 const BACKOFF: f64 = 0.65;
 /// A loss shows a round trip or two after its cause, so this many budgets must pass between cuts.
 const BUDGETS_PER_CUT: usize = 3;
@@ -127,7 +128,8 @@ impl Path {
         if self.since_cut.is_none_or(|bytes| bytes >= BUDGETS_PER_CUT * budget) {
             let queue = self.queue(config);
             self.untold_loss_at.get_or_insert(queue);
-            self.queue = Some(queue * BACKOFF);
+            let kept = if self.since_cut.is_some() { BACKOFF } else { FIRST_BACKOFF };
+            self.queue = Some(queue * kept);
             self.since_cut = Some(0);
         }
     }
@@ -158,11 +160,6 @@ impl Path {
     /// The round trip of a segment on a healthy path, the sender's own queue included.
     pub(super) fn estimate(&self, budget: usize) -> Option<Nanos> {
         Some(self.base.unwrap_or_default() + Nanos((budget as f64 / self.rate?) as u64))
-    }
-
-    /// Whether the queue is still growing fast, so that a loss must be noticed at once.
-    pub(super) fn is_exploring(&self, config: &Config) -> bool {
-        self.since_cut.is_none() && self.queue(config) < self.longest_queue(config)
     }
 
     /// The shortest segment whose own cost hardly counts.

@@ -142,8 +142,10 @@ impl Flow {
         self.in_flight -= segment.len;
         self.path.on_round_trip(now - segment.sent_at);
         if self.path.on_ack(ack, self.budget(), &self.config) {
-            self.suspects_loss |= self.path.is_exploring(&self.config);
+            let before = self.limits.budget.queue;
             self.reconsider();
+            // While the queue grows fast, a loss must be noticed at once.
+            self.suspects_loss |= self.limits.budget.queue > before + before / 16;
         }
         self.counted_until = now;
 
@@ -196,7 +198,8 @@ impl Flow {
         self.path.on_round_trip(round_trip);
     }
 
-    /// Whether a round trip since the last time of asking was long enough to hide a resend.
+    /// Whether to look for a loss: since the last time of asking, a round trip was long enough to
+    /// hide a resend, or the budget has leapt.
     pub fn take_suspicion(&mut self) -> bool {
         std::mem::take(&mut self.suspects_loss)
     }

@@ -132,6 +132,7 @@ fn only_the_congested_peer_is_skipped_and_only_under_rtt() {
 fn warm(config: Config) -> (Flow, Nanos) {
     let mut network = Network::new(config, &[HEALTHY; 2]);
     network.call(8 * MIB);
+    assert!(network.flow.take_suspicion(), "the budget has grown");
     (network.flow, network.now + Nanos::millis(1000))
 }
 
@@ -213,9 +214,37 @@ fn a_loss_cuts_the_budget_once_and_it_grows_back_slowly() {
     assert!(grown > 2 * first);
     (0..3).for_each(|_| network.flow.lost());
     let cut = network.flow.budget();
-    assert_eq!(100 * cut / grown, 75);
+    assert_eq!(100 * cut / grown, 50);
     network.call(MIB);
-    assert!((cut + 1..cut + cut / 20).contains(&network.flow.budget()));
+    let regrown = network.flow.budget();
+    assert!((cut + 1..cut + cut / 20).contains(&regrown));
+    network.flow.lost();
+    assert_eq!(100 * network.flow.budget() / regrown, 66, "65% of the queue, and the whole pipe");
+}
+
+#[test]
+fn a_probe_that_met_a_queue_does_not_swell_the_budget() {
+    let budget = |probe| {
+        let mut network = Network::new(Config::default(), &[HEALTHY; 7]);
+        network.flow = Flow::new(Config::default(), Path::default(), 7);
+        network.flow.probed(probe);
+        network.call(MIB);
+        network.flow.budget()
+    };
+    assert!(budget(Nanos::millis(50)) < budget(BASE) * 5 / 4);
+}
+
+#[test]
+fn segments_grow_where_posting_is_slow() {
+    let segment = |posting| {
+        let mut network = Network::new(Config::default(), &[HEALTHY; 7]);
+        network.flow.posted_probe(posting);
+        network.call(4 * MIB);
+        network.log.iter().map(|&(_, len)| len).max().unwrap()
+    };
+    assert_eq!(segment(Nanos(100)), 8192);
+    // 32 times twice the cost, at 40 ns a byte.
+    assert!(segment(Nanos::micros(50)).abs_diff(80_000) < 4000);
 }
 
 #[test]
