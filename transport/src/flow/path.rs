@@ -12,6 +12,7 @@ const PIPE_GAIN: f64 = 1.25;
 const COSTS_PER_SEGMENT: u64 = 32;
 /// Posting that takes longer than this is done by the kernel, and the peer's side costs as much again.
 const SLOW_POST: Nanos = Nanos::micros(5);
+const POSTS_TO_TRUST: u8 = 3;
 /// The queue stops growing at this much, in time or in bytes, on top of one pipe. More would
 /// only delay acknowledgements, and spread pauses through a lossless fabric.
 const QUEUE_TIME: Nanos = Nanos::millis(4);
@@ -37,8 +38,9 @@ const BUDGETS_PER_SAMPLE: usize = 2;
 pub struct Path {
     /// The least round trip. Segments count too, as the first probes may all meet queues.
     base: Option<Nanos>,
-    /// The least time that posting an empty operation has taken.
-    posting: Option<Nanos>,
+    /// The least time that posting an empty operation has taken, and how often it was timed.
+    posting: Nanos,
+    posts: u8,
     /// A moving average of acknowledged bytes per nanosecond.
     rate: Option<f64>,
     /// The bytes that the network is trusted to queue. Delay cannot reveal this; only loss can.
@@ -105,8 +107,15 @@ impl Path {
         self.base = Some(self.base.map_or(round_trip, |base| base.min(round_trip)));
     }
 
-    pub(super) fn on_empty_post(&mut self, took: Nanos) {
-        self.posting = Some(self.posting.map_or(took, |posting| posting.min(took)));
+    /// A post that was descheduled looks dear. A rank that believed it would queue far more than its
+    /// peers and starve them, so a few posts must agree, and a much quicker one takes the queue back.
+    pub(super) fn on_empty_post(&mut self, took: Nanos, config: &Config) {
+        let was_misled = self.posts >= POSTS_TO_TRUST && took.0 < self.posting.0 / 2;
+        self.posting = if self.posts == 0 { took } else { self.posting.min(took) };
+        self.posts = self.posts.saturating_add(1);
+        if was_misled {
+            self.queue = self.queue.map(|queue| queue.min(self.longest_queue(config)));
+        }
     }
 
     /// Says whether the estimates may have changed.
@@ -164,8 +173,8 @@ impl Path {
 
     /// The shortest segment whose own cost hardly counts.
     pub(super) fn cheap_segment(&self, config: &Config) -> f64 {
-        let measured = self.posting.filter(|&took| took > SLOW_POST).unwrap_or_default();
-        let cost = config.operation_cost.0.max(2 * measured.0);
+        let is_slow = self.posts >= POSTS_TO_TRUST && self.posting > SLOW_POST;
+        let cost = config.operation_cost.0.max(if is_slow { 2 * self.posting.0 } else { 0 });
         self.bytes_in(Nanos(cost * COSTS_PER_SEGMENT))
     }
 

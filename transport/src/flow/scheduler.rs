@@ -190,7 +190,7 @@ impl Flow {
 
     /// Posting an empty operation took this long.
     pub fn posted_probe(&mut self, took: Nanos) {
-        self.path.on_empty_post(took);
+        self.path.on_empty_post(took, &self.config);
     }
 
     /// An empty operation took `round_trip`.

@@ -238,13 +238,30 @@ fn a_probe_that_met_a_queue_does_not_swell_the_budget() {
 fn segments_grow_where_posting_is_slow() {
     let segment = |posting| {
         let mut network = Network::new(Config::default(), &[HEALTHY; 7]);
-        network.flow.posted_probe(posting);
+        (0..3).for_each(|_| network.flow.posted_probe(posting));
         network.call(4 * MIB);
         network.log.iter().map(|&(_, len)| len).max().unwrap()
     };
     assert_eq!(segment(Nanos(100)), 8192);
     // 32 times twice the cost, at 40 ns a byte.
     assert!(segment(Nanos::micros(50)).abs_diff(80_000) < 4000);
+}
+
+#[test]
+fn posts_that_were_descheduled_leave_no_long_queue() {
+    let budget = |slow_posts| {
+        let mut network = Network::new(Config::default(), &[HEALTHY; 7]);
+        (0..slow_posts).for_each(|_| network.flow.posted_probe(Nanos::millis(3)));
+        network.call(MIB);
+        let misled = network.flow.budget();
+        network.flow.posted_probe(Nanos(100));
+        network.call(MIB);
+        (misled, network.flow.budget())
+    };
+    let (_, usual) = budget(0);
+    assert_eq!(budget(2), budget(0));
+    let (misled, corrected) = budget(3);
+    assert!(misled > 3 * usual && corrected < usual + usual / 20);
 }
 
 #[test]
