@@ -4,6 +4,7 @@ mod binary;
 mod gpu;
 mod info;
 mod library;
+mod report;
 mod run;
 mod search;
 mod sim;
@@ -22,6 +23,8 @@ enum Command {
     Run(run::Arguments),
     /// Show what is installed, which transports would be used, and every setting
     Info(info::Arguments),
+    /// Say where a job's time went, from the reports that SIDESTEP_REPORT asked for
+    Report(report::Arguments),
     /// Work with GPU traces
     #[command(subcommand)]
     Gpu(gpu::Command),
@@ -34,6 +37,7 @@ fn main() -> ExitCode {
     match Command::parse() {
         Command::Run(arguments) => run::main(&arguments),
         Command::Info(arguments) => info::main(&arguments),
+        Command::Report(arguments) => report::main(&arguments),
         Command::Gpu(command) => gpu::main(&command),
         Command::Sim(command) => sim::main(&command),
     }

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use sidestep_transport::Kind;
+use sidestep_transport::flow::PeerStats;
 
 /// What one rank has sent, and what flow control did about it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -21,6 +23,8 @@ pub struct Counters {
     pub bytes_by_transport: BTreeMap<&'static str, u64>,
     /// The same bytes, by `"eager"`, `"staged"` or `"direct"`.
     pub bytes_by_path: BTreeMap<&'static str, u64>,
+    /// Those of the bytes whose transport used TCP for some peer of the team.
+    pub bytes_over_tcp: u64,
     /// The skips, by the peer's world rank.
     pub skips_by_peer: BTreeMap<usize, u64>,
 }
@@ -32,9 +36,30 @@ impl Counters {
         self.forced_sends += other.forced_sends;
         self.segments += other.segments;
         self.rtt_samples += other.rtt_samples;
+        self.bytes_over_tcp += other.bytes_over_tcp;
         add_by_key(&mut self.bytes_by_transport, &other.bytes_by_transport);
         add_by_key(&mut self.bytes_by_path, &other.bytes_by_path);
         add_by_key(&mut self.skips_by_peer, &other.skips_by_peer);
+    }
+
+    /// Adds one route's eager, staged and direct bytes.
+    pub(crate) fn add_sent(&mut self, kind: Kind, uses_tcp: bool, by_path: [u64; 3]) {
+        for (path, bytes) in ["eager", "staged", "direct"].into_iter().zip(by_path) {
+            *self.bytes_by_path.entry(path).or_default() += bytes;
+            *self.bytes_by_transport.entry(kind.name()).or_default() += bytes;
+            self.bytes_over_tcp += if uses_tcp { bytes } else { 0 };
+        }
+    }
+
+    /// Adds what flow control has done about one peer.
+    pub(crate) fn add_flow(&mut self, world_rank: usize, stats: PeerStats) {
+        self.segments += stats.segments;
+        self.rtt_samples += stats.rtt_samples;
+        self.forced_sends += stats.forced_sends;
+        self.skips += stats.skips;
+        if stats.skips > 0 {
+            *self.skips_by_peer.entry(world_rank).or_default() += stats.skips;
+        }
     }
 }
 

@@ -95,6 +95,15 @@ pub enum Error {
         /// The peer.
         peer: Member,
     },
+    /// Nothing moved for as long as `SIDESTEP_TIMEOUT` allows, on this rank or on another.
+    #[error("timed out (SIDESTEP_TIMEOUT): {account}")]
+    #[non_exhaustive]
+    TimedOut {
+        /// The ranks that were waited for, as far as this one knows them.
+        peers: Vec<Member>,
+        /// Who waited for whom.
+        account: String,
+    },
     /// This rank's system, or one of its transports, refused something.
     #[error(transparent)]
     Resource(ResourceError),
@@ -163,6 +172,12 @@ pub struct Member {
 }
 
 impl Member {
+    /// This process, before it has a team.
+    pub(crate) fn local(rank: usize, world_rank: usize) -> Self {
+        let host = rustix::system::uname().nodename().to_string_lossy().into();
+        Self { rank, world_rank, host, pid: std::process::id() }
+    }
+
     /// Its rank in the team.
     pub fn rank(&self) -> usize {
         self.rank

@@ -8,11 +8,28 @@ pub use crate::data::{Block, Element, Layout, Stores};
 pub use crate::device::{Awareness, Memory, exchange_any_memory};
 pub use crate::engine::Placement;
 pub use crate::error::Reason;
-pub use crate::report::{Report, ReportError};
 pub use crate::settings::{Environment, Setting, UnknownVariable};
 use crate::setup::{self, Fallback};
 pub use crate::setup::{Bootstrap, Stance};
 use crate::{Context, Result, Team};
+
+/// A rank's report: keeping it, and its format.
+pub mod report {
+    pub use crate::report::{
+        Awaited, Communicator, FORMAT, Identity, Peer, Place, Places, Recorder, Report, Seconds,
+        Size, State, Waiting, await_joiners, some_of,
+    };
+
+    /// The books of `context`.
+    pub fn recorder(context: &crate::Context) -> &Recorder {
+        context.recorder()
+    }
+
+    /// Gives the team the name that reports and messages use.
+    pub fn name(team: &mut crate::Team, name: &str) {
+        team.engine.set_name(name);
+    }
+}
 
 /// The production engine on a simulated network.
 pub mod simulation {

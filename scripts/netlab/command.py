@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import itertools
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -44,6 +45,7 @@ def _parse() -> argparse.Namespace:
     add("--library", type=Path, default=BUILT_LIBRARY, help="libsidestep_mpi.so (default: the release build)")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--figure", type=Path, metavar="FILE.svg", help="also draw the results")
+    add("--reports", type=Path, metavar="DIR", help="keep the ranks' reports, in DIR/SCENARIO-BLOCK-CONTENDER")
     add("--from", dest="saved", type=Path, metavar="FILE.json", help="run nothing, and take the results from here")
     arguments = parser.parse_args()
     if arguments.queue is not None and arguments.queue < MTU + 14:
@@ -71,6 +73,8 @@ def _measure(arguments: argparse.Namespace) -> Iterator[results.Row]:
                 bystander = Bystander(network)
                 with bystander.watching():
                     job = launcher.run(network, contender, block, arguments.calls)
+                if arguments.reports and contender in FLOW_MODES:
+                    shutil.copytree(launcher.reports, arguments.reports / f"{name}-{block}-{contender}")
                 row = results.summarise((name, block, contender), network, job, bystander, network.drops())
             yield row
 

@@ -35,6 +35,7 @@ class Job:
 class Launcher:
     def __init__(self, work: Path, library: Path) -> None:
         self._work = work
+        self.reports = work / "reports"
         self._mpirun = find("mpirun.openmpi", "mpirun")
         self._timer = compile_c("timer", work, find("mpicc.openmpi", "mpicc"))
         # LD_PRELOAD cannot name a path with a space or a colon in it.
@@ -42,7 +43,7 @@ class Launcher:
         self._library.symlink_to(library.resolve())
 
     def run(self, network: Network, contender: str, block: int, calls: int) -> Job:
-        scenario, reports = network.scenario, self._work / "reports"
+        scenario, reports = network.scenario, self.reports
         shutil.rmtree(reports, ignore_errors=True)
         parameters = OPEN_MPI.get(contender, OVER_TCP) | {
             "plm_rsh_agent": str(self._agent(network)),

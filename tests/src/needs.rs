@@ -21,6 +21,14 @@ pub fn private_mounts(trial: Trial) -> Trial {
     skip_unless(*WORKS, "mount namespaces", trial)
 }
 
+/// For a test that runs `scripts/lab`.
+pub fn lab(trial: Trial) -> Trial {
+    let shape = ["--net", "tc", "qdisc", "add", "dev", "lo", "root", "tbf"];
+    let bucket = ["rate", "1mbit", "burst", "9k", "limit", "9k"];
+    let works = rustix::process::geteuid().is_root() && unshare(&[&shape[..], &bucket].concat());
+    skip_unless(works, "root, network namespaces and tbf", trial)
+}
+
 /// For a test that fills this much memory.
 pub fn memory(gibibytes: u64, trial: Trial) -> Trial {
     let enough = available_memory().is_some_and(|bytes| bytes >= gibibytes << 30);

@@ -53,9 +53,13 @@ impl Outcome {
             .map_err(|cause| self.failure(format!("cannot read {name}: {cause}")))
     }
 
-    /// Every rank's report.
+    /// Every rank's final report.
     pub fn reports(&self) -> Result<Vec<Report>> {
-        self.per_rank("reports/rank")
+        let reports: Vec<Report> = self.per_rank("reports/rank")?;
+        reports
+            .iter()
+            .try_for_each(|report| self.require_eq("state", &*report.state, "finished"))?;
+        Ok(reports)
     }
 
     fn per_rank<T: DeserializeOwned>(&self, prefix: &str) -> Result<Vec<T>> {

@@ -11,6 +11,7 @@ use crate::Route;
 #[allow(missing_docs)]
 pub struct Report {
     pub format: u32,
+    pub state: String,
     pub calls_taken: u64,
     pub calls_passed: u64,
     pub passed_reasons: BTreeMap<String, u64>,

@@ -18,7 +18,7 @@ pub(crate) fn random() -> Result<u128> {
 }
 
 /// Starts a thread that leaves every signal to the application's threads.
-pub(crate) fn spawn_without_signals(
+pub fn spawn_without_signals(
     name: &str,
     work: impl FnOnce() + Send + 'static,
 ) -> Result<JoinHandle<()>> {

@@ -22,7 +22,7 @@ pub(super) enum FileError {
 }
 
 /// Text in UTF-8, or in UTF-16 as Windows writes it. Other bytes pass only in comments.
-pub(super) fn decode(bytes: &[u8]) -> String {
+pub(crate) fn decode(bytes: &[u8]) -> String {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<_> = rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
         String::from_utf16_lossy(&units)

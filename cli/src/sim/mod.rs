@@ -17,6 +17,7 @@ use sidestep::raw::simulation::{Scenario, Violation, measure};
 
 use self::fields::{Field, FieldError};
 use self::file::FileError;
+pub(crate) use self::file::decode;
 use self::named::{NAMED, Named};
 use self::output::Row;
 

@@ -3,5 +3,6 @@
 mod gpu;
 mod info;
 mod install;
+mod report;
 mod run;
 mod sim;

@@ -22,6 +22,7 @@ pub(crate) use self::port::{InboxId, Port};
 pub(crate) use self::region::Region;
 use self::stand_in::StandIn;
 use crate::engine::Wiring;
+use crate::report::Recorder;
 use crate::{Counters, Settings};
 
 /// How many retired teams are looked at whenever a team comes or goes.
@@ -38,6 +39,7 @@ pub struct Context(Arc<Shared>);
 
 struct Shared {
     settings: Settings,
+    recorder: Recorder,
     started: Instant,
     id: Lazy<ProcessId>,
     heap: Lazy<Arc<Heap>>,
@@ -53,7 +55,6 @@ struct Teams {
     live: usize,
     /// Dropped teams whose mailboxes a peer may still write to.
     retired: VecDeque<Wiring>,
-    counters: Counters,
 }
 
 impl Context {
@@ -64,6 +65,7 @@ impl Context {
 
     fn with(settings: Settings, stand_in: Option<StandIn>) -> Self {
         Self(Arc::new(Shared {
+            recorder: Recorder::new(&settings),
             settings,
             started: Instant::now(),
             id: OnceLock::new(),
@@ -83,7 +85,11 @@ impl Context {
 
     /// The sum over its teams that have been dropped.
     pub fn counters(&self) -> Counters {
-        self.0.teams().counters.clone()
+        self.0.recorder.counters()
+    }
+
+    pub(crate) fn recorder(&self) -> &Recorder {
+        &self.0.recorder
     }
 
     pub(crate) fn now(&self) -> Nanos {
@@ -141,7 +147,7 @@ impl Context {
     }
 
     pub(crate) fn count(&self, counters: &Counters) {
-        self.0.teams().counters.add(counters);
+        self.0.recorder.count(counters);
     }
 
     pub(crate) fn team_formed(&self) {
@@ -150,10 +156,9 @@ impl Context {
         teams.reap();
     }
 
-    pub(crate) fn team_dropped(&self, wiring: Wiring, counters: &Counters) {
+    pub(crate) fn team_dropped(&self, wiring: Wiring) {
         let mut teams = self.0.teams();
         teams.live -= 1;
-        teams.counters.add(counters);
         teams.retired.push_back(wiring);
         teams.reap();
     }

@@ -24,7 +24,13 @@ impl Context {
     ) -> Self {
         let endpoint = network.endpoint(rank);
         let stand_in = StandIn { clock: network.clock(), host: endpoint.adapter() };
-        let settings = Settings { transports: Transports::VERBS, ..settings.clone() };
+        let settings = Settings {
+            transports: Transports::VERBS,
+            // A simulated rank writes no file, and prints nothing.
+            report: None,
+            stall_warning: None,
+            ..settings.clone()
+        };
         let context = Self::with(settings, Some(stand_in));
         let shared = &context.0;
         shared.id.get_or_init(|| Ok(ProcessId(rank as u128)));

@@ -100,6 +100,14 @@ impl DeviceSide {
     /// # Safety
     /// The blocks must be valid until the call has ended, on its stream if it has one.
     unsafe fn exchange(&mut self, talk: &mut Talk<'_>, call: &Call<'_>) -> Result<()> {
+        talk.engine.begin_steps(call.blocks);
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.take_steps(talk, call) };
+        talk.engine.end_steps();
+        outcome
+    }
+
+    unsafe fn take_steps(&mut self, talk: &mut Talk<'_>, call: &Call<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
         let stream = unsafe { self.admit(talk.engine, call) };
         let stream = stream.map_err(|error| self.abandon(talk, None, error))?;

@@ -109,7 +109,8 @@ impl Relay {
         let context = talk.engine.context().clone();
         let buffer = HostBuffer::new(&context, SLOTS + 4 * RELAY_SLOT)?;
         let world_rank = talk.engine.member(talk.engine.rank()).world_rank;
-        let engine = setup::join(&context, talk, world_rank, Stance::Join, Fallback::None)?;
+        let mut engine = setup::join(&context, talk, world_rank, Stance::Join, Fallback::None)?;
+        engine.count_no_calls();
         let shared = Arc::new(Shared {
             start: buffer.start(),
             is_stopped: AtomicBool::new(false),

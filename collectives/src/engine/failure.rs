@@ -1,5 +1,7 @@
 //! How a call fails: noticing, telling the peers why, and taking the call's memory back.
 
+use std::collections::BTreeSet;
+
 use sidestep_transport as transport;
 use sidestep_transport::flow::Nanos;
 
@@ -33,6 +35,12 @@ pub(super) enum Cause {
     },
     Failed {
         rank: usize,
+    },
+    /// `rank` gave up waiting. Only it has the `account`, and more than the first of the `awaited`.
+    TimedOut {
+        rank: usize,
+        awaited: Box<[usize]>,
+        account: Option<Box<str>>,
     },
     /// This rank's own error. To the others it is `Failed`.
     Own(Box<Error>),
@@ -75,6 +83,7 @@ impl Cause {
                 [3, rank as u64, witness.unwrap_or(own_rank) as u64, 0, 0]
             }
             Self::Failed { rank } => [4, rank as u64, 0, 0, 0],
+            Self::TimedOut { rank, ref awaited, .. } => [5, rank as u64, awaited[0] as u64, 0, 0],
             Self::Own(_) => [4, own_rank as u64, 0, 0, 0],
         }
     }
@@ -87,6 +96,7 @@ impl Cause {
             2 => Self::Mismatch { sender: rank, receiver: other, sent, expected },
             3 => Self::Lost { rank, witness: Some(other), how: None },
             4 => Self::Failed { rank },
+            5 => Self::TimedOut { rank, awaited: [other].into(), account: None },
             _ => Self::Failed { rank: from },
         }
     }
@@ -96,6 +106,8 @@ impl Cause {
 pub(super) struct Health {
     failure: Option<Cause>,
     has_said_farewell: bool,
+    /// The rings that peers still hold have been leaked, so nobody need be waited for.
+    has_forsaken_rings: bool,
     /// Peers whose links are lost, by their place among the channels, and since when.
     lost: Vec<(usize, Nanos)>,
 }
@@ -127,11 +139,13 @@ impl Engine {
         for (_, posted) in self.wiring.routes.iter().flat_map(|route| &route.in_flight) {
             needed[super::index_of(posted.peer, self.call.rank)] = true;
         }
-        for index in (0..needed.len()).filter(|&index| needed[index]) {
+        let needed: Vec<_> = (0..needed.len()).filter(|&index| needed[index]).collect();
+        for &index in &needed {
             if let Some(cause) = self.check_peer(index, now) {
                 self.fail(cause);
             }
         }
+        self.check_stall(&needed, now);
     }
 
     fn check_peer(&mut self, index: usize, now: Nanos) -> Option<Cause> {
@@ -158,7 +172,13 @@ impl Engine {
 
     #[cold]
     pub(super) fn fail(&mut self, cause: Cause) {
-        self.health.failure.get_or_insert(cause);
+        if !self.health.has_failed() {
+            self.health.failure = Some(cause);
+            self.stall.restart();
+            self.measure_end();
+            // Before any peer hears of it, and perhaps has the job killed.
+            self.context.recorder().fail(&self.error());
+        }
     }
 
     /// Says farewell, once. Nothing that touches a peer's windows may be in flight.
@@ -193,13 +213,7 @@ impl Engine {
             return Ok(Progress::Idle);
         }
         self.leave();
-        let is_exposed = |index: usize| {
-            let channel = &self.wiring.channels[index];
-            self.pairs[index].is_exposed(channel, &self.call)
-                && channel.farewell().is_none()
-                && self.health.lost_since(index).is_none()
-        };
-        if (0..self.pairs.len()).any(is_exposed) {
+        if (0..self.pairs.len()).any(|index| self.holds_a_window(index)) {
             return Ok(Progress::Idle);
         }
         for index in 0..self.pairs.len() {
@@ -210,12 +224,47 @@ impl Engine {
         Err(self.error())
     }
 
+    fn holds_a_window(&self, index: usize) -> bool {
+        let channel = &self.wiring.channels[index];
+        self.pairs[index].is_exposed(channel, &self.call)
+            && channel.farewell().is_none()
+            && self.health.lost_since(index).is_none()
+            && !self.health.has_forsaken_rings
+    }
+
+    /// The peers that a failed call waits for, by their place among the channels.
+    pub(super) fn holders(&self) -> Vec<usize> {
+        let in_flight = self.wiring.routes.iter().flat_map(|route| &route.in_flight);
+        let mut holders: BTreeSet<_> = in_flight
+            .filter(|_| !self.health.has_said_farewell)
+            .map(|(_, posted)| super::index_of(posted.peer, self.call.rank))
+            .collect();
+        holders.extend((0..self.pairs.len()).filter(|&index| self.holds_a_window(index)));
+        holders.into_iter().collect()
+    }
+
+    /// Lets a failed call end without the holders, if they hold nothing of the user's.
+    pub(super) fn forsake_rings(&mut self) -> bool {
+        let is_safe = self.health.has_said_farewell
+            && self.holders().iter().all(|&index| self.pairs[index].lends_only_a_ring());
+        if is_safe {
+            self.traffic.iter_mut().for_each(|traffic| traffic.supplies.forsake());
+            self.health.has_forsaken_rings = true;
+        }
+        is_safe
+    }
+
     pub(super) fn error(&self) -> Error {
         let member = |rank: usize| self.members[rank.min(self.size() - 1)].clone();
         match self.health.failure.clone().expect("only a failed team has an error") {
             Cause::Own(error) => *error,
             Cause::Left { rank } => Error::PeerLeft { peer: member(rank) },
             Cause::Failed { rank } => Error::PeerFailed { peer: member(rank) },
+            Cause::TimedOut { rank, awaited, account } => {
+                let peers: Vec<_> = awaited.iter().map(|&peer| member(peer)).collect();
+                let told = || format!("{} gave up waiting for {}", member(rank), peers[0]);
+                Error::TimedOut { account: account.map_or_else(told, Into::into), peers }
+            }
             Cause::Mismatch { sender, receiver, sent, expected } => {
                 Error::LengthMismatch { sender, receiver, sent, expected }
             }

@@ -8,12 +8,15 @@ mod control;
 mod crowding;
 mod failure;
 mod header;
+mod lap;
+mod meter;
 mod mover;
 mod network;
 mod own;
 mod pacer;
 mod pair;
 mod short;
+mod stall;
 mod stepping;
 mod supplies;
 mod wait;
@@ -22,15 +25,18 @@ mod wiring;
 use std::collections::VecDeque;
 
 use sidestep_transport::Completion;
+use sidestep_transport::flow::PeerStats;
 
 pub(crate) use self::area::Area;
 use self::area::Header;
 pub(crate) use self::control::Lifeline;
 pub(crate) use self::crowding::Crowding;
 use self::failure::{Cause, Health};
+use self::meter::{Meter, longest_block};
 use self::own::Own;
 use self::pacer::Pacer;
 use self::pair::{Pair, Sent, Site};
+use self::stall::Stall;
 use self::supplies::Supplies;
 use self::wiring::index_of;
 pub(crate) use self::wiring::{Channel, Route, Wiring};
@@ -96,6 +102,8 @@ pub(crate) struct Engine {
     /// The last call that ended well.
     finished: u64,
     health: Health,
+    meter: Meter,
+    stall: Stall,
     completions: Vec<Completion>,
     context: Context,
 }
@@ -118,6 +126,8 @@ impl Engine {
         let eager_limit = wiring.routes.first().map_or(usize::MAX, |route| route.eager_limit);
         context.team_formed();
         Self {
+            meter: Meter::new(context, &members, &wiring),
+            stall: Stall::default(),
             members,
             crowding,
             traffic: traffic.collect(),
@@ -170,6 +180,9 @@ impl Engine {
         let is_short = self.short_limit.is_some_and(|limit| {
             (0..size).map(&mut blocks).all(|(send, recv)| send.len().max(recv.len()) <= limit)
         });
+        if self.meter.is_counting {
+            self.count_call(longest_block(size, &mut blocks), is_short);
+        }
         // SAFETY: the caller's promise.
         let entered = unsafe {
             if is_short {
@@ -178,6 +191,9 @@ impl Engine {
                 self.enter(blocks).map(|()| Progress::Busy)
             }
         };
+        if self.meter.is_timing() && matches!(entered, Ok(Progress::Done)) {
+            self.measure_end();
+        }
         entered.unwrap_or_else(|cause| {
             self.fail(cause);
             Progress::Busy
@@ -188,9 +204,10 @@ impl Engine {
     #[inline]
     pub(crate) fn progress(&mut self) -> Result<Progress> {
         if !self.health.has_failed() {
+            self.measure_look();
             // SAFETY: `start` has the promise for the blocks.
             match unsafe { self.advance() } {
-                Ok(progress) => return Ok(progress),
+                Ok(progress) => return Ok(self.note_progress(progress)),
                 Err(cause) => self.fail(cause),
             }
         }
@@ -200,27 +217,18 @@ impl Engine {
     pub(crate) fn counters(&self) -> Counters {
         let mut counters = Counters::default();
         for (route, Traffic { sent, .. }) in self.wiring.routes.iter().zip(&self.traffic) {
-            let paths = [("eager", sent.eager), ("staged", sent.staged), ("direct", sent.direct)];
-            for (path, bytes) in paths {
-                *counters.bytes_by_path.entry(path).or_default() += bytes;
-                *counters.bytes_by_transport.entry(route.port.kind.name()).or_default() += bytes;
-            }
+            counters.add_sent(route.port.kind, route.uses_tcp, sent.by_path());
         }
-        for (index, channel) in self.wiring.channels.iter().enumerate() {
-            if !channel.is_mapped {
-                let stats = self.traffic[channel.route].pacer.stats(index);
-                counters.segments += stats.segments;
-                counters.rtt_samples += stats.rtt_samples;
-                counters.forced_sends += stats.forced_sends;
-                counters.skips += stats.skips;
-                if stats.skips > 0 {
-                    counters
-                        .skips_by_peer
-                        .insert(self.members[channel.peer].world_rank, stats.skips);
-                }
-            }
+        for (index, stats) in self.flow_stats() {
+            counters.add_flow(self.members[self.wiring.channels[index].peer].world_rank, stats);
         }
         counters
+    }
+
+    /// For each peer on a network, by its place among the channels.
+    fn flow_stats(&self) -> impl Iterator<Item = (usize, PeerStats)> {
+        let channels = self.wiring.channels.iter().enumerate().filter(|(_, it)| !it.is_mapped);
+        channels.map(|(index, channel)| (index, self.traffic[channel.route].pacer.stats(index)))
     }
 
     #[inline(never)]
@@ -388,7 +396,7 @@ impl Drop for Engine {
             return std::mem::forget(std::mem::take(&mut self.wiring));
         }
         self.leave();
-        let counters = self.counters();
-        self.context.team_dropped(std::mem::take(&mut self.wiring), &counters);
+        self.context.recorder().close(self.meter.key(), &self.counters());
+        self.context.team_dropped(std::mem::take(&mut self.wiring));
     }
 }

@@ -170,7 +170,7 @@ impl Mover {
         });
         let segment = site.pacer.sent(turn, len, now);
         self.in_flight += 1;
-        let purpose = Purpose::Segment { direction, segment, bounce };
+        let purpose = Purpose::Segment { direction, segment, sent_at: now, bounce };
         // SAFETY: the ranges lie in the export and in the window, which last until the call ends.
         unsafe { site.route.post(site.channel, purpose, Some(payload), signal, completion) };
         true

@@ -38,7 +38,13 @@ impl Engine {
 
     fn complete(&mut self, route: usize, completion: Completion, now: Nanos) -> Result<(), Cause> {
         let Posted { peer, purpose } = self.wiring.routes[route].retire(&completion);
-        let (pair, mut site) = self.site(index_of(peer, self.call.rank));
+        let index = index_of(peer, self.call.rank);
+        if let Purpose::Segment { sent_at, .. } = purpose
+            && self.traffic[route].pacer.is_paced()
+        {
+            self.meter.round_trip(index, now - sent_at);
+        }
+        let (pair, mut site) = self.site(index);
         if let Err(cause) = completion.result {
             // A peer that has finished the call got everything, and only its answer was lost.
             if site.channel.farewell().is_none_or(|last| last.finished < site.call.number) {
@@ -51,7 +57,7 @@ impl Engine {
                 site.pacer.flow.probed(now - sent_at);
                 direction
             }
-            Purpose::Segment { direction, segment, bounce } => {
+            Purpose::Segment { direction, segment, bounce, .. } => {
                 if site.pacer.is_paced() {
                     site.pacer.flow.acked(segment, now);
                 }

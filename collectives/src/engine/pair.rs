@@ -38,6 +38,12 @@ pub(super) struct Sent {
     pub direct: u64,
 }
 
+impl Sent {
+    pub(super) fn by_path(self) -> [u64; 3] {
+        [self.eager, self.staged, self.direct]
+    }
+}
+
 enum Outbound {
     Done,
     AwaitsGrant,
@@ -82,6 +88,10 @@ impl Pair {
             chunks_written: 0,
             chunks_received: 0,
         }
+    }
+
+    pub(super) fn awaits_header(&self) -> bool {
+        self.unanswered.is_some()
     }
 
     #[inline]
@@ -170,6 +180,12 @@ impl Pair {
         last_chunk.is_some_and(|chunk| !self.is_filled(channel, chunk))
             || matches!(self.outbound, Outbound::Offered)
                 && !channel.incoming.shows(Slot::READ, call.number)
+    }
+
+    /// Whether all that the peer may touch is a ring of the library's.
+    pub(super) fn lends_only_a_ring(&self) -> bool {
+        matches!(self.inbound, Inbound::Staged { .. })
+            && !matches!(self.outbound, Outbound::Offered)
     }
 
     /// Gives the call up. Nothing of this pair may be in flight.

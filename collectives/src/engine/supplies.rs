@@ -143,6 +143,11 @@ impl Supplies {
         (self.outgoing, self.incoming) = Default::default();
     }
 
+    /// Leaks the staging, which a peer may yet write to.
+    pub(super) fn forsake(&mut self) {
+        std::mem::forget(self.staging.take());
+    }
+
     /// The export that holds an outgoing block, and the block's start.
     pub(super) fn exported_send(&self, block: &Block) -> Option<(*mut u8, &Export)> {
         Some((block.as_contiguous()?, &self.send_cover.as_ref()?.export))

@@ -38,7 +38,7 @@ pub(super) struct Posted {
 pub(super) enum Purpose {
     Message,
     Probe { direction: Direction, sent_at: Nanos },
-    Segment { direction: Direction, segment: Segment, bounce: Option<usize> },
+    Segment { direction: Direction, segment: Segment, sent_at: Nanos, bounce: Option<usize> },
 }
 
 impl Route {

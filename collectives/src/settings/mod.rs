@@ -21,13 +21,15 @@ pub use rendezvous::Secret;
 use rendezvous::{Hidden, HostAndPort};
 use span::Span;
 use syntax::{
-    DeviceName, Directory, Label, Number, OneOf, Optional, Percent, Switch, TransportList,
+    DeviceName, Directory, Label, Number, OneOf, Optional, OrOff, Percent, Switch, TransportList,
 };
 pub use values::{Algorithm, Device, FlowMode, Transports};
 #[cfg(feature = "rendezvous")]
 pub(crate) use {
     environment::unwrapped, rendezvous::host_and_port, span::Spelt, syntax::whole_number,
 };
+
+const WAITS: Span = Span(Duration::from_millis(100)..=Duration::from_secs(168 * 3600));
 
 // Each row gives a field, its reader, its builder method, its variable, its entry in
 // `sidestep info` and its line in docs/settings.md.
@@ -56,8 +58,17 @@ settings! {
     /// Whether the MPI library serves `MPI_Alloc_mem` from memory that peers reach directly.
     alloc_mem: bool = true, "SIDESTEP_ALLOC_MEM", Switch, Scope::Rank;
 
-    /// Where the MPI library writes each rank's report, as `rank-N.json`, at finalize.
+    /// Where each rank writes its report, as `rank-N.json`.
     report: Option<PathBuf> as Option<&Path> [as_deref] = None, "SIDESTEP_REPORT", Optional(Directory), Scope::Rank;
+
+    /// The longest time between two writes of the report.
+    report_interval: Option<Duration> = Some(Duration::from_secs(60)), "SIDESTEP_REPORT_INTERVAL", OrOff(WAITS), Scope::Rank;
+
+    /// After this long in a call in which nothing moves, a rank says on stderr whom it waits for.
+    stall_warning: Option<Duration> = Some(Duration::from_secs(300)), "SIDESTEP_STALL_WARNING", OrOff(WAITS), Scope::Rank;
+
+    /// After this long in a call in which nothing moves, the call fails.
+    timeout: Option<Duration> = None, "SIDESTEP_TIMEOUT", OrOff(WAITS), Scope::Rank;
 
     /// Whether the MPI library ends with one line from rank 0 on stderr. `sidestep run` turns this on unless it is set.
     summary: bool = false, "SIDESTEP_SUMMARY", Switch, Scope::Rank;

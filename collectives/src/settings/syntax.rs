@@ -49,6 +49,28 @@ impl<T, S: Syntax<T>> Syntax<Option<T>> for Optional<S> {
     }
 }
 
+/// For what is on by default, and so needs a way to say `None`.
+pub(super) struct OrOff<S>(pub(super) S);
+
+impl<T, S: Syntax<T>> Syntax<Option<T>> for OrOff<S> {
+    fn accepts(&self) -> String {
+        format!("off, or {}", self.0.accepts())
+    }
+
+    fn read(&self, text: &OsStr) -> Option<Option<T>> {
+        let is_off = Switch.read(text) == Some(false) || text.eq_ignore_ascii_case("never");
+        if is_off { Some(None) } else { self.0.read(text).map(Some) }
+    }
+
+    fn show(&self, value: &Option<T>) -> Option<String> {
+        value.as_ref().map_or(Switch.show(&false), |value| self.0.show(value))
+    }
+
+    fn is_valid(&self, value: &Option<T>) -> bool {
+        value.as_ref().is_none_or(|value| self.0.is_valid(value))
+    }
+}
+
 pub(super) struct Switch;
 
 impl Syntax<bool> for Switch {

@@ -18,6 +18,7 @@ use self::attempt::Attempt;
 use self::messages::{Verdict, decode_all, encode};
 use self::vote::Roster;
 use crate::engine::{Engine, Wiring};
+use crate::report::Place;
 use crate::{Context, Error, Reason, Result};
 
 /// A way for ranks to talk before they have a team.
@@ -209,8 +210,12 @@ impl Setup {
     }
 
     fn finish(&mut self) -> Step {
-        let Roster { rank, members, crowding, .. } =
+        let Roster { rank, members, crowding, ids, .. } =
             self.roster.take().expect("the vote comes first");
+        // Unless a launcher's world is known by now, the first team is the job.
+        let (job, size) = (Some(format!("{:016x}", ids[0].0 as u64)), members.len());
+        let place = Place { rank, size, job, folder: None, outlasts_teams: false };
+        self.context.recorder().begin(place);
         let mut wiring = std::mem::take(&mut self.wiring);
         wiring.channels.sort_by_key(|channel| channel.peer);
         Step::Done(Box::new(Engine::new(&self.context, rank, members, wiring, crowding)))

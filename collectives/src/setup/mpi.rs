@@ -7,6 +7,7 @@ use mpi::traits::{Communicator, Source};
 
 use super::{Bootstrap, Fallback, Stance};
 use crate::engine::Engine;
+use crate::report::Place;
 use crate::{Context, Error, Result};
 
 /// A probe that finds a message at once need not make progress. Every MPI has this tag.
@@ -41,7 +42,10 @@ pub(crate) fn join(comm: &impl Communicator, context: &Context) -> Result<Box<En
     if comm.test_inter() {
         return Err(Error::InvalidArgument("a team needs an intracommunicator".into()));
     }
-    let world_rank = SimpleCommunicator::world().rank() as usize;
+    let world = SimpleCommunicator::world();
+    let (world_rank, size) = (world.rank() as usize, world.size() as usize);
+    let place = Place { rank: world_rank, size, job: None, folder: None, outlasts_teams: false };
+    context.recorder().begin(place);
     super::join(context, &mut MpiBootstrap(comm), world_rank, Stance::Join, Fallback::None)
 }
 

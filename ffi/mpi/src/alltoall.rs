@@ -13,7 +13,6 @@ use crate::host::abi::{Family, SUCCESS};
 use crate::next::Next;
 use crate::repeat::Repeat;
 use crate::run::Run;
-use crate::tally;
 
 thread_local! {
     /// Borrowed while this thread serves a call, which is also the guard against re-entry.
@@ -174,7 +173,7 @@ fn pass_blocking(run: &Run, why: Pass, pass: impl FnOnce() -> c_int) -> c_int {
     let start = (run.is_timed && !PASSING.get()).then(Instant::now);
     let code = counted(why, pass);
     if let Some(start) = start {
-        tally::add_time(start.elapsed());
+        run.recorder().add_passed_time(start.elapsed());
     }
     code
 }
@@ -189,10 +188,7 @@ fn counted(why: Pass, pass: impl FnOnce() -> c_int) -> c_int {
 
     let outer = Restore(PASSING.replace(true));
     if !outer.0 {
-        contain(|| {
-            tally::add_passed(why);
-            Run::get().inspect(|run| run.amend_report());
-        });
+        contain(|| Run::get().inspect(|run| run.recorder().pass(why.name())));
     }
     pass()
 }
@@ -205,6 +201,7 @@ unsafe fn fail(run: &Run, call: &Call, failure: Box<Failure>) -> c_int {
     unsafe {
         let comm = call.comm(run);
         contain(|| {
+            run.recorder().fail(&failure);
             say(&failure);
             if !matches!(*failure, Failure::Team(_))
                 && let Ok(communicator) = Communicator::of(run, comm)

@@ -3,6 +3,7 @@
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::time::Instant;
 
 use sidestep::raw::{self, Awareness, Block, Placement};
 use sidestep::{Error, Team};
@@ -18,7 +19,6 @@ use crate::host::abi::{Handle, SUCCESS};
 use crate::host::pmpi;
 use crate::plan::Plan;
 use crate::run::Run;
-use crate::tally::{Lap, Meter};
 
 static COMMUNICATORS: Registry<Communicator> = Registry::new();
 
@@ -27,17 +27,12 @@ pub(crate) struct Communicator {
     handle: Handle,
     rank: usize,
     size: usize,
-    state: UnsafeCell<State>,
+    route: UnsafeCell<Route>,
 }
 
-// SAFETY: `state` is used only in an alltoall on the communicator, when it is freed, and at
+// SAFETY: `route` is used only in an alltoall on the communicator, when it is freed, and at
 // finalize. MPI has the program keep all of those apart, whichever threads it uses.
 unsafe impl Sync for Communicator {}
-
-struct State {
-    route: Route,
-    meter: Meter,
-}
 
 enum Route {
     /// The first valid call will hold the vote.
@@ -82,8 +77,8 @@ impl Communicator {
             } else {
                 Route::Undecided
             };
-            let state = UnsafeCell::new(State { route, meter: Meter::default() });
-            let new = Self { handle, rank: rank as usize, size: size as usize, state };
+            let route = UnsafeCell::new(route);
+            let new = Self { handle, rank: rank as usize, size: size as usize, route };
             Ok(COMMUNICATORS.attach(key, handle, new)?)
         }
     }
@@ -100,7 +95,7 @@ impl Communicator {
         Workspace { datatypes, plan, host_buffers }: &mut Workspace,
     ) -> Result<(), Stop> {
         // SAFETY: see `Sync` above.
-        let State { route, meter } = unsafe { &mut *self.state.get() };
+        let route = unsafe { &mut *self.route.get() };
         if let Route::Stopped(stop) = route {
             return Err(stop.clone());
         }
@@ -113,7 +108,6 @@ impl Communicator {
             return Err(if let Route::Stopped(outcome) = route { outcome.clone() } else { stop });
         }
 
-        let mut lap = meter.start(run, plan.bytes());
         if matches!(route, Route::Undecided) {
             self.vote(run, route);
         }
@@ -124,10 +118,10 @@ impl Communicator {
             Route::Undecided => unreachable!("the vote has been held"),
         };
         // SAFETY: this is within the program's call.
-        let mut idle = || unsafe { idle(run, &mut lap) };
+        let mut idle = || unsafe { idle(run) };
         // SAFETY: the program lends its buffers for the call, and `datatypes` keeps the plan's
         // elements alive.
-        let result = unsafe {
+        unsafe {
             if awareness == Awareness::Alone
                 && (plan.bytes() == 0 || host_buffers.cover(run, call.buffers()))
             {
@@ -135,9 +129,7 @@ impl Communicator {
             } else {
                 cuda::exchange(run, team, awareness, plan, &mut idle)
             }
-        };
-        meter.finish(lap);
-        result
+        }
     }
 
     /// Serves a call whose blocks are `len` adjacent bytes each, if there is a team.
@@ -152,18 +144,15 @@ impl Communicator {
         len: usize,
     ) -> Option<Result<(), Box<Failure>>> {
         // SAFETY: see `Sync` above.
-        let State { route: Route::Taken(team), meter } = (unsafe { &mut *self.state.get() }) else {
+        let Route::Taken(team) = (unsafe { &mut *self.route.get() }) else {
             return None;
         };
         let block = move |buffer: usize, peer: usize| {
             Block::contiguous((buffer + peer * len) as *mut u8, len)
         };
         let blocks = move |peer| (block(send, peer), block(receive, peer));
-        let mut lap = meter.start(run, 2 * self.size * len);
         // SAFETY: the caller's promise.
-        let result =
-            unsafe { raw::exchange(team, Placement::Separate, blocks, || idle(run, &mut lap)) };
-        meter.finish(lap);
+        let result = unsafe { raw::exchange(team, Placement::Separate, blocks, || idle(run)) };
         Some(result.map_err(|error| Box::new(error.into())))
     }
 
@@ -171,8 +160,14 @@ impl Communicator {
     fn vote(&self, run: &Run, route: &mut Route) {
         let Self { handle: comm, rank, size, .. } = *self;
         let mut bootstrap = Collectives { host: run.host, comm, rank, size };
-        let joined = raw::join(&run.context, &mut bootstrap, run.world_rank, run.stance())
-            .and_then(|team| Ok((cuda::agree(run, &bootstrap, &team)?, Box::new(team))));
+        let (start, name) = (Instant::now(), bootstrap.name());
+        let joined = (bootstrap.call_the_roll(run, &name))
+            .and_then(|()| raw::join(&run.context, &mut bootstrap, run.world_rank, run.stance()))
+            .and_then(|mut team| {
+                raw::report::name(&mut team, &name);
+                Ok((cuda::agree(run, &bootstrap, &team)?, Box::new(team)))
+            });
+        run.recorder().add_setup_time(start.elapsed());
         *route = match joined {
             Ok((Awareness::Alone, team)) => Route::Taken(team),
             Ok((Awareness::Shared, team)) => Route::TakenWithCuda(team),
@@ -188,7 +183,7 @@ impl Communicator {
     /// Called within the call that failed.
     pub(crate) unsafe fn abandon(&self, failure: Box<Failure>) {
         // SAFETY: see `Sync` above.
-        let route = unsafe { &mut (*self.state.get()).route };
+        let route = unsafe { &mut *self.route.get() };
         if let Route::Taken(team) | Route::TakenWithCuda(team) = route {
             raw::refuse(team, Error::InvalidArgument(failure.to_string()));
         }
@@ -198,16 +193,13 @@ impl Communicator {
     /// Drops the team. Threads' caches may keep the rest for a while.
     unsafe fn retire(&self) {
         // SAFETY: see `Sync` above.
-        let state = unsafe { &mut *self.state.get() };
-        std::mem::take(&mut state.meter).add_to_totals();
-        state.route = Route::Stopped(Pass::Finalized.into());
+        unsafe { *self.route.get() = Route::Stopped(Pass::Finalized.into()) };
     }
 }
 
 /// # Safety
 /// Called within the program's call.
-unsafe fn idle(run: &Run, lap: &mut Lap) {
-    lap.note_waiting();
+unsafe fn idle(run: &Run) {
     // SAFETY: the caller's promise.
     unsafe { run.progress.drive(run.host) };
 }

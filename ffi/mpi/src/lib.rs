@@ -26,8 +26,8 @@ mod next;
 mod plan;
 mod progress;
 mod repeat;
+mod roll_call;
 mod run;
-mod tally;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

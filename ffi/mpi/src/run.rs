@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Once, OnceLock};
-use std::time::{Duration, Instant};
 
-use sidestep::raw::{self, Environment, Reason, Report, Stance};
+use sidestep::raw::report::{self, Place, Recorder};
+use sidestep::raw::{self, Environment, Reason, Stance};
 use sidestep::{Context, SettingError};
 
 use crate::attribute::Key;
@@ -14,7 +14,7 @@ use crate::host::abi::{Handle, SUCCESS};
 use crate::host::{Fortran, Host, pmpi};
 use crate::next::Next;
 use crate::progress::Progress;
-use crate::{communicator, datatype, gpu, loader, tally};
+use crate::{communicator, datatype, gpu, loader};
 
 static RUN: OnceLock<Option<Run>> = OnceLock::new();
 
@@ -33,12 +33,9 @@ pub(crate) struct Run {
     pub(crate) gpu: gpu::Runtimes,
     pub(crate) bad_setting: Option<SettingError>,
     fortran: OnceLock<Option<Fortran>>,
-    world_size: usize,
-    is_spawned: bool,
     process: u32,
     has_voted: AtomicBool,
-    start: Instant,
-    length: OnceLock<Duration>,
+    is_finished: AtomicBool,
 }
 
 /// Passes on any spelling of `MPI_Init`, and starts the run.
@@ -109,7 +106,7 @@ impl Run {
         if rank == 0 {
             unknown.iter().for_each(say);
         }
-        Ok(Self {
+        let run = Self {
             host,
             world_rank: rank as usize,
             is_timed: settings.summary() || settings.report().is_some(),
@@ -122,13 +119,19 @@ impl Run {
             gpu: gpu::Runtimes::after_init(host),
             bad_setting: errors.into_iter().next(),
             fortran: OnceLock::new(),
-            world_size: size as usize,
-            is_spawned: host.family.handle(parent) != handles.comm_null,
             process: std::process::id(),
             has_voted: AtomicBool::new(false),
-            start: Instant::now(),
-            length: OnceLock::new(),
-        })
+            is_finished: AtomicBool::new(false),
+        };
+        // A spawned job numbers its ranks from 0 again.
+        let folder = (host.family.handle(parent) != handles.comm_null).then_some("spawned");
+        let (rank, size) = (run.world_rank, size as usize);
+        run.recorder().begin(Place { rank, size, job: None, folder, outlasts_teams: true });
+        Ok(run)
+    }
+
+    pub(crate) fn recorder(&self) -> &Recorder {
+        report::recorder(&self.context)
     }
 
     /// Whether this process is a forked child. It shares its parent's teams, and must leave them be.
@@ -138,7 +141,7 @@ impl Run {
 
     #[inline]
     pub(crate) fn is_finished(&self) -> bool {
-        self.length.get().is_some()
+        self.is_finished.load(Ordering::Relaxed)
     }
 
     /// Made at the first Fortran call, since the bindings may be loaded long after `MPI_Init`.
@@ -163,7 +166,7 @@ impl Run {
     }
 
     unsafe fn finish(&self) {
-        self.length.get_or_init(|| self.start.elapsed());
+        self.is_finished.store(true, Ordering::Relaxed);
         // SAFETY: MPI is being finalized, and `is_finished` keeps later calls from all of this.
         unsafe {
             communicator::retire_all();
@@ -173,8 +176,7 @@ impl Run {
             self.progress.finish(self.host, self.private).unwrap_or_else(say);
             (self.host.functions.comm_free)(&mut { self.private });
         }
-        let report = self.report();
-        self.write(&report);
+        let report = self.recorder().finish();
         raw::close(&self.context);
 
         if self.world_rank != 0 {
@@ -185,35 +187,6 @@ impl Run {
         }
         if self.context.settings().summary() {
             print_line(&(report.summary() + &hidden_calls().unwrap_or_default()));
-        }
-    }
-
-    /// Writes the report again for a call that came after it, from a late attribute callback.
-    pub(crate) fn amend_report(&self) {
-        if self.is_finished() && !Self::is_inherited() {
-            self.write(&self.report());
-        }
-    }
-
-    fn report(&self) -> Report {
-        let totals = tally::totals();
-        Report {
-            rank: self.world_rank,
-            size: self.world_size,
-            calls_taken: totals.taken,
-            calls_passed: totals.passed.values().sum(),
-            passed_reasons: totals.passed,
-            alltoall_seconds: totals.time.as_secs_f64(),
-            run_seconds: self.length.get().map_or(0.0, Duration::as_secs_f64),
-            counters: self.context.counters(),
-        }
-    }
-
-    fn write(&self, report: &Report) {
-        if let Some(directory) = self.context.settings().report() {
-            // A spawned job numbers its ranks from 0 again.
-            let directory = if self.is_spawned { &directory.join("spawned") } else { directory };
-            report.write(directory).unwrap_or_else(say);
         }
     }
 }

@@ -18,8 +18,8 @@ struct test_case {
 #define WORLD MPI_COMM_WORLD
 
 extern struct options options;
-extern const struct test_case buffer_cases[], datatype_cases[], fault_cases[], field_cases[], link_cases[],
-    mix_cases[], passed_cases[], resource_cases[], thread_cases[], timing_cases[];
+extern const struct test_case buffer_cases[], datatype_cases[], delay_cases[], fault_cases[], field_cases[],
+    link_cases[], mix_cases[], passed_cases[], resource_cases[], thread_cases[], timing_cases[];
 
 /* Runs the following statement for a small, a middling and a large block, to take each path of the protocol. */
 #define FOR_EACH_BLOCK(block) for (size_t step_ = 0, block; step_ < 3 && (block = typical_block(step_), true); step_++)

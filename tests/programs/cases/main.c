@@ -24,7 +24,8 @@ void on_first_ranks(int count, void (*run)(MPI_Comm comm)) {
 
 static const struct test_case *find_case(const char *name) {
     const struct test_case *tables[] = {buffer_cases, datatype_cases, fault_cases,  field_cases,  link_cases,
-                                        mix_cases,    passed_cases,   resource_cases, thread_cases, timing_cases};
+                                        mix_cases,    passed_cases,   resource_cases, thread_cases, timing_cases,
+                                        delay_cases};
     for (size_t table = 0; table < LENGTH(tables); table++)
         for (const struct test_case *entry = tables[table]; entry->name; entry++)
             if (!strcmp(entry->name, name)) return entry;

@@ -4,6 +4,7 @@ mod applications;
 mod bad_input;
 mod correctness;
 mod deployment;
+mod diagnosis;
 mod fortran;
 mod harness;
 mod library;
@@ -25,6 +26,7 @@ fn main() -> ExitCode {
         applications::tests,
         memory::tests,
         bad_input::tests,
+        diagnosis::tests,
     ];
     sidestep_tests::run(topics.iter().flat_map(|tests| tests()).collect())
 }

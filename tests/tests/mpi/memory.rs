@@ -37,7 +37,8 @@ fn bounded(site: Site) -> Result {
 /// More than MPICH has context ids, in case a private communicator leaks.
 fn thousands_of_communicators(site: Site) -> Result {
     let job = site.cases(&["communicator_churn"])?.args(["--calls=2100"]);
-    job.run()?.require_all_taken().map(drop)
+    // A report that is being written holds a descriptor, which the program would count.
+    job.env("SIDESTEP_REPORT_INTERVAL", "off").run()?.require_all_taken().map(drop)
 }
 
 fn alloc_mem_from_threads(site: Site) -> Result {

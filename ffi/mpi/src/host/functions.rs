@@ -50,6 +50,7 @@ functions! {
         comm_remote_size c"PMPI_Comm_remote_size" (Handle, *mut c_int);
         comm_test_inter c"PMPI_Comm_test_inter" (Handle, *mut c_int);
         comm_get_parent c"PMPI_Comm_get_parent" (*mut usize);
+        comm_get_name c"PMPI_Comm_get_name" (Handle, *mut c_char, *mut c_int);
         comm_group c"PMPI_Comm_group" (Handle, *mut usize);
         comm_split c"PMPI_Comm_split" (Handle, c_int, c_int, *mut usize);
         comm_free c"PMPI_Comm_free" (*mut Handle);
@@ -82,6 +83,7 @@ functions! {
             *const u8, c_int, Handle, c_int, c_int,
             *mut u8, c_int, Handle, c_int, c_int, Handle, *mut Status
         );
+        ibarrier c"PMPI_Ibarrier" (Handle, *mut usize);
         allreduce c"PMPI_Allreduce" (*const c_void, *mut c_void, c_int, Handle, Handle, Handle);
         alltoall c"PMPI_Alltoall" (*const u8, c_int, Handle, *mut u8, c_int, Handle, Handle);
         info_get_nkeys c"PMPI_Info_get_nkeys" (Handle, *mut c_int);

@@ -1,0 +1,117 @@
+//! Sorts a directory's reports into jobs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde::Serialize;
+use sidestep::raw::report::{Identity, Peer, some_of};
+
+use super::Error;
+use super::read::{self, Report, Unreadable};
+
+/// The reports of one job.
+pub(super) struct Job {
+    pub size: usize,
+    /// Never empty.
+    pub reports: BTreeMap<usize, Report>,
+    pub unreadable: Vec<Unreadable>,
+    /// Its number among `all`.
+    pub number: usize,
+    pub all: Vec<Listed>,
+}
+
+/// One of the jobs in the directory.
+#[derive(Clone, Serialize)]
+pub(super) struct Listed {
+    pub number: usize,
+    pub ranks: usize,
+    pub job: Option<String>,
+    pub slurm_job: Option<String>,
+    pub slurm_step: Option<String>,
+    pub started_unix_ms: u64,
+}
+
+/// Reports, each with the place of its folder.
+type Group = Vec<(usize, Report)>;
+
+impl Job {
+    /// What `rank` has seen of `peer`.
+    pub(super) fn pair(&self, rank: usize, peer: usize) -> Option<&Peer> {
+        let peers = &self.reports.get(&rank)?.peers;
+        Some(&peers[peers.binary_search_by_key(&peer, |it| it.rank).ok()?])
+    }
+
+    pub(super) fn host(&self, rank: usize) -> Option<String> {
+        Some(self.reports.get(&rank)?.identity.host.clone()).filter(|host| !host.is_empty())
+    }
+}
+
+/// Job `number` of those in `directory`, or the newest.
+pub(super) fn choose(directory: &Path, number: Option<usize>) -> Result<Job, Error> {
+    let (mut reports, mut unreadable) = (Group::new(), Vec::new());
+    for (place, folder) in read::folders(directory)?.into_iter().enumerate() {
+        reports.extend(folder.reports.into_iter().map(|report| (place, report)));
+        unreadable.extend(folder.unreadable.into_iter().map(|file| (place, file)));
+    }
+    if reports.is_empty() && unreadable.is_empty() {
+        return Err(Error::NoReports(directory.into()));
+    } else if reports.is_empty() {
+        let problems = unreadable.iter().map(|(_, it)| format!("{} {}", it.file, it.problem));
+        return Err(Error::NoneReadable(directory.into(), some_of(problems)));
+    }
+    let in_use: BTreeSet<_> = reports.iter().map(|(place, _)| *place).collect();
+
+    let mut groups = sort_out(reports);
+    groups.sort_by_key(|group| (start_of(group), group[0].0));
+    let all: Vec<_> = (1..).zip(&groups).map(list).collect();
+    let number = number.unwrap_or(all.len());
+    if !(1..=all.len()).contains(&number) {
+        return Err(Error::NoSuchJob(number, all.len()));
+    }
+    let group = groups.swap_remove(number - 1);
+    // A folder without one readable report may be any job's.
+    unreadable
+        .retain(|(place, _)| !in_use.contains(place) || group.iter().any(|it| it.0 == *place));
+    Ok(Job {
+        size: all[number - 1].ranks,
+        reports: group.into_iter().map(|(_, report)| (report.identity.rank, report)).collect(),
+        unreadable: unreadable.into_iter().map(|(_, file)| file).collect(),
+        number,
+        all,
+    })
+}
+
+/// Jobs that started together may have shared out the folders rank by rank, so a name counts first.
+fn sort_out(reports: Group) -> Vec<Group> {
+    let mut by_name = BTreeMap::<_, Group>::new();
+    for (place, report) in reports {
+        let Identity { size, job, .. } = &report.identity;
+        by_name.entry((*size, job.clone())).or_default().push((place, report));
+    }
+    let mut groups = BTreeMap::<_, Group>::new();
+    for (index, ((_, name), group)) in by_name.into_iter().enumerate() {
+        let ranks: BTreeSet<_> = group.iter().map(|(_, report)| report.identity.rank).collect();
+        let is_one_job = name.is_some() && ranks.len() == group.len();
+        for (place, report) in group {
+            let folder = (!is_one_job).then_some(place);
+            groups.entry((index, folder)).or_default().push((place, report));
+        }
+    }
+    groups.into_values().collect()
+}
+
+fn start_of(group: &Group) -> u64 {
+    group.iter().map(|(_, report)| report.identity.started_unix_ms).min().unwrap_or(0)
+}
+
+fn list((number, group): (usize, &Group)) -> Listed {
+    let identities = || group.iter().map(|(_, report)| &report.identity);
+    Listed {
+        number,
+        ranks: group[0].1.identity.size,
+        job: group[0].1.identity.job.clone(),
+        slurm_job: identities().find_map(|it| it.slurm_job.clone()),
+        slurm_step: identities().find_map(|it| it.slurm_step.clone()),
+        started_unix_ms: start_of(group),
+    }
+}

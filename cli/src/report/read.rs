@@ -1,0 +1,133 @@
+//! Finds the ranks' files in a directory, and reads each or says why not.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use sidestep::raw::report::{self, FORMAT, Places};
+
+use super::Error;
+use crate::sim::decode;
+
+const LONGEST_FILE: u64 = 64 << 20;
+const MOST_RANKS: usize = 1 << 20;
+
+pub(super) type Report = report::Report<Sent>;
+
+/// The counters that the findings use.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Sent {
+    pub bytes_by_transport: BTreeMap<String, u64>,
+    pub skips: u64,
+    pub forced_sends: u64,
+}
+
+#[derive(Clone, Serialize)]
+pub(super) struct Unreadable {
+    /// Relative to the directory.
+    pub file: String,
+    pub rank: usize,
+    pub problem: String,
+}
+
+/// What one folder holds: the directory itself, or that of a later run.
+#[derive(Default)]
+pub(super) struct Folder {
+    pub reports: Vec<Report>,
+    pub unreadable: Vec<Unreadable>,
+}
+
+pub(super) fn rank_of(path: &Path) -> Option<usize> {
+    Places::rank_of(&path.file_name()?.to_str()?.to_ascii_lowercase())
+}
+
+/// The folders, in the order in which they were made.
+pub(super) fn folders(directory: &Path) -> Result<Vec<Folder>, Error> {
+    if directory.is_file() {
+        return Err(Error::NotADirectory(directory.into()));
+    }
+    let top = list(directory)?;
+    let run_of = |path: &PathBuf| Places::run_of(path.file_name()?.to_str()?);
+    let mut runs: Vec<_> = top.iter().filter(|it| run_of(it).is_some() && it.is_dir()).collect();
+    runs.sort_by_key(|path| run_of(path));
+    let mut folders = vec![Folder::read(directory, &top)];
+    for run in runs {
+        // Another user's run may be closed to this one.
+        let paths = list(run).inspect_err(|error| crate::say(error)).unwrap_or_default();
+        folders.push(Folder::read(directory, &paths));
+    }
+    Ok(folders)
+}
+
+fn list(directory: &Path) -> Result<Vec<PathBuf>, Error> {
+    fs::read_dir(directory)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
+        .map_err(|cause| Error::Directory(directory.into(), cause))
+}
+
+impl Folder {
+    fn read(directory: &Path, paths: &[PathBuf]) -> Self {
+        let mut files: Vec<_> = paths.iter().filter_map(|it| Some((rank_of(it)?, it))).collect();
+        files.sort();
+        let mut folder = Self::default();
+        for (rank, path) in files {
+            let is_second = folder.reports.last().is_some_and(|last| last.identity.rank == rank);
+            match if is_second { Err("is the rank's second file".into()) } else { read(path, rank) }
+            {
+                Ok(report) => folder.reports.push(report),
+                Err(problem) => {
+                    let file = path.strip_prefix(directory).unwrap_or(path).display().to_string();
+                    folder.unreadable.push(Unreadable { file, rank, problem });
+                }
+            }
+        }
+        folder
+    }
+}
+
+/// The problem is worded to follow the file's name.
+fn read(path: &Path, rank: usize) -> Result<Report, String> {
+    // Opening a pipe would wait for a writer.
+    if fs::metadata(path).is_ok_and(|file| !file.is_file()) {
+        return Err("is not a file".into());
+    }
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(LONGEST_FILE + 1).read_to_end(&mut bytes)) {
+        Err(cause) => return Err(format!("cannot be read: {cause}")),
+        Ok(len) if len as u64 > LONGEST_FILE => return Err("is longer than any report".into()),
+        Ok(_) => {}
+    }
+    let mut report = parse(&decode(&bytes))?;
+    let size = report.identity.size;
+    if report.identity.rank != rank {
+        return Err(format!("holds the report of rank {}", report.identity.rank));
+    } else if rank >= size || size > MOST_RANKS {
+        return Err(format!("says that its job has {size} ranks"));
+    }
+    report.peers.retain(|peer| peer.rank < size && peer.rank != rank);
+    report.peers.sort_by_key(|peer| peer.rank);
+    Ok(report)
+}
+
+fn parse(text: &str) -> Result<Report, String> {
+    #[derive(Deserialize)]
+    struct Numbered {
+        format: u64,
+    }
+    // A crash can leave zeros in place of a file's end.
+    let text = text.trim_end_matches('\0');
+    let problem = |cause: serde_json::Error| match cause.is_eof() {
+        true if text.trim().is_empty() => "is empty".into(),
+        true => "is cut off".into(),
+        false => format!("is not a report: {cause}"),
+    };
+    // A later format may have other fields, so its number is the error to give.
+    let Numbered { format } = serde_json::from_str(text).map_err(problem)?;
+    if format != u64::from(FORMAT) {
+        return Err(format!("has format {format}, and this release reads only {FORMAT}"));
+    }
+    serde_json::from_str(text).map_err(problem)
+}

@@ -1,0 +1,122 @@
+//! The report's fields. `docs/reports.md` says what each one means.
+#![allow(missing_docs)]
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Counters;
+
+/// Rises when a field is removed or changes its meaning.
+pub const FORMAT: u32 = 1;
+
+/// One rank's account of its run. A reader brings its own type for the counters that it wants.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report<C = Counters> {
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub state: State,
+    pub errors: Vec<String>,
+    pub waiting: Vec<Waiting>,
+    pub devices: BTreeMap<String, String>,
+    pub calls_taken: u64,
+    pub calls_passed: u64,
+    pub passed_reasons: BTreeMap<String, u64>,
+    pub run_seconds: f64,
+    pub active_seconds: f64,
+    pub alltoall_seconds: f64,
+    pub setup_seconds: f64,
+    pub passed_seconds: f64,
+    pub wait_seconds: f64,
+    pub core_wait_seconds: Option<f64>,
+    pub reaction_seconds: Option<f64>,
+    #[serde(flatten)]
+    pub counters: C,
+    pub communicators: Vec<Communicator>,
+    pub sizes: Vec<Size>,
+    pub peers: Vec<Peer>,
+}
+
+/// Whose report it is. This never changes during a run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub rank: usize,
+    pub size: usize,
+    pub job: Option<String>,
+    pub slurm_job: Option<String>,
+    pub slurm_step: Option<String>,
+    #[serde(default)]
+    pub host: String,
+    #[serde(default)]
+    pub pid: u32,
+    #[serde(default)]
+    pub started_unix_ms: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Running,
+    #[default]
+    Finished,
+}
+
+/// A call in which nothing moves.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Waiting {
+    pub communicator: String,
+    pub size: usize,
+    pub call: u64,
+    pub seconds: f64,
+    pub absent: Vec<Awaited>,
+    pub unfinished: Vec<Awaited>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Awaited {
+    pub rank: usize,
+    pub host: String,
+    pub pid: u32,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Communicator {
+    pub name: String,
+    pub size: usize,
+    pub calls: u64,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Size {
+    pub up_to: u64,
+    pub calls: u64,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Peer {
+    pub rank: usize,
+    pub calls: u64,
+    pub wait_seconds: f64,
+    pub longest_wait_seconds: f64,
+    pub rtt_samples: u64,
+    pub rtt_total_seconds: f64,
+    pub skips: u64,
+    pub forced_sends: u64,
+}
+
+/// The row with `key` in `rows`, which are in the order of their keys. It is made if need be.
+pub(super) fn row<T, K: Ord>(rows: &mut Vec<T>, new: T, key: impl Fn(&T) -> K) -> &mut T {
+    let wanted = key(&new);
+    let place = rows.binary_search_by_key(&wanted, key).unwrap_or_else(|place| {
+        rows.insert(place, new);
+        place
+    });
+    &mut rows[place]
+}

@@ -1,0 +1,35 @@
+//! What a rank says about its run: a JSON file, a closing line, and a line when it is stuck.
+//!
+//! Each team's engine writes a `ledger`. The context's `recorder` adds them up in a [`Report`] at
+//! any moment, and on any thread, which the `writer` puts in a `file`.
+
+mod file;
+mod format;
+mod ledger;
+mod process;
+mod recorder;
+mod summary;
+mod vigil;
+mod words;
+mod writer;
+
+pub use self::file::Places;
+pub use self::format::{
+    Awaited, Communicator, FORMAT, Identity, Peer, Report, Size, State, Waiting,
+};
+pub(crate) use self::ledger::{Ledger, PeerLedger, RouteLedger};
+pub use self::recorder::{Place, Recorder};
+pub use self::vigil::await_joiners;
+pub(crate) use self::vigil::{Due, Vigil};
+pub use self::words::{Seconds, some_of};
+
+/// Prints one line on stderr, in one write so that ranks do not interleave.
+pub(crate) fn say(message: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = std::io::stderr().write_all(format!("sidestep: {message}\n").as_bytes());
+}
+
+/// No update under this module's locks can be left half done, so poison means nothing.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,107 @@
+//! Writes a rank's report when told to, and from time to time on a thread of its own.
+
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use sidestep_transport::spawn_without_signals;
+
+use super::file::ReportFile;
+use super::format::Report;
+use super::{lock, say};
+
+/// The pause doubles from this, so that a job that dies early also leaves a recent report.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+
+pub(super) struct Writer {
+    desk: Arc<Desk>,
+    thread: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
+    process: u32,
+}
+
+struct Desk {
+    report: Box<dyn Fn() -> Report + Send + Sync>,
+    /// With whether the last write failed.
+    file: Mutex<(ReportFile, bool)>,
+}
+
+impl Writer {
+    /// Writes the first report at once.
+    pub(super) fn start(
+        directory: PathBuf,
+        interval: Option<Duration>,
+        report: impl Fn() -> Report + Send + Sync + 'static,
+    ) -> Self {
+        // The program may change its directory later.
+        let directory = std::path::absolute(&directory).unwrap_or(directory);
+        let file = Mutex::new((ReportFile::new(directory), false));
+        let desk = Arc::new(Desk { report: Box::new(report), file });
+        desk.write();
+
+        let ((stop, stopped), theirs) = (mpsc::channel(), desk.clone());
+        let keep_writing = move |interval| {
+            let mut pause = FIRST_PAUSE.min(interval);
+            while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+                theirs.write();
+                pause = (2 * pause).min(interval);
+            }
+        };
+        let thread = interval
+            .map(|it| spawn_without_signals("sidestep-report", move || keep_writing(it)))
+            .transpose()
+            .unwrap_or_else(|cause| {
+                say(format_args!("the report will not be written periodically: {cause}"));
+                None
+            });
+        let thread = Mutex::new(thread.map(|thread| (stop, thread)));
+        Self { desk, thread, process: std::process::id() }
+    }
+
+    pub(super) fn write(&self) {
+        if !self.is_inherited() {
+            self.desk.write();
+        }
+    }
+
+    /// Ends the periodic writes.
+    pub(super) fn stop(&self) {
+        let Some((stop, thread)) = lock(&self.thread).take() else { return };
+        if self.is_inherited() {
+            return std::mem::forget((stop, thread));
+        }
+        drop(stop);
+        let _ = thread.join();
+    }
+
+    /// A forked child has neither the thread nor a claim to the file.
+    fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Desk {
+    fn write(&self) {
+        // The report is taken under the lock, so that an older one never replaces a newer one.
+        let (file, has_failed) = &mut *lock(&self.file);
+        let (report, before) = ((self.report)(), file.folder.clone());
+        let outcome = file.write(&report);
+        if let (Err(error), false) = (&outcome, *has_failed) {
+            say(error);
+        }
+        *has_failed = outcome.is_err();
+        if let Some(folder) = file.folder.as_ref().filter(|_| report.identity.rank == 0)
+            && before.as_ref().unwrap_or(&file.directory) != folder
+        {
+            let directory = &file.directory;
+            say(format_args!("{directory:?} holds another job's reports; these go to {folder:?}"));
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The wait for all ranks in a communicator's first call.
+//!
+//! The vote blocks in the host MPI, where a rank could neither say that it is stuck nor time out.
+//! So the ranks meet before it, in barriers that they can watch.
+
+use std::ffi::CStr;
+
+use sidestep::{Error, raw};
+
+use crate::bootstrap::Collectives;
+use crate::error::HostError;
+use crate::host::abi::{Handle, Status};
+use crate::host::pmpi;
+use crate::run::Run;
+
+/// A rank that comes after another has given up passes the first barrier, but not the second. So it
+/// never goes on to a vote that the program's next collective could be taken for.
+const BARRIERS: usize = 2;
+/// Above `MPI_MAX_OBJECT_NAME` in every MPI.
+const NAME_ROOM: usize = 1024;
+
+impl Collectives<'_> {
+    /// What the program has called the communicator, if anything.
+    pub(crate) fn name(&self) -> String {
+        let mut name = [0u8; NAME_ROOM];
+        // SAFETY: the communicator is live, and any name fits. If this fails the name stays empty.
+        unsafe { (self.host.functions.comm_get_name)(self.comm, name.as_mut_ptr().cast(), &mut 0) };
+        CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// Returns once every rank has come here. After a time-out a request stays open for good.
+    pub(crate) fn call_the_roll(&self, run: &Run, name: &str) -> Result<(), Error> {
+        let (mut passed, mut request) = (0, None);
+        let mut have_come = || {
+            while passed < BARRIERS && self.barrier(&mut request)? {
+                passed += 1;
+            }
+            Ok(passed == BARRIERS)
+        };
+        raw::report::await_joiners(
+            &run.context,
+            (self.rank, self.size),
+            (run.world_rank, name),
+            &mut || have_come().map_err(|error: HostError| Error::Bootstrap(error.to_string())),
+        )
+    }
+
+    /// Tests the open barrier, or a new one, and says whether it is over.
+    fn barrier(&self, request: &mut Option<Handle>) -> Result<bool, HostError> {
+        let (host, mut is_over) = (self.host, 0);
+        // SAFETY: all ranks of the communicator are, or will be, in the same call.
+        unsafe {
+            let open = match request {
+                Some(open) => open,
+                None => {
+                    let mut new = 0;
+                    pmpi!(host, ibarrier(self.comm, &mut new))?;
+                    request.insert(host.family.handle(new))
+                }
+            };
+            pmpi!(host, test(open, &mut is_over, &mut Status::default()))?;
+        }
+        Ok(request.take_if(|_| is_over != 0).is_some())
+    }
+}
