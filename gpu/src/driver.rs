@@ -1,12 +1,13 @@
 //! Calls into the CUDA driver, without panics.
 //!
 //! cudarc's own functions panic on a missing library or symbol, and return an enum that a newer
-//! driver's codes do not fit. So its library and signatures are used, but the calls are made here.
+//! driver's codes do not fit. So its types and signatures are used, but the calls are made here.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
 
 pub(crate) use cudarc::driver::sys;
+use libloading::Library;
 
 use crate::{Error, Result};
 
@@ -61,7 +62,7 @@ impl Symbol {
         match *self.address.get_or_init(|| find(self.name)) {
             // SAFETY: `Foreign` is a function pointer with the arguments that cudarc declares.
             Some(address) => Ok(unsafe { std::mem::transmute_copy(&address) }),
-            None if is_installed() => Err(Error::OldDriver { function: self.name }),
+            None if library().is_some() => Err(Error::OldDriver { function: self.name }),
             None => Err(Error::NoDriver),
         }
     }
@@ -81,16 +82,17 @@ impl Error {
     }
 }
 
-fn is_installed() -> bool {
-    static IS_INSTALLED: OnceLock<bool> = OnceLock::new();
+/// By the name that the CUDA runtime uses. cudarc tries `libcuda.so` first, which may be the
+/// toolkit's stub: that knows none of the program's GPU memory, so the CPU would be sent to read it.
+fn library() -> Option<&'static Library> {
+    static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
     // SAFETY: loading the driver runs only its own initialisers.
-    *IS_INSTALLED.get_or_init(|| unsafe { sys::is_culib_present() })
+    LIBRARY.get_or_init(|| unsafe { Library::new("libcuda.so.1") }.ok()).as_ref()
 }
 
 fn find(name: &str) -> Option<usize> {
-    // SAFETY: the library loads, and stays loaded. Only the symbol's address is taken.
-    let symbol = is_installed().then(|| unsafe { sys::culib().get::<*mut c_void>(name) })?;
-    Some(symbol.ok()?.expose_provenance())
+    // SAFETY: the library stays loaded, and only the symbol's address is taken.
+    Some(unsafe { library()?.get::<*mut c_void>(name.as_bytes()) }.ok()?.expose_provenance())
 }
 
 #[cold]
