@@ -11,8 +11,10 @@ const THREADS: u32 = 256;
 const BATCH: usize = 32;
 const TILE: u64 = 32 << 10;
 const LONG_ROW: u64 = 8192;
-/// Several waves of blocks even out the SMs' speeds, which gains 4% over one that stays resident.
+/// A small partition is bound by its SMs, and starting a block for each tile would cost it 8%.
 const BLOCKS_PER_SM: u64 = 64;
+/// Half a GPU is bound by its memory, which is 2% faster if fresh blocks take the tiles in order.
+const BLOCKS_PER_SM_OF_MANY: u64 = 4096;
 
 /// `rows` rows of `len` bytes. Strides wrap, so they may be negative.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,13 +68,15 @@ struct Entry {
 /// # Safety
 /// The device must be able to reach every row until the stream has passed the copies.
 pub(crate) unsafe fn enqueue(stream: &Stream, copies: &[Rows]) -> Result<()> {
+    let is_small = 2 * stream.sm_count() < stream.device().sm_count();
+    let per_sm = if is_small { BLOCKS_PER_SM } else { BLOCKS_PER_SM_OF_MANY };
     for copies in copies.chunks(BATCH) {
         let mut batch = Batch::default();
         for (entry, &rows) in batch.copies.iter_mut().zip(copies) {
             batch.tiles += rows.tiles();
             *entry = Entry { rows, tiles_end: batch.tiles };
         }
-        let blocks = batch.tiles.min(u64::from(stream.sm_count()) * BLOCKS_PER_SM) as u32;
+        let blocks = batch.tiles.min(u64::from(stream.sm_count()) * per_sm) as u32;
         if blocks > 0 {
             let kernel = stream.device().copy_kernel()?;
             // SAFETY: the caller's promise, and `Batch` is laid out as in the kernel.

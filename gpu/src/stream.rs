@@ -37,7 +37,8 @@ impl Stream {
         Ok(Self(Arc::new(Queue { handle, context: context.clone(), sm_count, is_borrowed: false })))
     }
 
-    /// A `CUstream` or `cudaStream_t` that the program owns. Null is the legacy default stream.
+    /// A `CUstream` or `cudaStream_t` that the program owns. Null is the primary context's legacy
+    /// default stream.
     ///
     /// # Safety
     /// It must belong to the device's primary context or to a green one, and be alive whenever

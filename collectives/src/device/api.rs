@@ -88,6 +88,8 @@ impl Team {
     /// A peer that dies after a call was enqueued releases the stream, and leaves any bytes in the
     /// receive blocks. Only this, or the next call, reports that.
     ///
+    /// It also unmaps the buffers that peers have freed, which waits for this process's GPU work.
+    ///
     /// # Errors
     /// If a call failed after it was enqueued, or the GPU did.
     pub fn synchronize(&mut self) -> Result<()> {

@@ -3,7 +3,7 @@
 //! The driver serves one thread at a time, and slowly when they contend. One thread that makes
 //! every rank's driver calls takes a sixth of the time that the ranks would take to push.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use sidestep_gpu::raw::{Queue, Rows, new_event};
@@ -25,7 +25,10 @@ pub(super) struct Desk {
     trays: Vec<Mutex<Tray>>,
     ready: Event,
     /// The end of the last call.
-    pub done: Event,
+    done: Event,
+    is_done: AtomicBool,
+    /// Held to ask the driver about `done`.
+    asking: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -50,8 +53,9 @@ impl Desk {
             return Ok(known);
         }
         let trays = (0..size).map(|_| Mutex::default()).collect();
-        let desk =
-            Arc::new(Self { name, trays, ready: new_event(device)?, done: new_event(device)? });
+        let (ready, done) = (new_event(device)?, new_event(device)?);
+        let (is_done, asking) = Default::default();
+        let desk = Arc::new(Self { name, trays, ready, done, is_done, asking });
         desks.push(Arc::downgrade(&desk));
         Ok(Some(desk))
     }
@@ -69,6 +73,20 @@ impl Desk {
         tray.blocks.clear();
         tray.blocks.extend(pairs.iter().map_while(runs));
         tray.blocks.len() == pairs.len()
+    }
+
+    /// Whether the last call has ended. One thread asks for all, as the driver is slow when they
+    /// contend.
+    pub(super) fn has_ended(&self) -> Result<bool> {
+        let is_done = || self.is_done.load(Ordering::Acquire);
+        if !is_done()
+            && let Ok(_turn) = self.asking.try_lock()
+            && !is_done()
+            && self.done.is_done()?
+        {
+            self.is_done.store(true, Ordering::Release);
+        }
+        Ok(is_done())
     }
 
     /// Lets go of the rank's stream.
@@ -109,6 +127,7 @@ impl Desk {
                 }
                 // SAFETY: the promise of each rank's caller.
                 unsafe { queue.copy(copies) }?;
+                self.is_done.store(false, Ordering::Release);
                 queue.record(queue.stream(), &self.done)?;
                 others().try_for_each(|stream| queue.hold(stream, &self.done))?;
             }

@@ -17,6 +17,11 @@ use crate::{Context, Result};
 
 /// Above every step: the rank will write no more, to its flag or to a peer's memory.
 const GONE: u64 = 1 << 62;
+/// The word that streams write and wait for.
+const LATEST: usize = 0;
+/// Its value at the first release. A dying rank's GPU may still write a step, but by then the
+/// released streams have gone on without that step's data.
+const FINAL: usize = 1;
 
 /// One rank's flag, as this rank's CPU and GPU see it.
 pub(super) struct Flag {
@@ -40,23 +45,29 @@ impl Flag {
         self.pinned.address()
     }
 
-    /// The last step that it was set to.
+    /// The last step that it was set to, or had been when it was first released.
     pub(super) fn step(&self) -> u64 {
-        self.word().load(Ordering::Acquire) & !GONE
+        let latest = self.word(LATEST).load(Ordering::SeqCst);
+        match self.word(FINAL).load(Ordering::SeqCst) {
+            0 => latest,
+            last => last & !GONE,
+        }
     }
 
     pub(super) fn is_gone(&self) -> bool {
-        self.word().load(Ordering::Acquire) & GONE != 0
+        self.word(FINAL).load(Ordering::SeqCst) != 0
     }
 
     /// Ends every wait for it.
     pub(super) fn release(&self) {
-        self.word().fetch_or(GONE, Ordering::AcqRel);
+        let last = self.step() | GONE;
+        let _ = self.word(FINAL).compare_exchange(0, last, Ordering::SeqCst, Ordering::SeqCst);
+        self.word(LATEST).fetch_or(GONE, Ordering::SeqCst);
     }
 
-    fn word(&self) -> &AtomicU64 {
-        // SAFETY: the page is mapped, and its first word is only accessed whole.
-        unsafe { AtomicU64::from_ptr(self.page.0.cast()) }
+    fn word(&self, index: usize) -> &AtomicU64 {
+        // SAFETY: the page is mapped, and its words are only accessed whole.
+        unsafe { AtomicU64::from_ptr(self.page.0.cast::<u64>().add(index)) }
     }
 }
 

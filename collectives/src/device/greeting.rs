@@ -5,6 +5,7 @@ use sidestep_gpu::raw::{Allocation, Export, MemoryKind, Queue};
 
 use super::DeviceSide;
 use super::gpu::Located;
+use super::leader::Manifest;
 use super::links::Reach;
 use super::plan::staging_chunk;
 use super::talk::Talk;
@@ -31,6 +32,10 @@ pub(super) struct Needs {
     pub gpu: bool,
     /// The desk cannot serve it.
     pub own_streams: bool,
+    /// A leader cannot serve it.
+    pub own_kernel: bool,
+    /// The SMs of its stream. A leader serves only ranks that have as many as it has.
+    sms: u32,
     /// How often its staging must be filled.
     pub rounds: u64,
 }
@@ -41,6 +46,8 @@ impl Needs {
             links: self.links | other.links,
             gpu: self.gpu | other.gpu,
             own_streams: self.own_streams | other.own_streams,
+            own_kernel: self.own_kernel | other.own_kernel | (self.sms != other.sms),
+            sms: self.sms,
             rounds: self.rounds.max(other.rounds),
         }
     }
@@ -67,10 +74,14 @@ impl DeviceSide {
     ) -> Result<Needs> {
         let (rank, is_in_place) = (talk.engine.rank(), placement == Placement::InPlace);
         let desk = self.links.desk.as_ref().zip(queue).filter(|_| !is_in_place);
+        let may_be_led = self.links.is_time_shared && queue.is_some() && !is_in_place;
+        self.manifest = may_be_led.then(|| Manifest::of(&self.pairs)).flatten();
         let mut needs = Needs {
             links: queue.is_some() && !self.links.is_announced(),
             gpu: queue.is_some(),
             own_streams: !desk.is_some_and(|(desk, queue)| desk.hand_in(rank, queue, &self.pairs)),
+            own_kernel: self.manifest.is_none(),
+            sms: queue.map_or(0, |queue| queue.stream().sm_count()),
             rounds: 0,
         };
         let (chunk, mut staged) = (staging_chunk(self.links.most_peers), 0);
@@ -149,14 +160,14 @@ mod tests {
 
     #[test]
     fn the_longest_greeting_fits_a_letter() {
-        let longest = postcard::to_allocvec(&([u64::MAX; 3], [[u8::MAX; 32]; 2])).unwrap();
+        let longest = postcard::to_allocvec(&([u64::MAX; 4], [[u8::MAX; 32]; 2])).unwrap();
         let export = Some(postcard::from_bytes(&longest).unwrap());
         let greeting = Greeting {
             sends: u64::MAX,
             expects: u64::MAX,
             is_in_place: true,
             landing: Some(Landing { address: u64::MAX, export, is_staged: true }),
-            needs: Needs { rounds: u64::MAX, ..Needs::default() },
+            needs: Needs { rounds: u64::MAX, sms: u32::MAX, ..Needs::default() },
         };
         assert_eq!(read_letter(&write_letter(&greeting)), Some(greeting));
     }

@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use sidestep_gpu::raw::{Export, Importer, ProcessToken, open_peer};
+use sidestep_gpu::raw::{Export, Importer, ProcessToken, open_peer, time_shared_id};
 use sidestep_gpu::{Device, DeviceBuffer};
 use sidestep_transport::Key;
 
@@ -30,7 +30,7 @@ pub(super) enum Reach {
 pub(super) struct Link {
     pub reach: Reach,
     pub flag: Arc<Flag>,
-    /// The step at which the peer has stopped writing to this rank.
+    /// The step at which the peer has done its part of the last call.
     pub awaited: u64,
     lifeline: Lifeline,
 }
@@ -40,6 +40,7 @@ pub(super) struct Link {
 struct Card {
     process: ProcessToken,
     ordinal: usize,
+    time_shared_gpu: Option<[u8; 16]>,
     flag_key: Vec<u8>,
     flag_address: u64,
     probe: Option<Export>,
@@ -56,6 +57,8 @@ pub(super) struct Links {
     watcher: Option<Watcher>,
     pub peers: Vec<Option<Link>>,
     pub desk: Option<Arc<Desk>>,
+    /// Every peer is another process that takes turns on this rank's GPU.
+    pub is_time_shared: bool,
     /// The most links that any rank has.
     pub most_peers: usize,
     /// The last value for the flags. It is the same on every rank.
@@ -66,7 +69,15 @@ pub(super) struct Links {
 impl Links {
     pub(super) fn new(size: usize) -> Self {
         let peers = (0..size).map(|_| None).collect();
-        Self { watcher: None, peers, desk: None, most_peers: 0, step: 0, own: None }
+        Self {
+            watcher: None,
+            peers,
+            desk: None,
+            is_time_shared: false,
+            most_peers: 0,
+            step: 0,
+            own: None,
+        }
     }
 
     pub(super) fn is_announced(&self) -> bool {
@@ -111,6 +122,10 @@ impl Links {
             .filter(is_foreign)
             .map(|link| (link.lifeline.clone(), link.flag.clone()))
             .collect();
+        let gpu_of = |card: &Option<Card>| card.as_ref()?.time_shared_gpu;
+        self.is_time_shared = watched.len() == size - 1
+            && size > 1
+            && cards.iter().all(|card| gpu_of(card).is_some() && gpu_of(card) == gpu_of(&cards[0]));
         if !watched.is_empty() {
             self.watcher = Some(Watcher::start(watched)?);
         }
@@ -122,6 +137,15 @@ impl Links {
         let [most_peers, step] = talk.most(mail, [links().count() as u64, step])?;
         (self.most_peers, self.step) = (most_peers as usize, step);
         Ok(())
+    }
+
+    /// Lets go of the memory that peers have freed. If there is any, that waits for the GPU.
+    pub(super) fn tidy(&self) {
+        for link in self.peers.iter().flatten() {
+            if let Reach::OtherProcess(importer) = &link.reach {
+                importer.tidy();
+            }
+        }
     }
 
     /// Fails if a peer went before it had sent all that it owed.
@@ -162,6 +186,7 @@ impl Own {
         let card = Card {
             process: ProcessToken::own(),
             ordinal: device.ordinal(),
+            time_shared_gpu: time_shared_id(device),
             flag_key: key.map_or(Vec::new(), |key| key.as_bytes().into()),
             flag_address: flag.home as u64,
             probe: Export::of(&allocation).ok(),

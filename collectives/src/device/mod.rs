@@ -2,7 +2,7 @@
 //!
 //! The engine carries a greeting between each pair: lengths, and where the peer may write. Pairs
 //! whose GPUs reach each other then `push`; the others go through the `relay`. Small calls among
-//! the threads of one GPU go to the `desk` instead.
+//! the threads of one GPU go to the `desk` instead, and calls among its processes to a `leader`.
 //!
 //! Streams wait on flags that CUDA's scheduler cannot see, and several streams may share a hardware
 //! queue. So ranks meet between enqueueing a signal and enqueueing the waits for it: a wait is then
@@ -11,9 +11,11 @@
 mod alone;
 mod api;
 mod desk;
+mod ending;
 mod flag;
 mod gpu;
 mod greeting;
+mod leader;
 mod links;
 mod pinned;
 mod plan;
@@ -22,19 +24,20 @@ mod relay;
 mod talk;
 mod watch;
 
+use sidestep_gpu::Stream;
 use sidestep_gpu::raw::{Queue, Rows, is_started};
-use sidestep_gpu::{Event, Stream};
 
 pub use self::api::{Awareness, Memory, exchange_any_memory};
 use self::gpu::{Gpu, Home, Pair};
 use self::greeting::{Greeting, Needs};
+use self::leader::Manifest;
 use self::links::Links;
 use self::pinned::HostBuffer;
 use self::relay::Relay;
 use self::talk::{Mail, Talk};
 use crate::data::Block;
 use crate::engine::{Engine, Placement};
-use crate::{Context, Counters, Error, Result};
+use crate::{Context, Counters, Result};
 
 /// What a call is ordered with.
 #[derive(Clone, Copy)]
@@ -60,6 +63,8 @@ pub(crate) struct DeviceSide {
     said: Vec<Greeting>,
     heard: Vec<Greeting>,
     mail: Mail,
+    /// The open call's blocks, if a leader could copy them.
+    manifest: Option<Manifest>,
     copies: Vec<Rows>,
     links: Links,
     relay: Option<Relay>,
@@ -79,6 +84,7 @@ impl DeviceSide {
             said: Vec::new(),
             heard: Vec::new(),
             mail: Mail::default(),
+            manifest: None,
             copies: Vec::new(),
             links: Links::new(engine.size()),
             relay: None,
@@ -185,21 +191,37 @@ impl DeviceSide {
         }
         // SAFETY: the caller's promise.
         unsafe {
-            let relayed = self.relayed_peers(talk.engine.rank(), placement);
-            let longest = relayed.iter().map(|&peer| self.pairs[peer].longest()).max();
-            let longest = self.push(talk, queue, needs.rounds, longest.unwrap_or(0))?;
-            if longest > 0 {
-                let relay = match &mut self.relay {
-                    Some(relay) => relay,
-                    none => none.insert(Relay::start(talk)?),
-                };
-                relay.enqueue(talk, queue, (&self.pairs, &relayed), longest, &mut self.copies)?;
+            match queue.filter(|_| !needs.own_kernel) {
+                Some(queue) => self.lead_or_follow(talk, queue),
+                None => self.push_and_relay(talk, placement, queue, needs.rounds),
             }
-        }
+        }?;
         if let Some((queue, gpu)) = queue.zip(self.gpu.as_ref()) {
             queue.record(queue.stream(), &gpu.last_call)?;
         }
         Ok(())
+    }
+
+    unsafe fn push_and_relay(
+        &mut self,
+        talk: &mut Talk<'_>,
+        placement: Placement,
+        queue: Option<&Queue<'_>>,
+        rounds: u64,
+    ) -> Result<()> {
+        let relayed = self.relayed_peers(talk.engine.rank(), placement);
+        let longest = relayed.iter().map(|&peer| self.pairs[peer].longest()).max();
+        // SAFETY: the caller's promise.
+        let longest = unsafe { self.push(talk, queue, rounds, longest.unwrap_or(0)) }?;
+        if longest == 0 {
+            return Ok(());
+        }
+        let relay = match &mut self.relay {
+            Some(relay) => relay,
+            none => none.insert(Relay::start(talk)?),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { relay.enqueue(talk, queue, (&self.pairs, &relayed), longest, &mut self.copies) }
     }
 
     fn relayed_peers(&self, rank: usize, placement: Placement) -> Vec<usize> {
@@ -208,70 +230,5 @@ impl DeviceSide {
             self.pairs[peer].longest() > 0 && !stays(peer) && self.landings(peer).is_none()
         };
         (0..self.pairs.len()).filter(is_relayed).collect()
-    }
-
-    /// Waits for the last call to end, and says whether it failed after it was enqueued.
-    fn finish(&mut self, talk: &mut Talk<'_>) -> Result<()> {
-        talk.engine.check()?;
-        let has_ended = |side: &Self| {
-            let is_relayed = side.relay.as_ref().is_none_or(Relay::is_idle);
-            Ok(is_relayed && side.last_call().map_or(Ok(true), Event::is_done)?)
-        };
-        let outcome = talk.wait_until(|| has_ended(self)).and_then(|()| {
-            self.links.check(talk.engine)?;
-            self.relay.as_ref().map_or(Ok(()), Relay::check)
-        });
-        outcome.map_err(|error| self.abandon(talk, None, error))
-    }
-
-    fn last_call(&self) -> Option<&Event> {
-        // After a reset, calls on host memory go on.
-        let gpu = self.gpu.as_ref().filter(|gpu| gpu.device.is_intact())?;
-        let desk = self.links.desk.as_ref().filter(|_| self.was_small);
-        Some(desk.map_or(&gpu.last_call, |desk| &desk.done))
-    }
-
-    /// Fails the team, and returns once neither this rank nor a peer works on the call.
-    #[cold]
-    fn abandon(&mut self, talk: &mut Talk<'_>, stream: Option<&Stream>, error: Error) -> Error {
-        // Waiting for a stream would end its capture, and it has been given nothing.
-        let stream =
-            stream.filter(|_| !matches!(error, Error::Gpu(sidestep_gpu::Error::Capturing)));
-        let error = talk.engine.refuse(error);
-        self.wind_down(stream);
-        self.links.give_up();
-        let _ = talk.wait_until(|| Ok(self.links.have_stopped()));
-        error
-    }
-
-    /// Sees out all that has been enqueued. Each wait in it has its signal coming, or a watcher.
-    /// Says whether that work ended well.
-    fn wind_down(&mut self, stream: Option<&Stream>) -> bool {
-        self.relay.iter_mut().for_each(Relay::close);
-        let gpu = self.gpu.as_ref().filter(|gpu| gpu.device.is_intact());
-        let is_well = gpu.is_some_and(|gpu| {
-            gpu.last_call.synchronize().is_ok() & stream.is_none_or(|it| it.synchronize().is_ok())
-        });
-        self.relay.iter_mut().for_each(Relay::join);
-        is_well
-    }
-}
-
-impl Drop for DeviceSide {
-    fn drop(&mut self) {
-        if self.context.is_inherited() {
-            // The threads, the flags and the GPU are the parent's.
-            let links = std::mem::replace(&mut self.links, Links::new(0));
-            return std::mem::forget((
-                links,
-                self.relay.take(),
-                self.stand_in.take(),
-                self.gpu.take(),
-            ));
-        }
-        if !self.wind_down(None) {
-            self.links.give_up();
-        }
-        self.context.count(&self.pushed.counters());
     }
 }

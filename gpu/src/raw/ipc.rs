@@ -2,7 +2,8 @@
 //!
 //! Mapping an allocation is slow, so mappings are kept, by the allocation's id and never by its
 //! address. A kept mapping holds on to memory that its owner has freed. So whenever the owner
-//! exports something new it looks for such memory, and starts a new generation if there is any.
+//! exports something new it looks for such memory, and adds its size to a count, the *generation*,
+//! that every export carries.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -11,11 +12,14 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use serde::{Deserialize, Serialize};
 
 use super::Allocation;
+use super::kept::Kept;
 use crate::driver::{cuda, output, sys};
 use crate::{Device, Result, lock};
 
-/// A generation also ends at this many exports, which bounds what peers keep mapped.
+/// At this many exports all count as freed, which bounds what peers keep mapped.
 const MOST_EXPORTS: usize = 256;
+/// The least memory that a mapping holds on to.
+const MAPPING_UNIT: u64 = 2 << 20;
 
 static EXPORTS: LazyLock<Mutex<Exports>> = LazyLock::new(Mutex::default);
 static IMPORTERS: Mutex<Vec<Weak<Importer>>> = Mutex::new(Vec::new());
@@ -37,6 +41,7 @@ impl ProcessToken {
 pub struct Export {
     /// The allocation's address in its owner.
     pub start: u64,
+    len: u64,
     id: u64,
     generation: u64,
     handle: [[u8; 32]; 2],
@@ -45,29 +50,31 @@ pub struct Export {
 #[derive(Default)]
 struct Exports {
     generation: u64,
-    by_id: HashMap<u64, Export>,
+    by_id: HashMap<u64, (Allocation, [[u8; 32]; 2])>,
 }
 
 impl Export {
     /// Exports an allocation of the exportable kind. Its device must be current.
-    pub fn of(&Allocation { start, id, .. }: &Allocation) -> Result<Self> {
-        let mut exports = lock(&EXPORTS);
-        if let Some(&known) = exports.by_id.get(&id) {
-            return Ok(known);
+    pub fn of(&allocation: &Allocation) -> Result<Self> {
+        let Allocation { start, len, id, .. } = allocation;
+        let Exports { generation, by_id } = &mut *lock(&EXPORTS);
+        if let Some(&(_, handle)) = by_id.get(&id) {
+            return Ok(Self { start, len, id, generation: *generation, handle });
         }
-        let is_freed = |old: &Self| !matches!(Allocation::around(old.start), Ok(Some(there)) if there.id == old.id);
-        if exports.by_id.len() >= MOST_EXPORTS || exports.by_id.values().any(is_freed) {
-            exports.by_id.clear();
-            exports.generation += 1;
-        }
+        let is_full = by_id.len() >= MOST_EXPORTS;
+        by_id.retain(|_, (old, _)| {
+            let stays = !is_full
+                && matches!(Allocation::around(old.start), Ok(Some(it)) if it.id == old.id);
+            *generation += if stays { 0 } else { old.len.max(MAPPING_UNIT) };
+            stays
+        });
         // SAFETY: the driver checks the address, and a handle is 64 plain bytes.
         let handle = unsafe {
             let handle = output(|handle| cuda!(cuIpcGetMemHandle(handle, start)))?;
             std::mem::transmute::<sys::CUipcMemHandle, [[u8; 32]; 2]>(handle)
         };
-        let export = Self { start, id, generation: exports.generation, handle };
-        exports.by_id.insert(id, export);
-        Ok(export)
+        by_id.insert(id, (allocation, handle));
+        Ok(Self { start, len, id, generation: *generation, handle })
     }
 }
 
@@ -76,13 +83,7 @@ impl Export {
 pub struct Importer {
     owner: ProcessToken,
     device: Device,
-    kept: Mutex<Kept>,
-}
-
-#[derive(Debug, Default)]
-struct Kept {
-    generation: u64,
-    by_id: HashMap<u64, Arc<Import>>,
+    kept: Mutex<Kept<Arc<Import>>>,
 }
 
 impl Importer {
@@ -95,7 +96,8 @@ impl Importer {
                 && known.device.is_intact()
         });
         known.unwrap_or_else(|| {
-            let new = Arc::new(Self { owner, device: device.clone(), kept: Mutex::default() });
+            let kept = Mutex::new(Kept::new());
+            let new = Arc::new(Self { owner, device: device.clone(), kept });
             importers.push(Arc::downgrade(&new));
             new
         })
@@ -103,13 +105,16 @@ impl Importer {
 
     /// Maps an allocation. Keep the result until the work that uses it has been enqueued.
     pub fn import(&self, export: &Export) -> Result<Arc<Import>> {
-        let mut kept = lock(&self.kept);
-        if export.generation > kept.generation {
-            *kept = Kept { generation: export.generation, by_id: HashMap::new() };
-        }
-        if let Some(known) = kept.by_id.get(&export.id) {
-            return Ok(known.clone());
-        }
+        let Export { start, len, id, generation, .. } = *export;
+        lock(&self.kept).get_or_open((id, generation), start..start + len, || self.open(export))
+    }
+
+    /// Unmaps what the owner may have freed. If there is any, that waits for this process's work.
+    pub fn tidy(&self) {
+        lock(&self.kept).tidy();
+    }
+
+    fn open(&self, export: &Export) -> Result<Arc<Import>> {
         let _current = self.device.enter()?;
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: a handle is 64 plain bytes, which the driver checks.
@@ -117,9 +122,7 @@ impl Importer {
             let handle = std::mem::transmute::<[[u8; 32]; 2], sys::CUipcMemHandle>(export.handle);
             output(|start| cuda!(cuIpcOpenMemHandle_v2(start, handle, flags)))
         }?;
-        let import = Arc::new(Import { start, device: self.device.clone() });
-        kept.by_id.insert(export.id, import.clone());
-        Ok(import)
+        Ok(Arc::new(Import { start, device: self.device.clone() }))
     }
 }
 
@@ -138,6 +141,19 @@ impl Drop for Import {
             // SAFETY: it was opened once, and no work that uses it is left.
             let _ = unsafe { cuda!(cuIpcCloseMemHandle(self.start)) };
         }
+    }
+}
+
+/// Names the GPU in every process, if its processes take turns on it. Under MPS they do not.
+pub fn time_shared_id(device: &Device) -> Option<[u8; 16]> {
+    let mps = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
+    // SAFETY: the only pointers are to the outputs.
+    unsafe {
+        output(|is_on| cuda!(cuDeviceGetAttribute(is_on, mps, device.id())))
+            .ok()
+            .filter(|&on| on == 0)?;
+        let uuid: sys::CUuuid = output(|uuid| cuda!(cuDeviceGetUuid_v2(uuid, device.id()))).ok()?;
+        Some(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))
     }
 }
 
