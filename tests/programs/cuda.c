@@ -3,6 +3,7 @@
  *   cuda all     every rank's buffers are on the GPU
  *   cuda mixed   the odd ranks never load CUDA
  *   cuda late    CUDA is loaded after the first alltoall
+ *   cuda own     as "all", in a context that is not the primary one
  *   cuda reset   as "all", then the GPU is reset, and host calls and MPI_Finalize follow
  */
 #include <dlfcn.h>
@@ -12,7 +13,7 @@
 #include <string.h>
 
 enum { UNTOUCHED = -1 };
-enum form { PLAIN, IN_PLACE, STRIDED, VARYING };
+enum form { PLAIN, IN_PLACE, STRIDED, VARYING, TYPED };
 
 static int rank, size, on_gpu;
 static int (*gpu_allocate)(void **, size_t), (*gpu_free)(void *), (*gpu_reset)(int);
@@ -25,17 +26,20 @@ static void require(int holds, const char *what) {
     }
 }
 
-static void load_cuda(void) {
+static void load_cuda(int has_own_context) {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW), *context;
     require(driver != NULL, "there is no CUDA driver");
     int (*init)(unsigned) = dlsym(driver, "cuInit");
     int (*retain)(void **, int) = dlsym(driver, "cuDevicePrimaryCtxRetain");
+    int (*create)(void **, unsigned, int) = dlsym(driver, "cuCtxCreate_v2");
     int (*make_current)(void *) = dlsym(driver, "cuCtxSetCurrent");
     gpu_allocate = dlsym(driver, "cuMemAlloc_v2");
     gpu_free = dlsym(driver, "cuMemFree_v2");
     gpu_reset = dlsym(driver, "cuDevicePrimaryCtxReset_v2");
     gpu_copy = dlsym(driver, "cuMemcpy");
-    require(init(0) == 0 && retain(&context, 0) == 0 && make_current(context) == 0, "no GPU");
+    require(init(0) == 0, "no GPU");
+    int failed = has_own_context ? create(&context, 0, 0) : retain(&context, 0);
+    require(!failed && make_current(context) == 0, "no context");
     on_gpu = 1;
 }
 
@@ -56,13 +60,14 @@ static int value(int call, int from, int to, int index) {
 }
 
 static int count_of(enum form form, int count, int from, int to) {
-    return form == VARYING ? count * ((from + 2 * to) % 3) / 2 : count;
+    return form >= VARYING ? count * ((from + 2 * to) % 3) / 2 : count;
 }
 
-/* Each block has room for twice `count` ints. A strided one takes every other place. */
+/* Each block has room for twice `count` ints. A strided one takes every other place, and so does a
+ * typed one from an odd rank. */
 static void exchange(enum form form, int count) {
     static int call;
-    int room = form == PLAIN || form == IN_PLACE ? count : 2 * count, step = form == STRIDED ? 2 : 1;
+    int room = form == PLAIN || form == IN_PLACE ? count : 2 * count;
     size_t bytes = ((size_t)size * room + 1) * sizeof(int);
     int *sent = malloc(bytes), *received = malloc(bytes), *expected = malloc(bytes);
     int sent_counts[size], received_counts[size], places[size];
@@ -76,6 +81,7 @@ static void exchange(enum form form, int count) {
         sent_counts[peer] = count_of(form, count, rank, peer);
         received_counts[peer] = count_of(form, count, peer, rank);
         for (int i = 0; i < sent_counts[peer]; i++) sent[places[peer] + i] = value(call, rank, peer, i);
+        int step = form == STRIDED || (form == TYPED && peer % 2) ? 2 : 1;
         for (int i = 0; i < received_counts[peer]; i++) {
             expected[peer * room + i * step] = value(call, peer, rank, i);
         }
@@ -89,6 +95,15 @@ static void exchange(enum form form, int count) {
         MPI_Alltoall(MPI_IN_PLACE, 0, MPI_INT, from, count, MPI_INT, MPI_COMM_WORLD);
     } else if (form == VARYING) {
         MPI_Alltoallv(from, sent_counts, places, MPI_INT, to, received_counts, places, MPI_INT, MPI_COMM_WORLD);
+    } else if (form == TYPED) {
+        MPI_Datatype sent_types[size], received_types[size];
+        for (int peer = 0; peer < size; peer++) {
+            places[peer] *= sizeof(int);
+            sent_types[peer] = MPI_INT;
+            received_types[peer] = peer % 2 ? spaced : MPI_INT;
+        }
+        MPI_Alltoallw(from, sent_counts, places, sent_types, to, received_counts, places, received_types,
+                      MPI_COMM_WORLD);
     } else {
         MPI_Alltoall(from, count, MPI_INT, to, count, form == STRIDED ? spaced : MPI_INT, MPI_COMM_WORLD);
     }
@@ -104,7 +119,7 @@ static void exchange(enum form form, int count) {
 static void exchange_all(void) {
     const int counts[] = {0, 3, 5001, 700001};
     for (int i = 0; i < 4; i++) {
-        for (enum form form = PLAIN; form <= VARYING; form++) exchange(form, counts[i]);
+        for (enum form form = PLAIN; form <= TYPED; form++) exchange(form, counts[i]);
     }
 }
 
@@ -112,11 +127,11 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    require(argc == 2, "give all, mixed, late or reset");
+    require(argc == 2, "give all, mixed, late, own or reset");
     int stays_on_host = strcmp(argv[1], "mixed") == 0 && rank % 2 == 1;
 
     if (strcmp(argv[1], "late") == 0) exchange(PLAIN, 3);
-    if (!stays_on_host) load_cuda();
+    if (!stays_on_host) load_cuda(strcmp(argv[1], "own") == 0);
     exchange_all();
     if (strcmp(argv[1], "reset") == 0) {
         MPI_Barrier(MPI_COMM_WORLD);

@@ -107,14 +107,14 @@ fn takes_the_path_of_its_route(rank: &mut Rank) {
     Shape::equal(rank, 0, LEN).exchange(rank, buffers[0].as_slice(), buffers[1].as_slice());
     rank.team.synchronize().unwrap();
     let neighbours = match rank.case.route {
-        Route::Node => rank.size - 1,
+        Route::Node | Route::Unequal => rank.size - 1,
         Route::Ucx => 0,
         Route::TwoNodes => rank.size / 2 - 1,
     };
     let counters = rank.team.counters();
     let blocks = |name| counters.bytes_by_transport.get(name).map_or(0, |&n| n as usize / LEN);
     assert_eq!(["cuda", "ucx", "shm"].map(blocks), [neighbours, rank.size - 1 - neighbours, 0]);
-    if rank.case.route == Route::Node {
+    if neighbours == rank.size - 1 {
         assert_eq!(counters.bytes_by_path.get("staged").unwrap_or(&0), &0);
     }
 }

@@ -5,7 +5,7 @@ use std::{fs, ptr, thread};
 
 use cudarc::driver::sys::{CUstreamCaptureMode, cuStreamBeginCapture_v2, cuStreamEndCapture};
 use rustix::process::{Signal, getpid, kill_process};
-use sidestep::gpu::DeviceSlice;
+use sidestep::gpu::{DeviceSlice, Stream};
 use sidestep::{Error, Result};
 
 use crate::launch::LAST_WILL;
@@ -13,24 +13,24 @@ use crate::memory::ok;
 use crate::ordering::{buffers, enqueue_checked};
 use crate::rank::Rank;
 
-pub(crate) fn a_dead_peer_releases_the_stream(rank: &mut Rank) {
+pub(crate) fn a_dead_peer_releases_the_stream<const VICTIM: usize>(rank: &mut Rank) {
     let buffers = buffers(rank, 1 << 20);
     let [send, recv] = buffers.each_ref().map(|buffer| buffer.as_slice());
     enqueue_checked((&mut rank.team, &rank.work), &rank.stream, &buffers, (0, 1 << 20));
     rank.work.assert_checks(&rank.stream);
-    if rank.me == 1 {
+    if rank.me == VICTIM {
         rank.work.delay(&rank.stream, Duration::from_secs(5));
     }
     rank.team.alltoall_on(&rank.stream, send, recv).unwrap();
     rank.barrier();
-    if rank.me == 1 {
+    if rank.me == VICTIM {
         thread::sleep(Duration::from_millis(200));
         fs::write(rank.founder.files.folder.join(LAST_WILL), "").unwrap();
         kill_process(getpid(), Signal::KILL).unwrap();
     }
     rank.stream.synchronize().unwrap();
     let error = rank.team.synchronize().unwrap_err();
-    assert!(matches!(&error, Error::PeerLost { peer, .. } if peer.rank() == 1), "{error}");
+    assert!(matches!(&error, Error::PeerLost { peer, .. } if peer.rank() == VICTIM), "{error}");
     let again = rank.team.alltoall_on(&rank.stream, send, recv).unwrap_err();
     assert_eq!(again.to_string(), error.to_string());
 }
@@ -82,12 +82,30 @@ pub(crate) fn refusals(rank: &mut Rank) {
 }
 
 fn while_capturing(rank: &mut Rank, send: DeviceSlice<'_>, recv: DeviceSlice<'_>) -> Result<()> {
-    let (_current, raw) = (rank.device.enter()?, rank.stream.as_raw().cast());
+    capturing(&rank.stream, || rank.team.alltoall_on(&rank.stream, send, recv))
+}
+
+/// These are the team's first calls, which allocate, pin and map.
+pub(crate) fn another_streams_capture_stays_whole(rank: &mut Rank) {
+    let (other, buffers) = (rank.device.stream().unwrap(), buffers(rank, 1 << 20));
+    rank.barrier();
+    capturing(&other, || {
+        for call_and_len in [(0, 1 << 20), (1, 64), (2, 1 << 20)] {
+            enqueue_checked((&mut rank.team, &rank.work), &rank.stream, &buffers, call_and_len);
+        }
+        rank.team.synchronize().unwrap();
+    });
+    rank.barrier();
+    rank.work.assert_checks(&rank.stream);
+}
+
+/// Fails if `work` spoils the capture.
+fn capturing<T>(stream: &Stream, work: impl FnOnce() -> T) -> T {
+    let (_current, raw) = (stream.device().enter().unwrap(), stream.as_raw().cast());
     // SAFETY: the stream is alive, and there is room for the graph.
     unsafe {
         ok(cuStreamBeginCapture_v2(raw, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
-        let outcome = rank.team.alltoall_on(&rank.stream, send, recv);
-        // The refusal has left the capture whole.
+        let outcome = work();
         ok(cuStreamEndCapture(raw, &mut ptr::null_mut()));
         outcome
     }

@@ -26,6 +26,8 @@ pub(crate) enum Ranks {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
     Node,
+    /// One node, but the last rank's stream has fewer SMs, so that no process copies for the others.
+    Unequal,
     /// Every pair is as if on two nodes.
     Ucx,
     /// The even ranks are on one node and the odd ranks on another.
@@ -85,7 +87,7 @@ impl Case {
     fn serve(self, rank: usize, folder: &Path) {
         let settings = Settings::builder();
         let settings = match self.route {
-            Route::Node => settings.transports(Transports::SHM),
+            Route::Node | Route::Unequal => settings.transports(Transports::SHM),
             Route::Ucx => settings.transports(Transports::UCX),
             Route::TwoNodes => settings
                 .transports(Transports::SHM | Transports::UCX)

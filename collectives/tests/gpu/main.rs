@@ -1,6 +1,6 @@
 //! Alltoall on a real GPU. Without one, the cases show as ignored.
 //!
-//! With `measure` as its first argument it prints the figures of docs/gpu.md instead.
+//! With the arguments `measure [FILTER]` it prints the figures of docs/gpu.md instead.
 
 mod data;
 mod faults;
@@ -29,6 +29,7 @@ fn tests() -> Vec<Case> {
     let both = [Threads(3), Processes(3)];
     for (route, teams) in [
         (Route::Node, &all[..]),
+        (Route::Unequal, &all[3..]),
         (Route::Ucx, &all),
         (Route::TwoNodes, &[Threads(4), Processes(4)]),
     ] {
@@ -36,17 +37,30 @@ fn tests() -> Vec<Case> {
     }
     add("data", data::everything, Route::Node, &[Threads(1)]);
     add("above_4_gib", data::above_4_gib, Route::Node, &all);
-    add("above_4_gib", data::above_4_gib, Route::Ucx, &[Processes(2)]);
+    for route in [Route::Unequal, Route::Ucx] {
+        add("above_4_gib", data::above_4_gib, route, &[Processes(2)]);
+    }
+    for route in [Route::Node, Route::Unequal, Route::Ucx] {
+        add("death_of_0", faults::a_dead_peer_releases_the_stream::<0>, route, &[Processes(3)]);
+        add("death_of_1", faults::a_dead_peer_releases_the_stream::<1>, route, &[Processes(3)]);
+    }
     for route in [Route::Node, Route::Ucx] {
         add("returns_at_once", ordering::returns_before_the_gpu_has_begun, route, &both);
+        add(
+            "many_streams",
+            ordering::many_streams_and_two_teams,
+            route,
+            &[Threads(8), Processes(4)],
+        );
         add("late_cuda", layouts::cuda_after_the_vote, route, &[Processes(3)]);
-        add("death", faults::a_dead_peer_releases_the_stream, route, &[Processes(3)]);
         add("exit_without_close", lifetime::exit_without_close, route, &[Processes(2)]);
     }
     add("refusals", faults::refusals, Route::Node, &both);
+    add("beside_capture", faults::another_streams_capture_stays_whole, Route::Node, &both);
     add("cycles", lifetime::a_hundred_cycles, Route::Node, &[Threads(2), Processes(2)]);
     add("disjoint_sms", lifetime::partitions_are_disjoint, Route::Node, &[Threads(1)]);
     add("trace", ordering::a_trace_moves_the_team, Route::Node, &[Threads(2), Processes(2)]);
+    add("default_stream", ordering::a_blocking_stream_follows_the_default, Route::Node, &both);
     cases
 }
 
@@ -56,9 +70,10 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     if std::env::args().nth(1).is_some_and(|first| first == "measure") {
-        let outcomes: Vec<_> = measures.iter().map(Case::run).collect();
-        outcomes.iter().for_each(|(Ok(text) | Err(text))| print!("{text}"));
-        return ExitCode::from(u8::from(outcomes.iter().any(Result::is_err)));
+        let wanted = std::env::args().nth(2).unwrap_or_default();
+        let outcomes = measures.iter().filter(|case| case.title().contains(&wanted)).map(Case::run);
+        let outcomes = outcomes.inspect(|(Ok(text) | Err(text))| print!("{text}"));
+        return ExitCode::from(u8::from(outcomes.filter(Result::is_err).count() > 0));
     }
     let has_gpu = Device::count().is_ok_and(|count| count > 0);
     let trial = |case: Case| {

@@ -23,6 +23,7 @@ pub(crate) fn cases() -> Vec<Case> {
         case("bandwidth", bandwidth, Threads(4)),
         case("bandwidth", bandwidth, Processes(2)),
         case("bandwidth", bandwidth, Processes(4)),
+        Case { route: Route::Unequal, ..case("bandwidth", bandwidth, Processes(2)) },
         case("latency", latency, Threads(4)),
         case("latency", latency, Processes(2)),
         case("overlap", overlap, Threads(2)),
@@ -78,7 +79,8 @@ fn bandwidth(rank: &mut Rank) {
     whole.iter().for_each(|[from, _]| rank.work.fill(&rank.stream, from.as_slice(), 1));
     rank.stream.synchronize().unwrap();
     let partition = share(rank).communication(16).unwrap();
-    for stream in [&rank.stream.clone(), partition.stream(Role::Send)] {
+    let streams = [&rank.stream.clone(), partition.stream(Role::Send)];
+    for stream in streams.into_iter().take(if rank.case.route == Route::Node { 2 } else { 1 }) {
         let copy = |_: &mut Rank| {
             whole
                 .iter()
@@ -126,12 +128,19 @@ fn latency(rank: &mut Rank) {
     );
 }
 
-/// Rank 0 times a kernel by itself, and while calls run from before its start to after its end.
+/// Rank 0 times a kernel by itself, and beside calls that start before it. In green contexts they
+/// also end after it; on ordinary streams one side starves the other.
 fn overlap(rank: &mut Rank) {
+    const CALLS: usize = 32;
     let (buffers, marks) = (warm_buffers(rank, LARGE), rank.buffer(1024));
     let split = share(rank).split(16).unwrap();
-    let ordinary = [(); 2].map(|()| Partition::ordinary(&rank.device, -1).unwrap());
-    for [communication, compute] in [[split.communication, split.compute], ordinary] {
+    let ordinary = |priority| Partition::ordinary(&rank.device, priority).unwrap();
+    let setups = [
+        ("green contexts", split.communication, split.compute),
+        ("ordinary streams", ordinary(0), ordinary(0)),
+        ("ordinary streams, the calls' more urgent", ordinary(-1), ordinary(0)),
+    ];
+    for (name, communication, compute) in setups {
         let (sending, computing) =
             (communication.stream(Role::Send), compute.stream(Role::Compute));
         let mut trial = |calls: usize| {
@@ -142,17 +151,28 @@ fn overlap(rank: &mut Rank) {
                 rank.work.compute(computing, 32_768, 20_000, &marks);
             }
             let end = computing.record().unwrap();
-            (0..calls).for_each(|_| call(rank, sending, &buffers));
-            let last = sending.record().unwrap();
+            let mut marked_call = |_| {
+                call(rank, sending, &buffers);
+                sending.record().unwrap()
+            };
+            let ends: Vec<_> = (0..calls).map(&mut marked_call).collect();
             rank.device.synchronize().unwrap();
-            assert!(calls == 0 || !last.since(&end).unwrap().is_zero(), "the calls ended first");
-            end.since(&start).unwrap().as_secs_f64() * 1e3
+            let within = ends.iter().filter(|it| it.since(&end).unwrap().is_zero()).count();
+            assert!(within < CALLS || !compute.is_green(), "the calls ended first");
+            (end.since(&start).unwrap().as_secs_f64() * 1e3, within as f64)
         };
         trial(0);
-        let (alone, beside): (Vec<_>, Vec<_>) = (0..TRIALS).map(|_| (trial(0), trial(100))).unzip();
-        let (alone, beside, sms) = (median(alone), median(beside), compute.sm_count());
+        let (alone, (beside, within)): (Vec<_>, (Vec<_>, Vec<_>)) =
+            (0..TRIALS).map(|_| (trial(0).0, trial(CALLS))).unzip();
+        let [alone, beside, within] = [alone, beside, within].map(median);
         let percent = 100.0 * (beside / alone - 1.0);
-        say(rank, format!("{sms} SMs, ms: alone {alone:.2}, beside {beside:.2} ({percent:+.1}%)"));
+        say(
+            rank,
+            format!(
+                "{name}, ms: alone {alone:.2}, beside {beside:.2} ({percent:+.1}%); \
+                 {within} of {CALLS} calls ended meanwhile"
+            ),
+        );
     }
 }
 

@@ -4,12 +4,14 @@ use std::fs::{self, File};
 use std::ptr;
 use std::time::Duration;
 
+use cudarc::driver::sys::cuStreamCreate;
 use sidestep::Team;
 use sidestep::gpu::{
     Controller, ControllerOptions, DeviceBuffer, Role, Share, ShareOptions, Stream, Trace,
 };
 
-use crate::rank::{Rank, Workload, seed};
+use crate::memory::ok;
+use crate::rank::{Dice, Rank, Workload, seed};
 
 /// Enqueues a fill, a call and a check, and waits for none of them.
 pub(crate) fn enqueue_checked(
@@ -50,6 +52,53 @@ pub(crate) fn calls_follow_their_streams(rank: &mut Rank) {
     lanes.iter().for_each(|(stream, _)| rank.work.assert_checks(stream));
 }
 
+/// The streams outnumber the GPU's hardware queues, where a wait ahead of its signal would hang.
+pub(crate) fn many_streams_and_two_teams(rank: &mut Rank) {
+    const LONGEST: usize = 300_000;
+    let share = Share::new(&rank.device, ShareOptions::default()).unwrap();
+    let partition = share.communication(8 << (rank.me % 2)).unwrap();
+    let green = Role::ALL.map(|role| partition.stream(role).clone());
+    let streams = green.into_iter().chain((0..6).map(|_| rank.device.stream().unwrap()));
+    let lanes: Vec<_> = streams.map(|stream| (stream, buffers(rank, LONGEST))).collect();
+    let mut second = rank.founder.team();
+    let (mut shared, mut own) = (Dice(1), Dice(seed(0, rank.me, 0)));
+    for call in 0..150 {
+        let (stream, buffers) = &lanes[own.below(lanes.len())];
+        if own.below(20) == 0 {
+            rank.work.delay(stream, Duration::from_millis(1));
+        }
+        let team = if shared.below(2) == 0 { &mut rank.team } else { &mut second };
+        let len = [100, 4096, LONGEST][shared.below(3)];
+        enqueue_checked((team, &rank.work), stream, buffers, (call, len));
+    }
+    lanes.iter().for_each(|(stream, _)| rank.work.assert_checks(stream));
+}
+
+/// Such a stream is empty, and yet its next work must wait for the legacy default stream's.
+pub(crate) fn a_blocking_stream_follows_the_default(rank: &mut Rank) {
+    let (_current, mut raw) = (rank.device.enter().unwrap(), ptr::null_mut());
+    // SAFETY: there is room for the stream, which is never destroyed.
+    let [blocking, default] = unsafe {
+        ok(cuStreamCreate(&raw mut raw, 0));
+        [raw.cast(), ptr::null_mut()].map(|raw| Stream::borrow_raw(&rank.device, raw).unwrap())
+    };
+    let (me, buffers) = (rank.me, buffers(rank, 64));
+    let [send, recv] = buffers.each_ref().map(|buffer| buffer.as_slice());
+    let nth = |peer: usize| peer * 64..(peer + 1) * 64;
+    let [filling, calling] = if me == 1 { [&default, &blocking] } else { [&rank.stream; 2] };
+    for call in 0..3 {
+        rank.work.delay(filling, Duration::from_millis(if me == 1 { 50 } else { 0 }));
+        for to in 0..rank.size {
+            rank.work.fill(filling, send.slice(nth(to)).unwrap(), seed(call, me, to));
+        }
+        rank.team.alltoall_on(calling, send, recv).unwrap();
+        for from in 0..rank.size {
+            rank.work.check(calling, recv.slice(nth(from)).unwrap(), seed(call, from, me));
+        }
+        rank.work.assert_checks(calling);
+    }
+}
+
 pub(crate) fn borrowed_streams(rank: &mut Rank) {
     const PER_THREAD: usize = 2;
     let share = Share::new(&rank.device, ShareOptions::default()).unwrap();
@@ -71,17 +120,29 @@ pub(crate) fn borrowed_streams(rank: &mut Rank) {
     }
 }
 
-/// The first calls set everything up, and even they must not wait.
+/// Even the first calls, which set everything up, and those that follow a free must not wait.
 pub(crate) fn returns_before_the_gpu_has_begun(rank: &mut Rank) {
-    let buffers = buffers(rank, 8 << 20);
-    rank.barrier();
-    rank.work.delay(&rank.stream, Duration::from_secs(4));
-    let delay = rank.stream.record().unwrap();
-    for call_and_len in [(0, 8 << 20), (1, 64), (2, 8 << 20)] {
-        enqueue_checked((&mut rank.team, &rank.work), &rank.stream, &buffers, call_and_len);
-        assert!(!delay.is_done().unwrap(), "call {call_and_len:?} waited for the GPU");
+    for _ in 0..2 {
+        calls_on_fresh_buffers_return_at_once(rank);
+        rank.barrier();
     }
-    rank.work.assert_checks(&rank.stream);
+}
+
+fn calls_on_fresh_buffers_return_at_once(rank: &mut Rank) {
+    let buffers = buffers(rank, 8 << 20);
+    let share = Share::new(&rank.device, ShareOptions::default()).unwrap();
+    let green = share.communication(16).unwrap().stream(Role::Send).clone();
+    rank.barrier();
+    rank.work.delay(&rank.stream, Duration::from_secs(3));
+    let delay = rank.stream.record().unwrap();
+    for stream in [&rank.stream, &green] {
+        stream.wait_for(&rank.stream).unwrap();
+        for call_and_len in [(0, 8 << 20), (1, 64), (2, 8 << 20)] {
+            enqueue_checked((&mut rank.team, &rank.work), stream, &buffers, call_and_len);
+            assert!(!delay.is_done().unwrap(), "{call_and_len:?} on {stream:?} waited for the GPU");
+        }
+    }
+    rank.work.assert_checks(&green);
 }
 
 pub(crate) fn a_trace_moves_the_team(rank: &mut Rank) {

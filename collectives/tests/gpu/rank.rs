@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use sidestep::Team;
-use sidestep::gpu::{Device, DeviceBuffer, DeviceSlice, Kernel, Stream};
+use sidestep::gpu::{Device, DeviceBuffer, DeviceSlice, Kernel, Role, Share, ShareOptions, Stream};
 
-use crate::launch::{Case, Founder};
+use crate::launch::{Case, Founder, Route};
 
 const PTX: &str = include_str!("../../../gpu/kernels/workload.ptx");
 /// Fills what a call must leave alone.
@@ -27,7 +27,13 @@ pub(crate) struct Rank {
 impl Rank {
     pub(crate) fn new(case: Case, mut founder: Founder) -> Self {
         let (team, device) = (founder.team(), Device::open(0).unwrap());
-        let (me, size, stream) = (team.rank(), team.size(), device.stream().unwrap());
+        let (me, size) = (team.rank(), team.size());
+        let stream = if case.route == Route::Unequal && me == size - 1 {
+            let share = Share::new(&device, ShareOptions::default()).unwrap();
+            share.compute(1).unwrap().stream(Role::Send).clone()
+        } else {
+            device.stream().unwrap()
+        };
         let work = Workload::new(&stream);
         let mut rank = Self { team, me, size, stream, work, device, founder, case };
         rank.barrier();
