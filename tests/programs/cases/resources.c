@@ -50,6 +50,11 @@ static void communicator_churn(void) {
     struct usage before = current_usage();
     make_use_and_free_communicators(options.calls);
     struct usage after = current_usage();
+    /* MPICH's pool of messages may grow by more than the slack, once. A leak grows in a second round too. */
+    int has_grown = after.heap > before.heap + 128 * KIB, any_has_grown;
+    MPI_Allreduce(&has_grown, &any_has_grown, 1, MPI_INT, MPI_LOR, WORLD);
+    if (any_has_grown) make_use_and_free_communicators(options.calls);
+    if (has_grown) before.heap = after.heap, after.heap = current_usage().heap;
     CHECK(after.descriptors <= before.descriptors, "descriptors: %zu, then %zu", before.descriptors, after.descriptors);
     /* The slack is for pools, the host MPI's included, that reach their full size late. */
     CHECK(after.mappings <= before.mappings + 8, "mappings: %zu, then %zu", before.mappings, after.mappings);
