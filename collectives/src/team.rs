@@ -15,10 +15,11 @@ const MOST_THREADS: usize = 256;
 
 /// One rank's handle on a group of ranks that exchange data.
 ///
-/// Every rank makes the same calls in the same order. A call waits for late peers without limit,
-/// and fails if a peer dies, drops its handle or fails itself. After an error, no peer touches the
-/// call's buffers any more, and every later call returns that error. A rank whose arguments are
-/// wrong fails the team too, so that the others do not wait for it.
+/// Every rank makes the same calls in the same order. A call waits for late peers, without limit
+/// unless [`Settings::timeout`] sets one. It fails if a peer dies, drops its handle or fails
+/// itself. After an error, no peer touches the call's buffers any more, and every later call
+/// returns that error. A rank whose arguments are wrong fails the team too, so that the others do
+/// not wait for it.
 ///
 /// Dropping a team does not wait for the other ranks.
 pub struct Team {

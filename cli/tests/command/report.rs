@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use sidestep::raw::{self, Awareness, Block, Memory, Placement};
 use sidestep::{Error, Settings, SettingsBuilder, Team};
 use tempfile::{TempDir, tempdir};
 
@@ -139,6 +140,25 @@ fn a_time_out_is_an_error_and_is_on_disk_before_the_team_is_dropped() {
     let found = findings(directory.path(), &[]);
     assert_eq!(found["errors"], json!([{"ranks": [0], "message": error.to_string()}]));
     assert_eq!(found["stalls"][0]["absent"][1]["rank"], 2);
+}
+
+#[test]
+fn a_call_that_may_hold_gpu_memory_counts_once_for_all_its_steps() {
+    let directory = tempdir().unwrap();
+    let call = |team: &mut Team| {
+        let nothing = |_| [Block::contiguous(std::ptr::dangling_mut(), 0); 2].into();
+        let how = (Awareness::Shared, Memory::Host);
+        // SAFETY: no block has any bytes.
+        unsafe { raw::exchange_any_memory(team, how, Placement::Separate, &nothing, &mut || {}) }
+    };
+    let mut teams = teams(directory.path(), 2, Settings::builder());
+    std::thread::scope(|scope| {
+        for team in &mut teams {
+            scope.spawn(move || (0..3).for_each(|_| call(team).unwrap()));
+        }
+    });
+    drop(teams);
+    assert_eq!(findings(directory.path(), &[])["calls_taken"], 2 * 3);
 }
 
 #[test]

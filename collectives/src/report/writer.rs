@@ -9,7 +9,7 @@ use std::time::Duration;
 use sidestep_transport::spawn_without_signals;
 
 use super::file::ReportFile;
-use super::format::Report;
+use super::format::{Report, State};
 use super::{lock, say};
 
 /// The pause doubles from this, so that a job that dies early also leaves a recent report.
@@ -44,7 +44,7 @@ impl Writer {
         let keep_writing = move |interval| {
             let mut pause = FIRST_PAUSE.min(interval);
             while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-                theirs.write();
+                theirs.write_if(|report| report.state == State::Running);
                 pause = (2 * pause).min(interval);
             }
         };
@@ -89,9 +89,16 @@ impl Drop for Writer {
 
 impl Desk {
     fn write(&self) {
+        self.write_if(|_| true);
+    }
+
+    fn write_if(&self, is_due: fn(&Report) -> bool) {
         // The report is taken under the lock, so that an older one never replaces a newer one.
         let (file, has_failed) = &mut *lock(&self.file);
         let (report, before) = ((self.report)(), file.folder.clone());
+        if !is_due(&report) {
+            return;
+        }
         let outcome = file.write(&report);
         if let (Err(error), false) = (&outcome, *has_failed) {
             say(error);

@@ -40,12 +40,12 @@ fn require_named(directory: &Path, late: &[usize], congested: &[usize]) -> Resul
 }
 
 fn a_sleeper_is_late(site: Site) -> Result {
-    let job = site.cases(&["one_rank_sleeps"])?.args(["--calls=9", "--max-block=131072"]);
+    let job = site.cases(&["one_rank_sleeps"])?.args(["--calls=9", "--max-block=262144"]);
     let outcome = job.env("SLURM_JOB_ID", "77").env("SLURM_STEP_ID", "2").run()?;
     outcome.require_all_taken()?;
     let found = require_named(&outcome.path("reports"), &[1], &[])?;
     assert_eq!(found["links_compared"], true);
-    assert_eq!([&found["sizes"][0]["up_to"], &found["sizes"][0]["calls"]], [131_072, 36]);
+    assert_eq!([&found["sizes"][0]["up_to"], &found["sizes"][0]["calls"]], [262_144, 36]);
     assert_eq!(found["communicators"][0]["name"], "<i>rows</i>");
 
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
@@ -54,7 +54,7 @@ fn a_sleeper_is_late(site: Site) -> Result {
     assert!(text.contains(&format!("Rank 1 (host {host}) kept its peers waiting")), "{text}");
     let file: Value = serde_json::from_str(&outcome.read("reports/rank-3.json")?)?;
     assert_eq!(file["devices"], json!({"ucx": "lo"}));
-    assert_eq!(file["bytes_over_tcp"], 9 * 3 * 131_072);
+    assert_eq!(file["bytes_over_tcp"], 9 * 3 * 262_144);
     Ok(())
 }
 
