@@ -33,17 +33,21 @@ static void announce(const char *news) {
     CHECK(file && fprintf(file, "%s\n", news) > 0 && fclose(file) == 0, "cannot announce '%s'", news);
 }
 
-static void rounds(unsigned culprits_sleep_us) {
+/* The sleep grows with the culprit's last call, so that it outweighs the wait for a core on any machine. */
+static void rounds(bool culprit_sleeps) {
     MPI_Comm comm = named_communicator();
+    double last_call = 0;
     for (size_t call = 0; call < options.calls; call++) {
-        if (rank_in(comm) == CULPRIT && culprits_sleep_us) usleep(culprits_sleep_us);
+        if (rank_in(comm) == CULPRIT && culprit_sleeps) usleep((useconds_t)(1e6 * (0.1 + 3 * last_call)));
+        double start = MPI_Wtime();
         checked_alltoall(options.max_block, call, comm);
+        last_call = MPI_Wtime() - start;
     }
     MPI_Comm_free(&comm);
 }
 
-static void nobody_sleeps(void) { rounds(0); }
-static void one_rank_sleeps(void) { rounds(150000); }
+static void nobody_sleeps(void) { rounds(false); }
+static void one_rank_sleeps(void) { rounds(true); }
 
 /* The harness keeps the job's stderr in a file of that name. */
 static void absent_until_all_have_said_so(void) {
