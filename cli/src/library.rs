@@ -7,9 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::binary::Binary;
-use crate::search;
+use crate::{embedded, search};
 
-const FILE_NAME: &str = "libsidestep_mpi.so";
+pub(crate) const FILE_NAME: &str = "libsidestep_mpi.so";
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum LibraryError {
@@ -17,9 +17,11 @@ pub(crate) enum LibraryError {
     OwnPath(io::Error),
     #[error(
         "{FILE_NAME} is in neither {0:?} nor {1:?}; `cargo build --release` builds it, and it \
-         must stay beside this command or in ../lib"
+         must stay beside this command or in ../lib. `cargo install --path` needs `--features embed`"
     )]
     Missing(PathBuf, PathBuf),
+    #[error("cannot unpack {FILE_NAME} in {0}; set XDG_CACHE_HOME to a directory of your own")]
+    NoCache(String),
     #[error("{0:?} cannot be read as a shared library; build or install it again")]
     Unreadable(PathBuf),
     #[error(
@@ -43,22 +45,38 @@ enum Naming {
 }
 
 impl Library {
-    /// Looks beside this command, then in `../lib`.
+    /// Looks beside this command, then in `../lib`, then inside this command.
     pub(crate) fn find() -> Result<Self, LibraryError> {
         let mut beside = env::current_exe().map_err(LibraryError::OwnPath)?;
         beside.pop();
         let installed = beside.parent().unwrap_or(&beside).join("lib");
-        let Some(directory) =
-            [&beside, &installed].into_iter().find(|d| d.join(FILE_NAME).exists())
-        else {
-            return Err(LibraryError::Missing(beside, installed));
-        };
+        let found = [&beside, &installed].into_iter().find(|d| d.join(FILE_NAME).exists());
+        match found {
+            Some(directory) => Self::inside(directory),
+            None if embedded::LIBRARY.is_empty() => Err(LibraryError::Missing(beside, installed)),
+            None => Self::unpack(),
+        }
+    }
+
+    fn unpack() -> Result<Self, LibraryError> {
+        let mut failures = Vec::new();
+        for cache in embedded::caches() {
+            let unpacked = embedded::unpack(embedded::LIBRARY, &cache);
+            match unpacked.and_then(|it| Self::inside(&it).map_err(io::Error::other)) {
+                Ok(library) => return Ok(library),
+                Err(cause) => failures.push(format!("{cache:?} ({cause})")),
+            }
+        }
+        Err(LibraryError::NoCache(failures.join(" or ")))
+    }
+
+    fn inside(directory: &Path) -> Result<Self, LibraryError> {
         let path = directory.join(FILE_NAME);
         if Binary::open(&path).is_none() {
             return Err(LibraryError::Unreadable(path));
         }
         let naming = naming(directory).map_err(|text| LibraryError::Unspellable(path, text))?;
-        Ok(Self { directory: directory.clone(), naming })
+        Ok(Self { directory: directory.into(), naming })
     }
 
     pub(crate) fn path(&self) -> PathBuf {

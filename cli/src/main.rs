@@ -1,6 +1,8 @@
 //! The `sidestep` command.
 
 mod binary;
+mod completions;
+mod embedded;
 mod gpu;
 mod info;
 mod library;
@@ -31,6 +33,8 @@ enum Command {
     /// Run Sidestep on a simulated network
     #[command(subcommand)]
     Sim(sim::Command),
+    /// Print the script that completes this command in a shell
+    Completions(completions::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -40,6 +44,7 @@ fn main() -> ExitCode {
         Command::Report(arguments) => report::main(&arguments),
         Command::Gpu(command) => gpu::main(&command),
         Command::Sim(command) => sim::main(&command),
+        Command::Completions(arguments) => completions::main(&arguments),
     }
 }
 
