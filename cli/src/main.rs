@@ -2,10 +2,13 @@
 
 mod binary;
 mod completions;
+mod doctor;
 mod embedded;
+mod fabric;
 mod gpu;
 mod info;
 mod library;
+mod print;
 mod report;
 mod run;
 mod search;
@@ -27,6 +30,11 @@ enum Command {
     Info(info::Arguments),
     /// Say where a job's time went, from the reports that SIDESTEP_REPORT asked for
     Report(report::Arguments),
+    /// Check this machine, or under a launcher every node, and say how to mend it
+    Doctor(doctor::Arguments),
+    /// Scan nodes, place ranks, and launch jobs that may not fall back to Ethernet
+    #[command(subcommand)]
+    Fabric(fabric::Command),
     /// Work with GPU traces
     #[command(subcommand)]
     Gpu(gpu::Command),
@@ -42,6 +50,8 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::main(&arguments),
         Command::Info(arguments) => info::main(&arguments),
         Command::Report(arguments) => report::main(&arguments),
+        Command::Doctor(arguments) => doctor::main(&arguments),
+        Command::Fabric(command) => fabric::main(&command),
         Command::Gpu(command) => gpu::main(&command),
         Command::Sim(command) => sim::main(&command),
         Command::Completions(arguments) => completions::main(&arguments),

@@ -2,6 +2,7 @@
 //! against the programs' own counts. `docs/testing.md` shows how to add a test.
 
 mod artifacts;
+mod cluster;
 mod job;
 pub mod needs;
 mod outcome;
@@ -16,6 +17,7 @@ use std::process::ExitCode;
 use std::thread;
 
 pub use artifacts::{PREBUILT, artifact, repository};
+pub use cluster::Cluster;
 pub use job::{Job, Loading};
 use libtest_mimic::Arguments;
 pub use libtest_mimic::{Failed, Trial};

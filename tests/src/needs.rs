@@ -29,6 +29,15 @@ pub fn lab(trial: Trial) -> Trial {
     skip_unless(works, "root, network namespaces and tbf", trial)
 }
 
+/// For a test whose nodes are network namespaces.
+pub fn network_namespaces(trial: Trial) -> Trial {
+    static WORKS: LazyLock<bool> = LazyLock::new(|| {
+        let script = crate::Program::source("cluster/namespaces");
+        unshare(&["--map-root-user", "--mount", "--net", &script.to_string_lossy(), "true"])
+    });
+    skip_unless(*WORKS, "network namespaces", trial)
+}
+
 /// For a test that fills this much memory.
 pub fn memory(gibibytes: u64, trial: Trial) -> Trial {
     let enough = available_memory().is_some_and(|bytes| bytes >= gibibytes << 30);

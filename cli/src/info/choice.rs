@@ -5,14 +5,14 @@ use sidestep::Settings;
 use sidestep_transport::Kind;
 
 #[derive(Serialize)]
-pub(super) struct Transport {
+pub(crate) struct Transport {
     #[serde(skip)]
     kind: Kind,
-    pub(super) name: &'static str,
-    pub(super) available: bool,
+    pub(crate) name: &'static str,
+    pub(crate) available: bool,
     allowed: bool,
     /// What it is, or why it is unavailable.
-    pub(super) detail: String,
+    pub(crate) detail: String,
 }
 
 impl Transport {

@@ -4,7 +4,6 @@ mod choice;
 mod mpi;
 mod text;
 
-use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use serde::Serialize;
@@ -12,8 +11,10 @@ use sidestep::raw::{self, Environment, Setting};
 use sidestep::{Context, Settings};
 
 use crate::library::Library;
-use crate::say;
+use crate::print;
 use choice::{Choice, Peer, Transport};
+pub(crate) use mpi::Family;
+pub(crate) use text::wrapped;
 
 /// Rises when a field is removed or changes its meaning.
 const FORMAT: u32 = 1;
@@ -27,16 +28,16 @@ pub(crate) struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Info {
+pub(crate) struct Info {
     format: u32,
     version: &'static str,
     library: Option<String>,
-    mpi: Vec<mpi::Installed>,
-    transports: Vec<Transport>,
+    pub(crate) mpi: Vec<mpi::Installed>,
+    pub(crate) transports: Vec<Transport>,
     same_node: Choice,
     other_nodes: Choice,
     settings: Vec<SettingInForce>,
-    warnings: Vec<String>,
+    pub(crate) warnings: Vec<String>,
     problems: Vec<String>,
 }
 
@@ -61,23 +62,24 @@ enum Source {
 
 pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     let info = Info::gather(&Environment::read());
-    let text = if arguments.json {
-        serde_json::to_string_pretty(&info).expect("it holds only text and numbers") + "\n"
+    let status = print::status(info.problems.is_empty());
+    if arguments.json {
+        print::json(&info, status)
     } else {
-        info.to_string()
-    };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            say(format_args!("cannot write to stdout: {error}"));
-            ExitCode::FAILURE
-        }
-        _ if info.problems.is_empty() => ExitCode::SUCCESS,
-        _ => ExitCode::FAILURE,
+        print::line(info.to_string().trim_end(), status)
     }
 }
 
 impl Info {
-    fn gather(environment: &Environment) -> Self {
+    /// The library's path or its problem, and the problems with settings.
+    pub(crate) fn library_and_other_problems(&self) -> (Result<&str, &str>, &[String]) {
+        match &self.library {
+            Some(path) => (Ok(path), &self.problems),
+            None => (Err(&self.problems[0]), &self.problems[1..]),
+        }
+    }
+
+    pub(crate) fn gather(environment: &Environment) -> Self {
         let settings = &environment.settings;
         let library = Library::find();
         let probes = raw::probe(&Context::new(settings.clone()));

@@ -10,14 +10,14 @@ use crate::binary::Binary;
 use crate::search;
 
 #[derive(Serialize)]
-pub(super) struct Installed {
-    pub(super) path: String,
-    pub(super) family: Family,
+pub(crate) struct Installed {
+    pub(crate) path: String,
+    pub(crate) family: Family,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Family {
+pub(crate) enum Family {
     OpenMpi,
     Mpich,
     Unknown,

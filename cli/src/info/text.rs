@@ -79,7 +79,7 @@ fn entry(f: &mut Formatter<'_>, label: &str, text: &str) -> fmt::Result {
 }
 
 /// Writes `text` after `lead`, and indents further lines as far.
-fn wrapped(f: &mut Formatter<'_>, lead: &str, text: &str) -> fmt::Result {
+pub(crate) fn wrapped(f: &mut Formatter<'_>, lead: &str, text: &str) -> fmt::Result {
     let mut line = lead.to_owned();
     for word in text.split_whitespace() {
         if line.len() > lead.len() && line.len() + word.len() > WIDTH {

@@ -17,7 +17,7 @@ use crate::say;
 use exec_error::ExecError;
 
 /// As in `env` and `timeout`: the wrapper failed, not the program.
-const OWN_FAILURE: u8 = 125;
+pub(crate) const OWN_FAILURE: u8 = 125;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -76,7 +76,7 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
 
 /// Hydra, the launcher of MPICH and Intel MPI, ignores a rank that exits before `MPI_Init`, and
 /// the others wait there for ever. It does end the job when a rank dies of a signal.
-fn give_up(status: u8) -> ExitCode {
+pub(crate) fn give_up(status: u8) -> ExitCode {
     if env::var_os("PMI_FD").is_some() {
         let _ = kill_process(getpid(), Signal::TERM);
     }

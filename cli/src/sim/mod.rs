@@ -1,5 +1,6 @@
 //! `sidestep sim`: the production engine on a simulated network.
 
+mod fabric;
 mod fields;
 mod file;
 mod named;
@@ -29,6 +30,10 @@ pub(crate) enum Command {
     /// Time alltoall in each flow mode, against the least time that the links allow
     #[command(after_help = list_of_scenarios())]
     Congestion(Box<Arguments>),
+    /// Print the reports of made-up nodes, for `sidestep fabric plan`
+    Seed(fabric::Seed),
+    /// Plan and launch on made-up nodes, with injected faults
+    RunScenario(fabric::RunScenario),
 }
 
 #[derive(clap::Args)]
@@ -96,7 +101,12 @@ enum Error {
     Output(io::Error),
 }
 
-pub(crate) fn main(Command::Congestion(arguments): &Command) -> ExitCode {
+pub(crate) fn main(command: &Command) -> ExitCode {
+    let arguments = match command {
+        Command::Congestion(arguments) => arguments,
+        Command::Seed(arguments) => return fabric::seed(arguments),
+        Command::RunScenario(arguments) => return fabric::run_scenario(arguments),
+    };
     match congestion(arguments) {
         Ok(()) => ExitCode::SUCCESS,
         Err(Error::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,

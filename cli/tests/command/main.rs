@@ -1,5 +1,7 @@
 //! Tests of the `sidestep` command, as a user starts it.
 
+mod doctor;
+mod fabric;
 mod gpu;
 mod info;
 mod install;

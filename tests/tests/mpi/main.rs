@@ -5,6 +5,7 @@ mod bad_input;
 mod correctness;
 mod deployment;
 mod diagnosis;
+mod fabric;
 mod fortran;
 mod harness;
 mod library;
@@ -27,6 +28,7 @@ fn main() -> ExitCode {
         memory::tests,
         bad_input::tests,
         diagnosis::tests,
+        fabric::tests,
     ];
     sidestep_tests::run(topics.iter().flat_map(|tests| tests()).collect())
 }

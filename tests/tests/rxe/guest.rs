@@ -18,6 +18,7 @@ pub(crate) enum Link {
     Slow,
     Pulled,
     Down,
+    Scanned,
     Mute,
 }
 

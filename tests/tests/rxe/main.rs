@@ -2,6 +2,7 @@
 //! program builds what they need, and runs itself again in one guest of `scripts/rxe`.
 
 mod correctness;
+mod fabric;
 mod faults;
 mod guest;
 mod memlock;
@@ -18,7 +19,8 @@ const JOBS_AT_ONCE: usize = 3;
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(JOBS_AT_ONCE);
-    let tests = [faults::tests, correctness::tests, memlock::tests].map(|tests| tests());
+    let tests =
+        [faults::tests, fabric::tests, correctness::tests, memlock::tests].map(|tests| tests());
     let tests = tests.into_iter().flatten();
     let tests: Vec<_> =
         tests.map(|test| test.with_ignored_flag(true).with_kind("needs scripts/rxe")).collect();

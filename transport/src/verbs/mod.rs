@@ -10,6 +10,7 @@ mod choice;
 mod device;
 mod domain;
 mod farewell;
+pub mod inventory;
 mod links;
 mod port;
 mod queue_pair;

@@ -1,0 +1,102 @@
+//! `sidestep fabric`: scan nodes, plan a job, launch it, and show its result.
+
+mod launch;
+mod plan;
+pub(crate) mod probe;
+
+use std::env;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use sidestep_fabric::launch::{Store, rank};
+use sidestep_fabric::scan::{self, Scan};
+
+use crate::{print, run, say};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Print this machine's RDMA ports, GPUs and interfaces, as one line of JSON
+    Scan {
+        /// The name by which a launcher reaches this machine [default: its host name]
+        #[arg(long, value_name = "ID", value_parser = node_id)]
+        node_id: Option<String>,
+    },
+    /// Place a job's ranks on nodes, and print the plan without running it
+    Plan(plan::Arguments),
+    /// Check the nodes, run a job on them, and store its result
+    Launch(Box<launch::Arguments>),
+    /// Read the results of launches
+    #[command(subcommand)]
+    Report(ReportCommand),
+    /// What a launch starts in the place of each rank
+    #[command(hide = true)]
+    Rank { role: String, phase: String, attempt: PathBuf },
+}
+
+#[derive(clap::Subcommand)]
+pub(crate) enum ReportCommand {
+    /// Print a job's result as JSON
+    Show {
+        /// The spec's job_id
+        #[arg(long, value_name = "JOB")]
+        job_id: String,
+        /// Which launch of that job, from 1 [default: the latest]
+        #[arg(long, value_name = "N")]
+        attempt: Option<u32>,
+        #[command(flatten)]
+        store: StoreOption,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct StoreOption {
+    /// The folder of results, which all nodes must share [default: ~/.local/state/sidestep/jobs]
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+}
+
+impl StoreOption {
+    fn open(&self) -> Store {
+        let usual = || user_folder("XDG_STATE_HOME", ".local/state").join("jobs");
+        Store(self.store.clone().unwrap_or_else(usual))
+    }
+}
+
+/// Sidestep's part of one of the user's XDG folders.
+fn user_folder(variable: &str, below_home: &str) -> PathBuf {
+    let chosen = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    chosen.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(below_home)).join("sidestep")
+}
+
+fn node_id(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_owned()).filter(|id| !id.is_empty()).ok_or("it is empty")
+}
+
+pub(crate) fn main(command: &Command) -> ExitCode {
+    match command {
+        Command::Scan { node_id } => {
+            let node_id = node_id.clone().unwrap_or_else(scan::host_name);
+            let Scan { report, notes } = scan::scan(&node_id);
+            notes.iter().for_each(|note| say(format_args!("{}: {note}", node_id.escape_debug())));
+            print::json_line(&report, ExitCode::SUCCESS)
+        }
+        Command::Plan(arguments) => plan::main(arguments),
+        Command::Launch(arguments) => launch::main(arguments),
+        Command::Report(ReportCommand::Show { job_id, attempt, store }) => {
+            match store.open().result(job_id.trim(), *attempt) {
+                Ok(outcome) => print::json(&outcome, ExitCode::SUCCESS),
+                Err(error) => {
+                    say(error);
+                    ExitCode::FAILURE
+                }
+            }
+        }
+        Command::Rank { role, phase, attempt } => match rank(role, phase, attempt, probe::join) {
+            Ok(status) => status.into(),
+            Err(error) => {
+                say(error);
+                run::give_up(run::OWN_FAILURE)
+            }
+        },
+    }
+}

@@ -1,0 +1,52 @@
+//! `sidestep fabric plan`.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use sidestep_fabric::{Hostfile, Plan, Spec};
+
+use crate::{print, say};
+
+#[derive(clap::Args)]
+#[command(after_help = "The exit status is 1 if the plan is refused, and 2 if the spec is wrong.")]
+pub(crate) struct Arguments {
+    /// The job and the nodes' reports, in JSON
+    #[arg(long, value_name = "FILE")]
+    spec: PathBuf,
+    /// Write a hostfile for Open MPI's `mpirun --hostfile`
+    #[arg(long, value_name = "FILE")]
+    openmpi_hostfile: Option<PathBuf>,
+    /// Write a hostfile for MPICH's `mpiexec -f`
+    #[arg(long, value_name = "FILE")]
+    mpich_hostfile: Option<PathBuf>,
+    /// Write a SLURM_HOSTFILE for `srun --distribution=arbitrary`
+    #[arg(long, value_name = "FILE")]
+    slurm_hostfile: Option<PathBuf>,
+}
+
+pub(super) fn main(arguments: &Arguments) -> ExitCode {
+    let spec = match Spec::load(&arguments.spec) {
+        Ok(spec) => spec,
+        Err(error) => return print::bad_input(error),
+    };
+    let plan = Plan::new(&spec);
+    if let Some(refusal) = plan.refusal() {
+        say(refusal);
+        return print::json(&plan, ExitCode::FAILURE);
+    }
+    plan.warnings().iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    for (path, format) in [
+        (&arguments.openmpi_hostfile, Hostfile::OpenMpi),
+        (&arguments.mpich_hostfile, Hostfile::Mpich),
+        (&arguments.slurm_hostfile, Hostfile::Slurm),
+    ] {
+        let Some(path) = path else { continue };
+        let text = plan.hostfile(format).map_err(std::io::Error::other);
+        if let Err(cause) = text.and_then(|text| fs::write(path, text)) {
+            say(format_args!("cannot write {path:?}: {cause}"));
+            return ExitCode::FAILURE;
+        }
+    }
+    print::json(&plan, ExitCode::SUCCESS)
+}

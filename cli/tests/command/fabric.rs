@@ -1,0 +1,273 @@
+//! `sidestep fabric` on this machine alone, and the simulated fabric.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use crate::install::{Install, Outcome, finish};
+
+const PACK_DIGEST: &str = "sha256:6fb746758b99c01e60415ed2d00b3a972211831f876acdf2ff5d784589b7a31f";
+const SPEC: &str = r#"{
+  "job_id": "j",
+  "world_size": 4,
+  "nnodes": 4,
+  "nproc_per_node": 2,
+  "node_reports": "nodes.json"
+}"#;
+
+#[track_caller]
+fn json_of(outcome: &Outcome, status: i32) -> Value {
+    assert_eq!(outcome.status, Some(status), "{}{}", outcome.stdout, outcome.stderr);
+    serde_json::from_str(&outcome.stdout).unwrap()
+}
+
+/// An installation with the output of `arguments` in `nodes.json`.
+fn with_nodes(arguments: &[&str]) -> Install {
+    let install = Install::new();
+    fs::write(install.path("nodes.json"), finish(&mut install.sidestep(arguments)).stdout).unwrap();
+    install
+}
+
+fn plan(install: &Install, spec: impl AsRef<[u8]>, options: &[&str]) -> Outcome {
+    fs::write(install.path("spec.json"), spec).unwrap();
+    finish(install.sidestep(&["fabric", "plan", "--spec", "spec.json"]).args(options))
+}
+
+#[track_caller]
+fn assert_documented(object: &Value) {
+    let manual =
+        [include_str!("../../../docs/fabric.md"), include_str!("../../../docs/launch.md")].concat();
+    for field in object.as_object().unwrap().keys() {
+        assert!(manual.contains(&format!("`{field}`")), "the manual lacks {field}");
+    }
+}
+
+#[test]
+fn a_spec_plans_the_same_however_it_is_saved() {
+    let install = with_nodes(&["sim", "seed", "--seed", "0"]);
+    let utf16 = format!("\u{feff}{SPEC}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let texts = [
+        SPEC.into(),
+        format!("\u{feff}{}\r\n\r\n", SPEC.replace('\n', "\r\n")),
+        format!("// ours\r{}", SPEC.replace("\n}", ", /* end */\n}")),
+        SPEC.replace("world_size\": 4", "World-Size\": \" 4 \"").replace('2', "2.0"),
+        SPEC.replace('{', r#"{"policy": " PACK", "master_port": 29500, "fabric": null,"#),
+    ];
+    for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {
+        let plan = json_of(&plan(&install, bytes, &[]), 0);
+        assert_eq!(
+            [&plan["graph_digest"], &plan["nccl_env"]["MASTER_PORT"]],
+            [PACK_DIGEST, "29500"]
+        );
+        assert_documented(&plan);
+    }
+}
+
+#[test]
+fn a_wrong_field_is_named() {
+    let install = with_nodes(&["sim", "seed"]);
+    for (field, said) in [
+        (r#""polcy": "pack""#, "`polcy`: there is no such field; the nearest is `policy`"),
+        (r#""fabric": "ibb""#, "`fabric`: invalid_fabric_mode: expected one of auto, ib,"),
+        (
+            r#""master_port": 1.5"#,
+            "`master_port`: expected a whole number from 1 to 65535, not 1.5",
+        ),
+        (r#""nnodes": 2"#, r#""nnodes" is given twice at line"#),
+        (r#""NNodes": 2"#, "`nnodes`: it is given twice"),
+        (r#""env": {"A": []}"#, "`env.A`: expected text"),
+        (r#""honesty_level": "L3""#, "`honesty_level`: l3 needs a quote from TEE hardware"),
+        (r#""format": 2, "new": 1"#, "`format`: expected"),
+    ] {
+        plan(&install, SPEC.replacen('{', &format!("{{{field},"), 1), &[]).assert_said(2, said);
+    }
+    plan(&install, SPEC.replace(": 4,", ": 1e12,"), &[]).assert_said(2, "from 1 to 2000000");
+    let nodes = fs::read_to_string(install.path("nodes.json")).unwrap();
+    fs::write(install.path("nodes.json"), nodes.replace("\"port\": 1", "\"port\": 0")).unwrap();
+    plan(&install, SPEC, &[]).assert_said(2, "nodes.json: `[0].ib_devices[0].port`: expected");
+}
+
+#[test]
+fn only_a_plan_that_is_not_refused_writes_its_hostfiles() {
+    let install = with_nodes(&["sim", "seed"]);
+    let options = ["--mpich-hostfile", "hosts"];
+    let refused = plan(&install, SPEC.replace("\"nnodes\": 4", "\"nnodes\": 1"), &options);
+    refused.assert_said(1, "invalid_world_dimensions");
+    assert_eq!(json_of(&refused, 1)["failure_code"], "invalid_world_dimensions");
+    assert!(!install.path("hosts").exists());
+    json_of(&plan(&install, SPEC, &options), 0);
+    assert_eq!(fs::read_to_string(install.path("hosts")).unwrap(), "sim-node-0:2\nsim-node-1:2\n");
+}
+
+#[test]
+fn a_scan_takes_its_gpus_from_nvidia_smi_and_verifies() {
+    let install = Install::new();
+    let source = r#"#include <stdio.h>
+        int main(int count, char **words) {
+            puts(words[1][0] == 't' ? "\tGPU0\tGPU1\nGPU0\t X \tNV4\nGPU1\tNV4\t X \n\nLegend:"
+                                    : "00000000:3B:00.0\n00000000:5E:00.0");
+        }"#;
+    install.compile("tools/nvidia-smi", source, &[]);
+    install.shared_library(
+        "tools/libnccl.so.2",
+        "int ncclGetVersion(int *v) { *v = 22105; return 0; }",
+    );
+    let mut scan = install.sidestep(&["fabric", "scan", "--node-id", "nœud"]);
+    let scan = finish(scan.envs([("PATH", "tools"), ("LD_LIBRARY_PATH", "tools")]));
+    let report = json_of(&scan, 0);
+    assert_eq!(report["gpu_gpu_topo_matrix"], "GPU\tGPU0\tGPU1\nGPU0\tX\tNV4\nGPU1\tNV4\tX\n");
+    assert_eq!([&report["nccl_version"], &report["source"]], ["2.21.5", "scan"]);
+    assert!(report["eth_ifaces"].as_array().unwrap().contains(&json!("lo")));
+    assert_documented(&report);
+
+    fs::write(install.path("nodes.json"), scan.stdout).unwrap();
+    let spec = SPEC.replace('4', "2").replace('{', r#"{"fabric": "nvlink_only","#);
+    assert_eq!(json_of(&plan(&install, spec, &[]), 0)["rankmap"][1]["node_id"], "nœud");
+}
+
+/// Launches `sh -c SCRIPT` as two ranks on this machine.
+fn launch(install: &Install, changes: Value, script: &str) -> Command {
+    let mut spec = json!({
+        "job_id": "../$(touch x) é", "world_size": 2, "nnodes": 1, "nproc_per_node": 2, "needs_gpus": false,
+        "node_reports": "nodes.json", "honesty_level": "l0", "entrypoint": ["sh", "-c", script],
+    });
+    spec.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    fs::write(install.path("spec.json"), spec.to_string()).unwrap();
+    let options = "fabric launch --spec spec.json --launcher torchrun --allowlist allowed --store jobs --json";
+    install.sidestep(&Vec::from_iter(options.split(' ')))
+}
+
+fn ready_to_launch() -> Install {
+    let install = with_nodes(&["fabric", "scan", "--node-id", "`touch y`; z"]);
+    fs::write(install.path("allowed"), finish(Command::new("sha256sum").arg("/bin/sh")).stdout)
+        .unwrap();
+    install
+}
+
+#[test]
+fn a_launch_stores_each_result_and_treats_names_as_text() {
+    let install = ready_to_launch();
+    let changes =
+        json!({"honesty_level": "l2", "probe_bytes": 4096, "env": {"NOTE": "$(touch z) 'a'"}});
+    let script = r#"printf %s "$NOTE$SIDESTEP_SIM_LAUNCH_FAIL" >note-$RANK"#;
+    let first =
+        json_of(&finish(launch(&install, changes, script).env("SIDESTEP_SIM_LAUNCH_FAIL", "1")), 0);
+    assert_eq!(fs::read_to_string(install.path("note-1")).unwrap(), "$(touch z) 'a'");
+    assert!(["x", "y", "z"].iter().all(|name| !install.path(name).exists()));
+    assert_eq!(first["rank_progress_digests"].as_array().unwrap().len(), 2);
+    [&first, &first["metrics"], &first["score_factors"]].into_iter().for_each(assert_documented);
+    let folder = Path::new(first["directory"].as_str().unwrap());
+    assert_eq!(folder.ancestors().nth(2), Some(&*install.path("jobs")));
+    assert_eq!(folder.metadata().unwrap().permissions().mode() & 0o077, 0);
+
+    let second = json_of(&finish(&mut launch(&install, json!({}), "kill -SEGV $$")), 1);
+    assert_eq!([&second["status"], &second["exit_code"]], [&json!("failed"), &json!(139)]);
+    let show = |more: &[&str]| {
+        let mut command =
+            install.sidestep(&["fabric", "report", "show", "--store", "jobs", "--job-id"]);
+        finish(command.arg(first["job_id"].as_str().unwrap()).args(more))
+    };
+    assert_eq!(
+        [&json_of(&show(&["--attempt", "1"]), 0), &json_of(&show(&[]), 0)],
+        [&first, &second]
+    );
+    show(&["--attempt", "3"]).assert_said(1, "there is no attempt 3");
+    let stored = fs::read_to_string(folder.join("result.json")).unwrap();
+    fs::write(folder.join("result.json"), stored.replace("\"l2\"", "\"l4\"")).unwrap();
+    show(&["--attempt", "1"]).assert_said(1, "does not match its result_digest");
+}
+
+#[test]
+fn a_refused_launch_starts_nothing() {
+    let install = ready_to_launch();
+    fs::write(install.path("sim.json"), finish(&mut install.sidestep(&["sim", "seed"])).stdout)
+        .unwrap();
+    for (changes, code) in [
+        (
+            json!({"needs_gpus": true, "world_size": 99, "nproc_per_node": 99}),
+            "capacity_insufficient",
+        ),
+        (json!({"node_reports": "sim.json"}), "simulated_report"),
+        (json!({"image_digest": "0".repeat(64)}), "image_digest_mismatch"),
+        (json!({"entrypoint": ["touch", "ran"]}), "image_not_allowed"),
+    ] {
+        let result = json_of(&finish(&mut launch(&install, changes, "touch ran")), 1);
+        assert_eq!([&result["status"], &result["failure_code"]], ["failed", code]);
+        assert!(!install.path("ran").exists());
+    }
+    finish(launch(&install, json!({}), "").args(["--nnodes", "2"])).assert_said(1, "--nnodes is 2");
+}
+
+#[track_caller]
+fn await_that(is_so: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < Duration::from_secs(60));
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[test]
+fn a_launch_that_is_stopped_or_killed_leaves_no_process() {
+    for signal in [Signal::INT, Signal::KILL] {
+        let install = ready_to_launch();
+        let script = "setsid sleep 300 & echo $! >draft-$RANK; mv draft-$RANK pid-$RANK; wait";
+        let mut command = launch(&install, json!({}), script);
+        let child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let files = ["pid-0", "pid-1"].map(|name| install.path(name));
+        await_that(|| files.iter().all(|file| file.exists()));
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        let output = child.wait_with_output().unwrap();
+        let is_gone =
+            |file| !Path::new("/proc").join(fs::read_to_string(file).unwrap().trim()).exists();
+        if signal == Signal::INT {
+            assert_eq!(
+                serde_json::from_slice::<Value>(&output.stdout).unwrap()["failure_code"],
+                "interrupted"
+            );
+            assert!(files.iter().all(is_gone));
+        }
+        await_that(|| files.iter().all(is_gone));
+    }
+}
+
+#[test]
+fn the_scenario_passes_and_each_inject_fails_its_launch() {
+    let install = Install::new();
+    let scenario = |variables: &[(&str, &str)]| {
+        let mut command = install.sidestep(&["sim", "run-scenario", "--name", "nccl", "--json"]);
+        finish(command.envs(variables.iter().copied()))
+    };
+    let clean = json_of(
+        &scenario(&[("HYPER_SIM_LAUNCH_FAIL", "1"), ("SIDESTEP_SIM_LAUNCH_FAIL", "No")]),
+        0,
+    );
+    assert_eq!(clean["steps"][0]["result"]["graph_digest"], PACK_DIGEST);
+    for (variables, expected) in [
+        (&[("HYPER_SIM_INVENTORY_SPOOF", "True")][..], json!(["failed", "inventory_spoof", 0.0])),
+        (&[("SIDESTEP_SIM_ETH_FALLBACK", "1")], json!(["failed", "forbidden_eth_fallback", 0.0])),
+        (&[("HYPER_SIM_LAUNCH_FAIL", "1")], json!(["failed", "sim_launch_fail", 0.0])),
+        (
+            &[("HYPER_SIM_LAUNCH_FAIL", "1"), ("HYPER_SIM_LAUNCH_TIMEOUT", "1")],
+            json!(["timeout", "timeout", 1.0]),
+        ),
+        (&[("HYPER_SIM_LAUNCH_INJECT_SLEEP_S", "301")], json!(["timeout", "timeout", 1.0])),
+    ] {
+        let result = &json_of(&scenario(variables), 1)["steps"][2]["result"];
+        assert_eq!(
+            json!([result["status"], result["failure_code"], result["fabric_gate"]]),
+            expected
+        );
+        assert_eq!(json!([result["simulated"], result["composite"]]), json!([true, 0.0]));
+    }
+    let deeper = json_of(&scenario(&[("HYPER_SIM_HONESTY_LEVEL", "L2")]), 0);
+    assert_eq!(deeper["steps"][2]["result"]["rank_progress_digests"].as_array().unwrap().len(), 4);
+    scenario(&[("HYPER_SIM_HONESTY_LEVEL", "l3")]).assert_said(2, "TEE");
+    scenario(&[("SIDESTEP_SIM_SPOOF", "1")])
+        .assert_said(2, "`SIDESTEP_SIM_SPOOF`: there is no such inject");
+}

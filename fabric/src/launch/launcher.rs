@@ -1,0 +1,150 @@
+//! The command lines that start the ranks.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{fs, io};
+
+use super::job::Phase;
+use super::rank::{Role, own_command};
+use super::store::Attempt;
+use crate::{Endpoint, Fault, Hostfile, Plan, scan};
+
+/// What starts the ranks.
+#[derive(Clone, Debug)]
+pub enum Launcher {
+    /// One command starts them all.
+    External(External),
+    /// The launch is run on every node, and starts that node's ranks with torchrun's variables.
+    Torchrun {
+        /// If given, it must be the spec's.
+        nnodes: Option<usize>,
+        /// If given, it must be the spec's.
+        nproc_per_node: Option<usize>,
+        /// This node's place in the plan. By default it is found by the host name.
+        node_rank: Option<usize>,
+        /// Where rank 0 is reached.
+        endpoint: Option<Endpoint>,
+    },
+}
+
+/// An `mpirun` or `srun`.
+#[derive(Clone, Debug)]
+pub struct External {
+    program: PathBuf,
+    family: Hostfile,
+    options: Vec<OsString>,
+}
+
+impl Launcher {
+    /// Asks `program` what it is. It will get `options` before any other argument.
+    pub fn external(program: &Path, options: Vec<OsString>) -> io::Result<Self> {
+        let answer = Command::new(program).arg("--version").stdin(Stdio::null()).output()?;
+        let answer = String::from_utf8_lossy(&[answer.stdout, answer.stderr].concat()).into_owned();
+        let families = [
+            ("Open MPI", Hostfile::OpenMpi),
+            ("OpenRTE", Hostfile::OpenMpi),
+            ("HYDRA", Hostfile::Mpich),
+            ("Intel(R) MPI", Hostfile::Mpich),
+            ("slurm", Hostfile::Slurm),
+        ];
+        let found = families.into_iter().find(|(mark, _)| answer.contains(mark));
+        let unknown = || io::Error::other("its --version is not Open MPI's, Hydra's or Slurm's");
+        let (_, family) = found.ok_or_else(unknown)?;
+        Ok(Self::External(External { program: program.into(), family, options }))
+    }
+
+    /// Whose `mpirun` or `srun` it is.
+    pub fn family(&self) -> Option<Hostfile> {
+        if let Self::External(external) = self { Some(external.family) } else { None }
+    }
+
+    pub(super) fn rank_variable(&self) -> &'static str {
+        match self.family() {
+            Some(Hostfile::OpenMpi) => "OMPI_COMM_WORLD_RANK",
+            Some(Hostfile::Mpich) => "PMI_RANK",
+            Some(Hostfile::Slurm) => "SLURM_PROCID",
+            None => "RANK",
+        }
+    }
+
+    /// Which of the launch's processes this is. Number 0 leads, and under `mpirun` is alone.
+    pub(super) fn node_rank(&self, plan: &Plan<'_>) -> Result<usize, Fault> {
+        let &Self::Torchrun { nnodes, nproc_per_node, node_rank, .. } = self else { return Ok(0) };
+        let spec = plan.spec();
+        let fault = |reason| Err(Fault::new("plan_mismatch", reason));
+        for (name, given, planned) in [
+            ("nnodes", nnodes, spec.nnodes),
+            ("nproc_per_node", nproc_per_node, spec.nproc_per_node),
+        ] {
+            if let Some(given) = given.filter(|given| *given != planned) {
+                return fault(format!("--{name} is {given}, and the spec's is {planned}"));
+            }
+        }
+        let host = scan::host_name();
+        let by_name = plan.nodes().iter().position(|node| node.report.node_id == host);
+        let is_left_out = by_name.is_none() && spec.node_reports.iter().any(|r| r.node_id == host);
+        match (node_rank, by_name) {
+            (Some(given), _) if given >= spec.nnodes => {
+                fault(format!("--node_rank is {given}, and nnodes is {}", spec.nnodes))
+            }
+            (Some(given), Some(planned)) if given != planned => {
+                fault(format!("--node_rank is {given}, but {host:?} is node {planned} of the plan"))
+            }
+            (Some(given), None) if is_left_out && given < plan.nodes().len() => {
+                fault(format!("--node_rank is {given}, but the plan leaves out {host:?}"))
+            }
+            (Some(rank), _) | (None, Some(rank)) => Ok(rank),
+            (None, None) if is_left_out => Ok(plan.nodes().len()),
+            (None, None) if plan.nodes().len() <= 1 => Ok(0),
+            (None, None) => fault(format!("no node is called {host:?}; give --node_rank")),
+        }
+    }
+
+    /// Fails if the nodes cannot be named to the launcher.
+    pub(super) fn hostfile(&self, plan: &Plan<'_>) -> Result<String, Fault> {
+        match self.family() {
+            Some(Hostfile::Mpich) => plan.hostfile(Hostfile::Mpich),
+            // Only its sequential mapper, which reads a line for each rank, makes Open MPI keep
+            // the order of the nodes inside an allocation.
+            Some(_) => plan.hostfile(Hostfile::Slurm),
+            None => Ok(String::new()),
+        }
+    }
+
+    /// The processes that launch number `node_rank` starts for a phase.
+    pub(super) fn commands(
+        &self,
+        plan: &Plan<'_>,
+        node_rank: usize,
+        phase: Phase,
+        attempt: &Attempt,
+    ) -> io::Result<Vec<Command>> {
+        let rank = || own_command(Role::Guard, phase, attempt);
+        let Self::External(External { program, family, options }) = self else {
+            let first: usize = plan.nodes()[..node_rank].iter().map(|node| node.ranks).sum();
+            let numbered = |number: usize| {
+                let mut command = rank()?;
+                command.env(self.rank_variable(), number.to_string());
+                Ok(command)
+            };
+            return (first..first + plan.nodes()[node_rank].ranks).map(numbered).collect();
+        };
+        let hostfile = attempt.0.join("hostfile");
+        fs::write(&hostfile, self.hostfile(plan).map_err(io::Error::other)?)?;
+        let (mut command, ranks) = (Command::new(program), plan.spec().world_size.to_string());
+        command.args(options);
+        match family {
+            Hostfile::OpenMpi => command.args(["--map-by", "seq", "--hostfile"]).arg(hostfile),
+            Hostfile::Mpich => command.arg("-f").arg(hostfile),
+            Hostfile::Slurm => command.env("SLURM_HOSTFILE", hostfile).args([
+                "--distribution=arbitrary",
+                "--kill-on-bad-exit=1",
+                "--export=ALL",
+            ]),
+        };
+        let rank = rank()?;
+        command.args(["-n", &ranks]).arg(rank.get_program()).args(rank.get_args());
+        Ok(vec![command])
+    }
+}

@@ -1,0 +1,178 @@
+//! Runs a plan on real machines, and judges what happened.
+
+mod family;
+mod job;
+mod launcher;
+mod rank;
+mod session;
+mod store;
+
+use std::io;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use chrono::{SubsecRound, Utc};
+use family::Family;
+use job::{Ending, JOB, Job, Phase, RANK_REPORTS};
+pub use launcher::{External, Launcher};
+pub use rank::{Prober, Probing, rank};
+use serde_json::json;
+use session::Session;
+pub use store::Store;
+use store::{Attempt, RESULT};
+
+use crate::gate::name_some;
+use crate::honesty::{RankCheck, Verdict, program};
+use crate::report::{Source, canonical_time};
+use crate::{Digest, Fabric, Fault, Outcome, Plan, Report, Spec};
+
+/// How long a program has between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(2);
+/// How much longer than the time-out other processes wait for the leading one to end the job.
+const SLACK: Duration = Duration::from_secs(30);
+
+/// How to launch a spec.
+#[derive(Debug)]
+pub struct Options {
+    /// What starts the ranks.
+    pub launcher: Launcher,
+    /// Where the result goes.
+    pub store: Store,
+    /// The file of the digests of the programs that may run.
+    pub allowlist: PathBuf,
+    /// The file to run.
+    pub program: PathBuf,
+    /// Its arguments.
+    pub arguments: Vec<String>,
+    /// Sends the job's standard output to standard error.
+    pub keeps_stdout_free: bool,
+}
+
+/// Why a launch has no result.
+#[derive(Debug, thiserror::Error)]
+pub enum LaunchError {
+    /// The store cannot be used.
+    #[error("cannot keep the job's files in {0:?}: {1}")]
+    Store(PathBuf, io::Error),
+    /// This node cannot take part in a torchrun-style launch.
+    #[error(transparent)]
+    Node(#[from] Fault),
+}
+
+/// Runs the job to its end. The result is `None` on a node that the plan does not use.
+///
+/// It takes over the process's signals and children, so a process launches only once.
+pub fn launch(spec: &Spec, options: &Options) -> Result<Option<Outcome>, LaunchError> {
+    let plan = Plan::new(spec);
+    let admission = admit(&plan, options);
+    let node_rank = match options.launcher.node_rank(&plan) {
+        Ok(node_rank) => node_rank,
+        Err(fault) => return Err(plan.refusal().unwrap_or(fault).into()),
+    };
+    let in_store = |cause| LaunchError::Store(options.store.0.clone(), cause);
+    let family = Family::new().map_err(in_store)?;
+    if node_rank == 0 {
+        return lead(&plan, options, family, admission).map(Some).map_err(in_store);
+    }
+    let pinned = admission?;
+    if node_rank >= plan.nodes().len() {
+        return Ok(None);
+    }
+    Ok(Some(session::follow(&plan, options, family, node_rank, pinned)?))
+}
+
+/// The gate and the policy. Returns the program's digest.
+fn admit(plan: &Plan<'_>, options: &Options) -> Result<Digest, Fault> {
+    let spec = plan.spec();
+    plan.refusal().map_or(Ok(()), Err)?;
+    let mut reports = plan.nodes().iter().map(|node| node.report);
+    let is_made_up = |report: &&Report| matches!(report.source, Source::Sim | Source::Inject);
+    if let Some(report) = reports.find(is_made_up) {
+        let reason = format!("the report of {:?} is simulated; scan the node", report.node_id);
+        return Err(Fault::new("simulated_report", reason));
+    }
+    options.launcher.hostfile(plan)?;
+    // NCCL leaves no report, but held to `NCCL_NET=IB` it fails rather than falls back.
+    let net = spec.env.get("NCCL_NET");
+    if spec.fabric == Fabric::Ib && net.is_some_and(|net| net.trim().eq_ignore_ascii_case("socket"))
+    {
+        return Err(Fault::new("forbidden_eth_fallback", "`env` sets NCCL_NET to Socket"));
+    }
+    program::pin(&options.program, spec.image_digest, &options.allowlist)
+}
+
+fn lead(
+    plan: &Plan<'_>,
+    options: &Options,
+    family: Family,
+    admission: Result<Digest, Fault>,
+) -> io::Result<Outcome> {
+    let (attempt, number) = options.store.begin(&plan.spec().job_id)?;
+    let (started_at, start) = (canonical_time(Utc::now().trunc_subsecs(0)), Instant::now());
+    let mut facts = json!({
+        "simulated": false,
+        "attempt": number,
+        "directory": attempt.0.to_string_lossy(),
+        "started_at": started_at,
+        "image_digest": admission.as_ref().ok(),
+        "seed": null,
+        "program_started": false,
+        "exit_code": null,
+    });
+    let mut verdict = Verdict::default();
+    let ending = match admission {
+        Err(refusal) => Some(refusal),
+        Ok(pinned) => {
+            let job = Job::new(plan, options, pinned)?;
+            attempt.publish(JOB, &job)?;
+            let overridden = name_some(job.overridden());
+            if !overridden.is_empty() {
+                verdict.warnings.push(format!("the launch replaced this shell's {overridden}"));
+            }
+            let mut session = Session { plan, options, attempt: &attempt, family, node_rank: 0 };
+            let mut ran = check(&mut session, pinned, &mut verdict);
+            if ran.is_ok() && verdict.faults.is_empty() {
+                facts["program_started"] = true.into();
+                ran = run(&mut session, &mut verdict);
+                facts["exit_code"] = json!(ran.as_ref().map_or_else(|e| e.exit_code, |()| Some(0)));
+            }
+            facts["seed"] = job.seed.into();
+            ran.err().map(Ending::fault)
+        }
+    };
+    facts["wall_time_s"] = json!(start.elapsed().as_millis() as f64 / 1e3);
+    let outcome = Outcome::new(plan, verdict, ending, facts);
+    attempt.publish(RESULT, &outcome)?;
+    Ok(outcome)
+}
+
+fn check(session: &mut Session<'_>, pinned: Digest, verdict: &mut Verdict) -> Result<(), Ending> {
+    session.gather()?;
+    session.lead(Phase::Check)?;
+    let read = |rank| session.attempt.read(&rank::check_file(rank)).map_err(|cause| (rank, cause));
+    match (0..session.plan.spec().world_size).map(read).collect::<Result<Vec<RankCheck>, _>>() {
+        Ok(checks) => verdict.on_checks(session.plan, pinned, &checks),
+        Err((rank, cause)) => verdict.fail("evidence_missing", format!("rank {rank}: {cause}")),
+    }
+    // From here on it is the program's transport that counts.
+    if verdict.faults.is_empty() {
+        verdict.actual_transport = None;
+    }
+    Ok(())
+}
+
+fn run(session: &mut Session<'_>, verdict: &mut Verdict) -> Result<(), Ending> {
+    session.lead(Phase::Run)?;
+    let folder = session.attempt.0.join(RANK_REPORTS);
+    let read = |folder: PathBuf| {
+        let (folder, ranks) = (Attempt(folder), 0..session.plan.spec().world_size);
+        ranks.map(move |rank| folder.read(&format!("rank-{rank}.json")).ok())
+    };
+    // A script may run several programs, and the later ones report in folders of their own.
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let later = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let later = later.flat_map(|entry| read(entry.path())).filter(Option::is_some);
+    let reports: Vec<_> = read(folder).chain(later).collect();
+    verdict.on_rank_reports(session.plan, &reports);
+    Ok(())
+}

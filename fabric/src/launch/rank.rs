@@ -1,0 +1,216 @@
+//! What runs in the place of each rank: `sidestep fabric rank ROLE PHASE ATTEMPT`.
+//!
+//! A launcher ends a rank by signalling its process group, which misses whatever left the group.
+//! So the launcher's child is only a *guard*. Its child, the *keeper*, steps out of the group,
+//! outlives even a SIGKILL to it, and clears up. The keeper's child is the program or the *checker*.
+
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, io, thread};
+
+use rustix::process::{getpgrp, setpgid};
+use signal_hook::consts::{SIGTERM, SIGUSR1, SIGUSR2};
+
+use super::family::{Family, exit_code};
+use super::job::{Cause, Ending, JOB, Job, Phase, RANK_REPORTS};
+use super::store::Attempt;
+use super::{GRACE, SLACK};
+use crate::honesty::{Level, NodeCheck, Probe, RankCheck, program};
+use crate::{scan, sim};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Guard,
+    Keeper,
+    Checker,
+}
+
+const ROLES: [(&str, Role); 3] =
+    [("guard", Role::Guard), ("keeper", Role::Keeper), ("checker", Role::Checker)];
+
+/// One rank's part in the fixed allreduce.
+#[derive(Debug)]
+pub struct Probing<'a> {
+    /// Where rank 0 listens, as `host:port`.
+    pub address: &'a str,
+    /// Shared by this launch's ranks only.
+    pub secret: &'a str,
+    /// This rank.
+    pub rank: usize,
+    /// How many ranks there are.
+    pub size: usize,
+    /// How long to wait for them.
+    pub timeout: Duration,
+    /// The length of each rank's vector.
+    pub bytes: usize,
+    /// Decides the data.
+    pub seed: u64,
+    /// Whether to take digests of the blocks.
+    pub wants_pairs: bool,
+}
+
+/// Runs the allreduce. This crate does not depend on the collectives.
+pub type Prober = fn(&Probing<'_>) -> Result<Probe, String>;
+
+pub(super) fn own_command(role: Role, phase: Phase, attempt: &Attempt) -> io::Result<Command> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args(["fabric", "rank", ROLES[role as usize].0, phase.name()]).arg(&attempt.0);
+    Ok(command)
+}
+
+pub(super) fn check_file(rank: usize) -> String {
+    format!("checks/rank-{rank}.json")
+}
+
+/// Plays a role, and returns the status to exit with.
+pub fn rank(role: &str, phase: &str, attempt: &Path, prober: Prober) -> io::Result<u8> {
+    let role = ROLES.into_iter().find(|(name, _)| *name == role).map(|(_, role)| role);
+    let phase = Phase::ALL.into_iter().find(|known| known.name() == phase);
+    let (Some(role), Some(phase)) = (role, phase) else {
+        return Err(io::Error::other("this command is for `sidestep fabric launch` to run"));
+    };
+    let rank = Rank::open(Attempt(attempt.into()))?;
+    if role == Role::Checker {
+        return rank.check(prober).map(|()| 0);
+    }
+    // Batch systems send these to warn a program, which gets them too.
+    for signal in [SIGUSR1, SIGUSR2] {
+        signal_hook::flag::register(signal, Arc::default())?;
+    }
+    let mut family = Family::new()?;
+    if role == Role::Keeper {
+        rank.keep(&mut family, phase)?;
+        family.end(GRACE);
+    } else {
+        family.start(&mut own_command(Role::Keeper, phase, &rank.attempt)?)?;
+        family.wait(rank.job.timeout + 2 * SLACK);
+        family.end(2 * GRACE);
+    }
+    Ok(family.failure().map_or(0, exit_code))
+}
+
+struct Rank {
+    attempt: Attempt,
+    job: Job,
+    number: usize,
+    node: usize,
+    local: usize,
+}
+
+impl Rank {
+    fn open(attempt: Attempt) -> io::Result<Self> {
+        let host = scan::host_name();
+        let job: Job = attempt.read(JOB).map_err(|cause| {
+            let folder = &attempt.0;
+            io::Error::other(format!("{host} cannot read the job in {folder:?}: {cause}; give a --store that all nodes share"))
+        })?;
+        if job.version != env!("CARGO_PKG_VERSION") {
+            return Err(io::Error::other(format!("{host} does not have Sidestep {}", job.version)));
+        }
+        let number = env::var(&job.rank_variable).ok().and_then(|text| text.parse().ok());
+        let seat = number.and_then(|number| Some((number, job.seat(number)?)));
+        let (number, (node, local)) = seat.ok_or_else(|| {
+            io::Error::other(format!(
+                "the launcher gave no rank of the plan in {}",
+                job.rank_variable
+            ))
+        })?;
+        Ok(Self { attempt, job, number, node, local })
+    }
+
+    fn keep(&self, family: &mut Family, phase: Phase) -> io::Result<()> {
+        let who = format!("rank {} on {:?}", self.number, self.job.nodes[self.node].id);
+        let mut command = self.command(phase)?;
+        command.process_group(getpgrp().as_raw_nonzero().get());
+        setpgid(None, None)?;
+        if let Err(cause) = family.start(&mut command) {
+            let reason = format!("{who} cannot start in {:?}: {cause}", self.job.directory);
+            return Err(io::Error::other(
+                Ending::new(Cause::Rank, reason).publish(&self.attempt).reason,
+            ));
+        }
+        // The launch ends the job at its time-out. This is for a node that is cut off from it.
+        family.wait(self.job.timeout + SLACK);
+        let failure = family.failure();
+        if failure.is_none() && family.is_idle() && !family.is_told_to_stop() {
+            return Ok(());
+        }
+        if failure.is_none_or(|status| status.signal() == Some(SIGTERM)) {
+            // Most likely another rank failed, and is about to say so.
+            thread::sleep(Duration::from_millis(200));
+        }
+        let when = if phase == Phase::Check { " during the checks" } else { "" };
+        let how = failure.map_or("was stopped".into(), |status| format!("ended with {status}"));
+        let ending = Ending::new(Cause::Rank, format!("{who} {how}{when}"));
+        Ending { exit_code: failure.map(exit_code), ..ending }.publish(&self.attempt);
+        Ok(())
+    }
+
+    fn command(&self, phase: Phase) -> io::Result<Command> {
+        let (job, node) = (&self.job, &self.job.nodes[self.node]);
+        let mut command = match phase {
+            Phase::Check => own_command(Role::Checker, phase, &self.attempt)?,
+            Phase::Run => Command::new(env::current_exe()?),
+        };
+        for (name, _) in env::vars_os().filter(|(name, _)| sim::is_inject(&name.to_string_lossy()))
+        {
+            command.env_remove(name);
+        }
+        command.envs(job.forwarded.iter().filter(|(name, _)| env::var_os(name).is_none()));
+        command.envs(&job.planned).envs(&node.planned).envs(&job.asked);
+        let numbers = [
+            ("RANK", self.number),
+            ("WORLD_SIZE", job.world_size()),
+            ("LOCAL_RANK", self.local),
+            ("LOCAL_WORLD_SIZE", node.ranks),
+            ("GROUP_RANK", self.node),
+        ];
+        command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+        // Ranks of different nodes then never share memory, even where containers would let them.
+        command.env("SIDESTEP_NODE", format!("node-{}", self.node)).current_dir(&job.directory);
+        match phase {
+            Phase::Check => command.env_remove("SIDESTEP_REPORT"),
+            Phase::Run => command
+                .env("SIDESTEP_REPORT", self.attempt.0.join(RANK_REPORTS))
+                .args(["run", "--"])
+                .arg(&job.program)
+                .args(&job.arguments),
+        };
+        Ok(command)
+    }
+
+    /// What goes wrong here is evidence and no failure, or other ranks would be killed before
+    /// they had written theirs.
+    fn check(&self, prober: Prober) -> io::Result<()> {
+        let (job, node) = (&self.job, &self.job.nodes[self.node]);
+        let inspect = || NodeCheck {
+            program: program::digest_of(&job.program),
+            found: if node.needs_rescan {
+                Some(scan::scan(&node.id).report)
+            } else {
+                node.needs_ports.then(|| scan::rdma_only(&node.id).report)
+            },
+            is_rescan: node.needs_rescan,
+        };
+        let probing = Probing {
+            address: &job.probe_address,
+            secret: &job.secret,
+            rank: self.number,
+            size: job.world_size(),
+            // Short of the launch's own, so that the result can name the ranks that never came.
+            timeout: job.timeout.mul_f64(0.8),
+            bytes: job.probe_bytes,
+            seed: job.seed,
+            wants_pairs: job.level >= Level::L2,
+        };
+        let check = RankCheck {
+            host: scan::host_name(),
+            node: (self.local == 0).then(inspect),
+            probe: (job.level >= Level::L1).then(|| prober(&probing)),
+        };
+        self.attempt.publish(&check_file(self.number), &check)
+    }
+}

@@ -1,0 +1,218 @@
+//! Runs the phases of a launch, and keeps the nodes of a torchrun-style launch in step.
+//!
+//! Node 0 leads. It marks in the attempt's folder when a phase starts, and the others mark when
+//! they have joined and when their ranks have ended.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use super::family::{Family, exit_code};
+use super::job::{Cause, Ending, JOB, Job, Phase};
+use super::store::{Attempt, RESULT};
+use super::{GRACE, Launcher, Options, SLACK};
+use crate::gate::name_some;
+use crate::{Digest, Fault, Outcome, Plan};
+
+const JOINED: &str = "joined";
+
+pub(super) struct Session<'a> {
+    pub plan: &'a Plan<'a>,
+    pub options: &'a Options,
+    pub attempt: &'a Attempt,
+    pub family: Family,
+    pub node_rank: usize,
+}
+
+fn mark(what: &str, node_rank: usize) -> String {
+    format!("nodes/{what}-{node_rank}")
+}
+
+fn start_mark(phase: Phase) -> String {
+    format!("nodes/start-{}", phase.name())
+}
+
+/// Quick at first, and then easy on a shared file system.
+fn pause(start: Instant) -> Duration {
+    (start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_secs(1))
+}
+
+impl Session<'_> {
+    /// Waits for the other nodes to join.
+    pub(super) fn gather(&mut self) -> Result<(), Ending> {
+        let late = |session: &Self| {
+            let nodes = name_some(session.unmarked(JOINED));
+            format!("node {nodes} did not join; each needs the same spec, and the same --store")
+        };
+        self.wait(self.plan.spec().timeout, late, |session| session.all_marked(JOINED))
+    }
+
+    /// Runs a phase on every node.
+    pub(super) fn lead(&mut self, phase: Phase) -> Result<(), Ending> {
+        self.publish(&start_mark(phase))?;
+        let ran = self.run(phase, self.plan.spec().timeout);
+        // The result says that the job is over, so the other nodes must have cleared up.
+        let start = Instant::now();
+        while !self.all_marked(phase.name()) && start.elapsed() < 4 * GRACE {
+            self.family.nap(pause(start));
+        }
+        ran
+    }
+
+    fn run(&mut self, phase: Phase, limit: Duration) -> Result<(), Ending> {
+        let timeout = self.plan.spec().timeout;
+        let what = if phase == Phase::Check { "the checks" } else { "the program" };
+        let ran = self.start(phase).and_then(|()| {
+            let late = |_: &Self| format!("{what} had not ended after {timeout:?} (timeout_s)");
+            self.wait(limit, late, |session| {
+                session.family.is_idle() && session.all_marked(phase.name())
+            })
+        });
+        let has_failed = ran.as_ref().is_err_and(|ending| ending.cause == Cause::Rank);
+        if has_failed && matches!(self.options.launcher, Launcher::External(_)) {
+            // Most launchers now end the job by themselves, and pass on the ranks' last words.
+            self.family.wait(GRACE);
+        }
+        self.family.end(3 * GRACE);
+        ran
+    }
+
+    fn start(&mut self, phase: Phase) -> Result<(), Ending> {
+        let Self { plan, options, attempt, family, node_rank } = self;
+        let mut start = || {
+            for mut command in options.launcher.commands(plan, *node_rank, phase, attempt)? {
+                // Out of the terminal's group, so that Ctrl-C reaches it once, and through us.
+                command.process_group(0).stdin(Stdio::null());
+                if options.keeps_stdout_free {
+                    command.stdout(io::stderr());
+                }
+                family.start(&mut command)?;
+            }
+            Ok(())
+        };
+        start().map_err(|cause: io::Error| {
+            self.end(Cause::Launcher, format!("cannot start the ranks: {cause}"))
+        })
+    }
+
+    fn wait(
+        &mut self,
+        limit: Duration,
+        late: impl Fn(&Self) -> String,
+        is_done: impl Fn(&Self) -> bool,
+    ) -> Result<(), Ending> {
+        let start = Instant::now();
+        loop {
+            // Asked first, since whoever fails says so before it is done.
+            let is_done = is_done(self);
+            if let Some(ending) = Ending::published(self.attempt) {
+                return Err(ending);
+            } else if self.family.is_told_to_stop() {
+                return Err(self.end(Cause::Interrupt, "a signal stopped the launch".into()));
+            } else if let Some(status) = self.family.failure() {
+                let reason = format!("the launcher ended with {status}; see its output");
+                let ending = Ending::new(Cause::Launcher, reason);
+                return Err(
+                    Ending { exit_code: Some(exit_code(status)), ..ending }.publish(self.attempt)
+                );
+            } else if is_done {
+                return Ok(());
+            } else if start.elapsed() >= limit {
+                return Err(self.end(Cause::Timeout, late(self)));
+            }
+            self.family.nap(pause(start).min(limit.saturating_sub(start.elapsed())));
+        }
+    }
+
+    fn end(&self, cause: Cause, reason: String) -> Ending {
+        Ending::new(cause, reason).publish(self.attempt)
+    }
+
+    fn publish(&self, mark: &str) -> Result<(), Ending> {
+        let failed =
+            |cause| self.end(Cause::Launcher, format!("cannot write to the store: {cause}"));
+        self.attempt.publish(mark, &()).map_err(failed)
+    }
+
+    /// The nodes that this one waits for, and that have not left this mark.
+    fn unmarked(&self, what: &str) -> impl Iterator<Item = usize> {
+        let leads =
+            self.node_rank == 0 && matches!(self.options.launcher, Launcher::Torchrun { .. });
+        let others = if leads { 1..self.plan.nodes().len() } else { 0..0 };
+        others.filter(move |&node_rank| !self.attempt.has(&mark(what, node_rank)))
+    }
+
+    fn all_marked(&self, what: &str) -> bool {
+        self.unmarked(what).next().is_none()
+    }
+
+    fn follow(&mut self, limit: Duration) -> Result<(), Ending> {
+        for phase in Phase::ALL {
+            let is_decided = |session: &Self| {
+                session.attempt.has(&start_mark(phase)) || session.attempt.has(RESULT)
+            };
+            self.wait(limit, |_| "node 0 has gone silent".into(), is_decided)?;
+            if self.attempt.has(RESULT) {
+                break;
+            }
+            let ran = self.run(phase, limit);
+            ran.and(self.publish(&mark(phase.name(), self.node_rank)))?;
+        }
+        Ok(())
+    }
+}
+
+/// Takes part in the launch that node 0 leads, and returns its result.
+pub(super) fn follow(
+    plan: &Plan<'_>,
+    options: &Options,
+    mut family: Family,
+    node_rank: usize,
+    pinned: Digest,
+) -> Result<Outcome, Fault> {
+    let (spec, start) = (plan.spec(), Instant::now());
+    let join = |attempt: &Attempt| {
+        let is_ours =
+            |job: Job| (job.graph_digest, job.image_digest) == (plan.graph_digest, pinned);
+        !attempt.has(RESULT)
+            && attempt.read(JOB).is_ok_and(is_ours)
+            && attempt.publish(&mark(JOINED, node_rank), &()).is_ok()
+    };
+    let mut joined: Option<Attempt> = None;
+    // Until a phase starts, this may be the folder of a launch that was killed.
+    let attempt = loop {
+        joined = options.store.latest(&spec.job_id).filter(join).or(joined);
+        let has_begun =
+            |attempt: &mut Attempt| attempt.has(&start_mark(Phase::Check)) || attempt.has(RESULT);
+        if let Some(attempt) = joined.take_if(has_begun) {
+            break attempt;
+        } else if family.is_told_to_stop() {
+            let ending =
+                Ending::new(Cause::Interrupt, format!("a signal stopped node {node_rank}"));
+            return Err(joined.map_or(ending.clone(), |attempt| ending.publish(&attempt)).fault());
+        } else if start.elapsed()
+            > spec.timeout + if joined.is_some() { SLACK } else { Duration::ZERO }
+        {
+            let reason =
+                format!("node 0 began no launch of this plan and program in {:?}", options.store.0);
+            return Err(Fault::new("timeout", reason));
+        }
+        family.nap(pause(start));
+    };
+
+    let mut session = Session { plan, options, attempt: &attempt, family, node_rank };
+    let mut ran = session.follow(spec.timeout + SLACK);
+    if ran.is_ok() {
+        // Other nodes may have longer to go.
+        let silent = |_: &Session<'_>| "node 0 has gone silent".into();
+        ran = session.wait(spec.timeout + SLACK, silent, |session| session.attempt.has(RESULT));
+    }
+    let start = Instant::now();
+    while !attempt.has(RESULT) && start.elapsed() < 8 * GRACE {
+        session.family.nap(pause(start));
+    }
+    attempt.result().map_err(|cause| {
+        ran.map_or_else(Ending::fault, |()| Fault::new("launch_failed", cause.to_string()))
+    })
+}

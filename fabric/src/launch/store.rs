@@ -1,0 +1,111 @@
+//! Where launches keep their files: `STORE/JOB/ATTEMPT/`. Every node of a job must see it.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{self, Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tempfile::NamedTempFile;
+
+use crate::{Digest, InputError, Outcome, input};
+
+pub(super) const RESULT: &str = "result.json";
+
+/// The folder of all jobs.
+#[derive(Clone, Debug)]
+pub struct Store(pub PathBuf);
+
+/// The folder of one launch. A file in it appears whole, and is never replaced.
+#[derive(Clone, Debug)]
+pub(super) struct Attempt(pub PathBuf);
+
+impl Store {
+    /// The result of that attempt, or of the latest.
+    pub fn result(&self, job_id: &str, attempt: Option<u32>) -> Result<Outcome, InputError> {
+        let absent = |what| InputError::new(&self.0, format!("there is no {what} {job_id:?}"));
+        let attempt = match attempt {
+            Some(number) => Some(self.attempt(job_id, number))
+                .filter(|attempt| attempt.0.is_dir())
+                .ok_or_else(|| absent(format!("attempt {number} of")))?,
+            None => self.latest(job_id).ok_or_else(|| absent("job".into()))?,
+        };
+        attempt.result()
+    }
+
+    pub(super) fn latest(&self, job_id: &str) -> Option<Attempt> {
+        Some(self.attempt(job_id, self.last_number(job_id)?))
+    }
+
+    /// Private, as the job's variables may hold secrets.
+    pub(super) fn begin(&self, job_id: &str) -> io::Result<(Attempt, u32)> {
+        fs::create_dir_all(self.job(job_id))?;
+        let mut number = self.last_number(job_id).unwrap_or(0);
+        loop {
+            number = number.checked_add(1).ok_or(ErrorKind::AlreadyExists)?;
+            let attempt = self.attempt(job_id, number);
+            match DirBuilder::new().mode(0o700).create(&attempt.0) {
+                Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+                made => return made.map(|()| (attempt, number)),
+            }
+        }
+    }
+
+    fn last_number(&self, job_id: &str) -> Option<u32> {
+        let entries = self.job(job_id).read_dir().ok()?.flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).max()
+    }
+
+    fn attempt(&self, job_id: &str, number: u32) -> Attempt {
+        Attempt(self.job(job_id).join(number.to_string()))
+    }
+
+    /// An id that is not a plain file name is replaced by its digest.
+    fn job(&self, id: &str) -> PathBuf {
+        let is_plain = id.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+            && id.starts_with(|c: char| c.is_ascii_alphanumeric());
+        let name = if is_plain { id.into() } else { format!("_{}", Digest::of_bytes(id).hex()) };
+        path::absolute(&self.0).unwrap_or_else(|_| self.0.clone()).join(name)
+    }
+}
+
+impl Attempt {
+    /// Fails with `AlreadyExists` if another process was first.
+    pub(super) fn publish(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
+        let path = self.0.join(name);
+        let folder = path.parent().expect("it is in the attempt");
+        fs::create_dir_all(folder)?;
+        let mut draft = NamedTempFile::new_in(folder)?;
+        draft.write_all(&serde_json::to_vec_pretty(value)?)?;
+        draft.write_all(b"\n")?;
+        // On NFS, other nodes see the data only once it has been flushed.
+        draft.as_file().sync_data()?;
+        draft.persist_noclobber(path).map(drop).map_err(|failure| failure.error)
+    }
+
+    pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<T> {
+        Ok(serde_json::from_slice(&fs::read(self.look_up(name))?)?)
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.look_up(name).exists()
+    }
+
+    pub(super) fn result(&self) -> Result<Outcome, InputError> {
+        if !self.has(RESULT) {
+            let problem = "there is no result: the job is running, or its launch was killed";
+            return Err(InputError::new(&self.0, problem));
+        }
+        let path = self.0.join(RESULT);
+        Outcome::verify(input::read_value(&path)?)
+            .ok_or_else(|| InputError::new(&path, "it does not match its result_digest"))
+    }
+
+    /// NFS remembers for a while that a file was absent, unless its folder is opened again.
+    fn look_up(&self, name: &str) -> PathBuf {
+        let path = self.0.join(name);
+        let _ = File::open(path.parent().unwrap_or(Path::new("")));
+        path
+    }
+}

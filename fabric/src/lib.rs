@@ -1,0 +1,28 @@
+//! Knows the machines, places the ranks, and catches a job that falls back to Ethernet.
+//!
+//! Reports, plans and their digests are Hypercluster's. `docs/fabric.md` is the manual. This crate
+//! serves the `sidestep` command, and its Rust interface is not stable.
+
+mod digest;
+mod gate;
+pub mod honesty;
+mod input;
+pub mod launch;
+mod outcome;
+mod plan;
+mod report;
+pub mod scan;
+pub mod sim;
+mod spec;
+mod topology;
+
+pub use digest::Digest;
+pub use gate::Fault;
+pub use input::InputError;
+pub use outcome::{Outcome, Status};
+pub use plan::{Hostfile, Plan};
+pub use report::Report;
+pub use spec::{Endpoint, Fabric, Policy, Spec};
+
+/// Variables, by name.
+pub type Variables = std::collections::BTreeMap<String, String>;

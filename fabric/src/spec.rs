@@ -1,0 +1,266 @@
+//! The spec: what a job asks for.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::honesty::Level;
+use crate::input::{self, FieldError, Fields, Parsed, list, number, one_of, switch, whole, word};
+use crate::{Digest, InputError, Report, Variables};
+
+const FORMAT: i64 = 1;
+const MOST_RANKS: i64 = 2_000_000;
+const LARGEST_WHOLE: i64 = (1 << 53) - 1;
+const YEAR: f64 = 366.0 * 24.0 * 3600.0;
+
+/// How ranks are put on nodes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Policy {
+    /// On the fewest nodes.
+    #[default]
+    Pack,
+    /// Evenly, on as many nodes as are allowed.
+    Spread,
+}
+
+/// What must carry the job's bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fabric {
+    /// RDMA if every node has it, and otherwise Ethernet.
+    #[default]
+    Auto,
+    /// RDMA: InfiniBand or RoCE.
+    Ib,
+    /// TCP.
+    Eth,
+    /// NVLink, within one node.
+    NvlinkOnly,
+}
+
+/// A host and perhaps a port, as in `node1:29500` or `[::1]:29500`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub(crate) host: String,
+    pub(crate) port: Option<u16>,
+}
+
+impl FromStr for Endpoint {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected HOST or HOST:PORT, with an IPv6 address in [ ]";
+        let (host, port) = match text.trim().rsplit_once(':') {
+            Some((host, port)) if !port.ends_with(']') => (host, Some(port)),
+            _ => (text.trim(), None),
+        };
+        let port = port.map(|port| port.parse().ok().filter(|port| *port > 0).ok_or(EXPECTED));
+        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        if host.is_empty() || bracketed.is_none() && host.contains(':') {
+            return Err(EXPECTED);
+        }
+        Ok(Self { host: bracketed.unwrap_or(host).into(), port: port.transpose()? })
+    }
+}
+
+/// A job to plan, and perhaps to launch. `docs/fabric.md` describes each field.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub(crate) job_id: String,
+    pub(crate) world_size: usize,
+    pub(crate) nnodes: usize,
+    pub(crate) nproc_per_node: usize,
+    pub(crate) policy: Policy,
+    pub(crate) fabric: Fabric,
+    pub(crate) node_reports: Vec<Report>,
+    /// The paths in `node_reports` that gave no report.
+    pub(crate) absent_reports: Vec<PathBuf>,
+    pub(crate) nodes: Option<Vec<String>>,
+    pub(crate) needs_gpus: bool,
+    pub(crate) strict_ib_rates: bool,
+    pub(crate) allow_partial_nodes: bool,
+    pub(crate) master_addr: Option<String>,
+    pub(crate) master_port: Option<u16>,
+    pub(crate) socket_ifname: Option<String>,
+    pub(crate) backend: String,
+
+    entrypoint: Vec<String>,
+    pub(crate) image_digest: Option<Digest>,
+    pub(crate) env: Variables,
+    pub(crate) timeout: Duration,
+    pub(crate) honesty_level: Level,
+    pub(crate) seed: Option<u64>,
+    pub(crate) probe_bytes: usize,
+    pub(crate) expected_gbps: Option<f64>,
+    pub(crate) min_efficiency: f64,
+    pub(crate) audit_nodes: Option<usize>,
+}
+
+const NAMES: &[&str] = &[
+    "format",
+    "job_id",
+    "world_size",
+    "nnodes",
+    "nproc_per_node",
+    "policy",
+    "fabric",
+    "node_reports",
+    "nodes",
+    "needs_gpus",
+    "strict_ib_rates",
+    "allow_partial_nodes",
+    "master_addr",
+    "master_port",
+    "socket_ifname",
+    "backend",
+    "entrypoint",
+    "image_digest",
+    "env",
+    "timeout_s",
+    "honesty_level",
+    "seed",
+    "probe_bytes",
+    "expected_gbps",
+    "min_efficiency",
+    "audit_nodes",
+];
+
+impl Spec {
+    /// Reads a spec, and the reports that it names.
+    pub fn load(path: &Path) -> Result<Self, InputError> {
+        let folder = path.parent().unwrap_or(path);
+        Self::parse(input::read_value(path)?, folder).map_err(|cause| InputError::new(path, cause))
+    }
+
+    /// The program and its arguments, if the spec names them.
+    pub fn entrypoint(&self) -> &[String] {
+        &self.entrypoint
+    }
+
+    /// Paths of reports start from `folder`.
+    pub(crate) fn parse(value: Value, folder: &Path) -> Parsed<Self> {
+        const POLICIES: &[(&str, Policy)] = &[("pack", Policy::Pack), ("spread", Policy::Spread)];
+        let count = || whole(1..=MOST_RANKS);
+        // A later format may have other fields, so its number is the error to give.
+        if let Some(format) = value.get("format") {
+            whole::<i64>(FORMAT..=FORMAT)(format.clone())
+                .map_err(|error| error.within("format"))?;
+        }
+        let mut fields = Fields::new(value, NAMES)?;
+        let mut reports = Reports { folder, found: Vec::new(), absent: Vec::new() };
+        fields.optional("node_reports", |value| reports.add(value))?;
+        let timeout = fields.optional("timeout_s", number(0.1..=YEAR))?;
+        Ok(Self {
+            job_id: fields.required("job_id", job_id)?,
+            world_size: fields.required("world_size", count())?,
+            nnodes: fields.required("nnodes", count())?,
+            nproc_per_node: fields.required("nproc_per_node", count())?,
+            policy: fields.or_default("policy", one_of(POLICIES))?,
+            fabric: fields.or_default("fabric", fabric)?,
+            node_reports: reports.found,
+            absent_reports: reports.absent,
+            nodes: fields.optional("nodes", list(word))?,
+            needs_gpus: fields.optional("needs_gpus", switch)?.unwrap_or(true),
+            strict_ib_rates: fields.or_default("strict_ib_rates", switch)?,
+            allow_partial_nodes: fields.optional("allow_partial_nodes", switch)?.unwrap_or(true),
+            master_addr: fields.optional("master_addr", word)?,
+            master_port: fields.optional("master_port", whole(1..=65_535))?,
+            socket_ifname: fields.optional("socket_ifname", word)?,
+            backend: fields.optional("backend", word)?.unwrap_or_else(|| "nccl".into()),
+            entrypoint: fields.or_default("entrypoint", list(input::text))?,
+            image_digest: fields.optional("image_digest", input::digest)?,
+            env: fields.or_default("env", variables)?,
+            timeout: Duration::from_secs_f64(timeout.unwrap_or(300.0)),
+            honesty_level: fields.or_default("honesty_level", Level::parse)?,
+            seed: fields.optional("seed", whole(0..=LARGEST_WHOLE))?,
+            probe_bytes: fields.optional("probe_bytes", whole(8..=1 << 30))?.unwrap_or(64 << 20),
+            expected_gbps: fields.optional("expected_gbps", number(0.001..=1e6))?,
+            min_efficiency: fields.optional("min_efficiency", number(0.0..=1.0))?.unwrap_or(0.5),
+            audit_nodes: fields.optional("audit_nodes", count())?,
+        })
+    }
+}
+
+fn job_id(value: Value) -> Parsed<String> {
+    let id = word(value)?;
+    // The digest covers a copy for each rank.
+    if id.len() > 255 { Err(FieldError::new("it is longer than 255 bytes")) } else { Ok(id) }
+}
+
+fn fabric(value: Value) -> Parsed<Fabric> {
+    const FABRICS: &[(&str, Fabric)] = &[
+        ("auto", Fabric::Auto),
+        ("ib", Fabric::Ib),
+        ("eth", Fabric::Eth),
+        ("nvlink_only", Fabric::NvlinkOnly),
+    ];
+    one_of(FABRICS)(value).map_err(|error| FieldError::new(format!("invalid_fabric_mode: {error}")))
+}
+
+fn variables(value: Value) -> Parsed<Variables> {
+    let variables = input::map(input::text)(value)?;
+    let is_name = |name: &str| !name.is_empty() && !name.contains(['=', '\0', ' ']);
+    match variables.keys().find(|name| !is_name(name)) {
+        Some(name) => Err(FieldError::new("it cannot be the name of a variable").within(name)),
+        None => Ok(variables),
+    }
+}
+
+/// Gathers the reports that a spec holds or names.
+struct Reports<'a> {
+    folder: &'a Path,
+    found: Vec<Report>,
+    absent: Vec<PathBuf>,
+}
+
+impl Reports<'_> {
+    /// Takes a report, a path, or a list of those.
+    fn add(&mut self, value: Value) -> Parsed<()> {
+        match value {
+            Value::Array(_) => list(|item| self.add(item))(value).map(drop),
+            Value::String(_) => {
+                let path = self.folder.join(word(value)?);
+                self.load(path).map_err(FieldError::new)
+            }
+            report => Report::parse(report).map(|report| self.found.push(report)),
+        }
+    }
+
+    /// Takes a file of reports, or a folder of such files.
+    fn load(&mut self, path: PathBuf) -> Result<(), InputError> {
+        let before = self.found.len();
+        if path.is_dir() {
+            let unreadable = |cause| InputError::new(&path, cause);
+            let mut files = Vec::new();
+            for entry in path.read_dir().map_err(unreadable)? {
+                files.push(entry.map_err(unreadable)?.path());
+            }
+            files.sort();
+            let is_report = |file: &PathBuf| {
+                let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+                name.ends_with(".json") && !name.starts_with('.') && file.is_file()
+            };
+            files.into_iter().filter(is_report).try_for_each(|file| self.load(file))?;
+        } else if path.exists() {
+            for value in input::read_values(&path)? {
+                let reports = match value {
+                    // What `sidestep sim seed` prints.
+                    Value::Object(mut inventory) if inventory.contains_key("node_reports") => {
+                        list(Report::parse)(inventory["node_reports"].take())
+                    }
+                    Value::Array(_) => list(Report::parse)(value),
+                    report => Report::parse(report).map(|report| vec![report]),
+                };
+                self.found.extend(reports.map_err(|cause| InputError::new(&path, cause))?);
+            }
+        }
+        if self.found.len() == before {
+            self.absent.push(path);
+        }
+        Ok(())
+    }
+}
