@@ -20,7 +20,7 @@ pub struct Buffer<T: Pod> {
     context: Context,
 }
 
-// SAFETY: it owns its values, as a `Box<[T]>` does. Peers touch them only in a call that borrows them.
+// SAFETY: it owns its values, as a `Box<[T]>` does. Peers touch them only in a call that holds them.
 unsafe impl<T: Pod + Send> Send for Buffer<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T: Pod + Sync> Sync for Buffer<T> {}
@@ -33,6 +33,10 @@ impl<T: Pod> Buffer<T> {
         })?;
         let values = NonNull::slice_from_raw_parts(context.allocate(bytes)?.cast(), len);
         Ok(Self { values, context: context.clone() })
+    }
+
+    pub(crate) fn start(&self) -> *mut T {
+        self.values.as_ptr().cast()
     }
 }
 

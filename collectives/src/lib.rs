@@ -21,6 +21,7 @@ pub mod raw;
 #[cfg(feature = "rendezvous")]
 mod rendezvous;
 mod report;
+mod requests;
 mod settings;
 mod setup;
 mod simulation;
@@ -33,6 +34,7 @@ pub use counters::Counters;
 pub use error::{Error, Member, Reason, ResourceError, Result};
 #[cfg(feature = "rendezvous")]
 pub use rendezvous::Rendezvous;
+pub use requests::{OwnedSlice, Plan, Request};
 pub use settings::Secret;
 pub use settings::{
     Algorithm, Device, FlowMode, SettingError, Settings, SettingsBuilder, Transports,

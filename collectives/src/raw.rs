@@ -4,10 +4,12 @@ use std::ptr::NonNull;
 
 use sidestep_transport::Kind;
 
+pub use crate::context::Registered;
 pub use crate::data::{Block, Element, Layout, Stores};
 pub use crate::device::{Awareness, Memory, exchange_any_memory};
 pub use crate::engine::Placement;
 pub use crate::error::Reason;
+pub use crate::requests::{Exchange, Ticket, help_all_teams};
 pub use crate::settings::{Environment, Setting, UnknownVariable};
 use crate::setup::{self, Fallback};
 pub use crate::setup::{Bootstrap, Stance};
@@ -27,7 +29,7 @@ pub mod report {
 
     /// Gives the team the name that reports and messages use.
     pub fn name(team: &mut crate::Team, name: &str) {
-        team.engine.set_name(name);
+        team.engine.own().set_name(name);
     }
 }
 
@@ -49,6 +51,15 @@ pub fn join(
     setup::join(context, bootstrap, world_rank, stance, Fallback::HostMpi).map(Team::new)
 }
 
+/// Forms a team that has no host MPI to fall back on. Collective.
+///
+/// # Errors
+/// If shared settings differ, some pair of ranks cannot connect, or the bootstrap fails.
+pub fn join_without_host(context: &Context, bootstrap: &mut dyn Bootstrap) -> Result<Team> {
+    let rank = bootstrap.rank();
+    setup::join(context, bootstrap, rank, Stance::Join, Fallback::None).map(Team::new)
+}
+
 /// One blocking call, in which `blocks(peer)` are what goes to, and comes from, each rank.
 /// In place, both are the same block. `idle` is called now and then after a short spin.
 ///
@@ -62,7 +73,28 @@ pub unsafe fn exchange(
     mut idle: impl FnMut(),
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { team.engine.run(placement, blocks, &mut idle) }
+    unsafe { team.engine.own().run(placement, blocks, &mut idle) }
+}
+
+/// Starts a call, or queues it behind those in flight.
+///
+/// # Safety
+/// The blocks must be valid until the ticket says that the call is over, or the team is dropped.
+#[inline]
+pub unsafe fn start(team: &mut Team, exchange: &Exchange) -> Ticket {
+    // SAFETY: the caller's promise.
+    unsafe { team.engine.start(exchange, team.drive_host) }
+}
+
+/// Makes the team's networks register the exchange's memory once, and not in every call.
+///
+/// # Safety
+/// The blocks must stay mapped until the exchange is dropped, and no other team may start it.
+pub unsafe fn persist(team: &Team, exchange: &mut Exchange) {
+    if team.engine.has_network() {
+        // SAFETY: the caller's promise.
+        unsafe { exchange.persist(team.size()) }
+    }
 }
 
 /// Fails the team instead of making a call, so that its peers get an error and do not wait.

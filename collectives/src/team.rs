@@ -8,6 +8,7 @@ use bytemuck::Pod;
 use crate::data::Block;
 use crate::device::DeviceSide;
 use crate::engine::{Engine, Placement};
+use crate::requests::{Lender, help_all_teams};
 use crate::{Buffer, Context, Counters, Error, Result, Settings, setup};
 
 /// The most ranks in a team of threads. Each costs two descriptors and a sleeping thread.
@@ -21,12 +22,13 @@ const MOST_THREADS: usize = 256;
 /// returns that error. A rank whose arguments are wrong fails the team too, so that the others do
 /// not wait for it.
 ///
-/// Dropping a team does not wait for the other ranks.
+/// Dropping a team does not wait for the other ranks, unless a [`Request`](crate::Request) is in
+/// flight. That fails, and the peers that have entered its call are first asked to stop.
 pub struct Team {
     /// Made by the first call on GPU memory. Declared first, as its work ends before the farewell.
     pub(crate) device: Option<Box<DeviceSide>>,
-    pub(crate) engine: Box<Engine>,
-    /// Called while waiting, to keep a host MPI's other traffic moving.
+    pub(crate) engine: Lender,
+    /// Called while waiting, to keep other teams' requests and a host MPI's traffic moving.
     pub(crate) drive_host: fn(),
     /// Scratch for the overlap check, kept so that a warm call allocates nothing.
     sorted_blocks: Vec<Range<usize>>,
@@ -56,11 +58,16 @@ impl Team {
     #[cfg(feature = "mpi")]
     pub fn from_mpi(comm: &impl mpi::traits::Communicator, context: &Context) -> Result<Self> {
         let engine = setup::mpi::join(comm, context)?;
-        Ok(Self { drive_host: setup::mpi::drive, ..Self::new(engine) })
+        let drive_host = || {
+            setup::mpi::drive();
+            help_all_teams();
+        };
+        Ok(Self { drive_host, ..Self::new(engine) })
     }
 
     pub(crate) fn new(engine: Box<Engine>) -> Self {
-        Self { device: None, engine, drive_host: || {}, sorted_blocks: Vec::new() }
+        let engine = Lender::new(engine);
+        Self { device: None, engine, drive_host: help_all_teams, sorted_blocks: Vec::new() }
     }
 
     /// This rank, from 0.
@@ -83,7 +90,7 @@ impl Team {
 
     /// What this rank has sent in this team.
     pub fn counters(&self) -> Counters {
-        let mut counters = self.engine.counters();
+        let mut counters = self.engine.peek(Engine::counters);
         self.device.iter().for_each(|device| device.add_counters(&mut counters));
         counters
     }
@@ -162,7 +169,7 @@ impl Team {
         blocks: impl FnMut(usize) -> (Block, Block),
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.engine.run(placement, blocks, &mut self.drive_host) }
+        unsafe { self.engine.own().run(placement, blocks, &mut self.drive_host) }
     }
 
     pub(crate) fn refuse<T>(&mut self, problem: String) -> Result<T> {

@@ -1,5 +1,8 @@
 //! The safe API on teams of threads, over shared memory and over UCX on loopback.
 
+#[path = "threads/requests.rs"]
+mod requests;
+
 use std::ops::Range;
 use std::thread;
 

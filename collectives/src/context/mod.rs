@@ -3,6 +3,7 @@
 mod open;
 mod port;
 mod region;
+mod registration;
 mod stand_in;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,8 @@ use sidestep_transport::{self as transport, Kind, ProcessId};
 
 pub(crate) use self::port::{InboxId, Port};
 pub(crate) use self::region::Region;
+pub use self::registration::Registered;
+pub(crate) use self::registration::Registration;
 use self::stand_in::StandIn;
 use crate::engine::Wiring;
 use crate::report::Recorder;
@@ -45,6 +48,7 @@ struct Shared {
     heap: Lazy<Arc<Heap>>,
     ports: [Lazy<Arc<Port>>; Kind::ALL.len()],
     teams: Mutex<Teams>,
+    registrations: Mutex<Vec<Arc<Registration>>>,
     memlock_notice: Once,
     stand_in: Option<StandIn>,
     spare_flags: SegQueue<usize>,
@@ -72,6 +76,7 @@ impl Context {
             heap: OnceLock::new(),
             ports: Default::default(),
             teams: Mutex::default(),
+            registrations: Mutex::default(),
             memlock_notice: Once::new(),
             stand_in,
             spare_flags: SegQueue::new(),
@@ -133,8 +138,11 @@ impl Context {
         unsafe { heap.release(start) }
     }
 
-    /// Says once that user buffers are being staged because they cannot be pinned.
+    /// Says once that user buffers are being staged, if the cause is the limit on pinned memory.
     pub(crate) fn notice_memlock(&self, cause: &transport::Error) {
+        if !matches!(cause, transport::Error::Memlock { .. }) {
+            return;
+        }
         self.0.memlock_notice.call_once(|| {
             let line = format!("sidestep: buffers are staged, which costs a copy: {cause}\n");
             let _ = std::io::stderr().write_all(line.as_bytes());

@@ -1,11 +1,13 @@
 //! Teams on a transport that uses the freedom which the trait gives it.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use sidestep_transport::shm::Shm;
+use sidestep_transport::ucx::Ucx;
 use sidestep_transport::{
     Access, Completion, Export, Import, Key, Limits, Link, LinkId, LocalId, Operation, RemoteId,
     Result, Transport,
@@ -16,8 +18,10 @@ use crate::{Team, Transports, setup};
 
 /// An adapter with little room: each poll starts one operation, and the rest wait in order.
 struct Cramped {
-    inner: Shm,
+    inner: Box<dyn Transport>,
     backlog: VecDeque<Operation>,
+    /// How many exports it has made, and how many it has ended.
+    exports: Arc<[AtomicUsize; 2]>,
 }
 
 impl Transport for Cramped {
@@ -42,11 +46,13 @@ impl Transport for Cramped {
     }
 
     unsafe fn export(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<Export> {
+        self.exports[0].fetch_add(1, Relaxed);
         // SAFETY: the caller's promise.
         unsafe { self.inner.export(start, len, access) }
     }
 
     fn unexport(&mut self, local: LocalId) {
+        self.exports[1].fetch_add(1, Relaxed);
         self.inner.unexport(local);
     }
 
@@ -76,9 +82,16 @@ impl Transport for Cramped {
 }
 
 fn cramped_context() -> Context {
+    context_on(|context| Shm::open(context.heap().unwrap().clone()).unwrap(), Arc::default())
+}
+
+fn context_on<T: Transport + 'static>(
+    open: impl FnOnce(&Context) -> T,
+    exports: Arc<[AtomicUsize; 2]>,
+) -> Context {
     let context = Context::new(Settings::builder().transports(Transports::VERBS).build().unwrap());
-    let inner = Shm::open(context.heap().unwrap().clone()).unwrap();
-    let port = Port::new(Kind::Verbs, Box::new(Cramped { inner, backlog: VecDeque::new() }));
+    let cramped = Cramped { inner: Box::new(open(&context)), backlog: VecDeque::new(), exports };
+    let port = Port::new(Kind::Verbs, Box::new(cramped));
     context.0.ports[Kind::Verbs as usize].get_or_init(|| Ok(Arc::new(port)));
     context
 }
@@ -103,4 +116,51 @@ fn a_farewell_arrives_though_its_rank_makes_no_further_call() {
         let outcome = outcome.recv_timeout(Duration::from_secs(20)).expect("the call hangs");
         assert!(outcome.unwrap_err().to_string().starts_with("rank 0 "));
     }
+}
+
+#[test]
+fn plans_and_registered_memory_are_exported_once() {
+    const LEN: usize = 2 * (100 << 10);
+    let exports = [(); 2].map(|()| Arc::<[AtomicUsize; 2]>::default());
+    let contexts = exports.clone().map(|exports| context_on(|_| Ucx::open().unwrap(), exports));
+    let engines = setup::join_all(&contexts, thread::yield_now).unwrap();
+    let rank = |mut team: Team| {
+        let (exports, context) = (&exports[team.rank()], &contexts[team.rank()]);
+        let news = || exports.each_ref().map(|count| count.swap(0, Relaxed));
+        let (mut send, mut recv) = (vec![1u8; LEN], vec![0; LEN]);
+        let call = |team: &mut Team, send: &[u8], recv: &mut [u8]| {
+            recv.fill(0);
+            team.alltoall(send, recv).unwrap();
+            assert!(recv == send);
+        };
+        // The first call makes the staging.
+        call(&mut team, &send, &mut recv);
+        news();
+        (0..3).for_each(|_| call(&mut team, &send, &mut recv));
+        assert_eq!(news(), [6, 6]);
+
+        let mut plan = team.plan_alltoall(send, recv).unwrap();
+        for step in 2..5 {
+            plan.send_mut().fill(step);
+            plan = team.start(plan).wait().unwrap();
+            assert!(plan.recv() == plan.send());
+        }
+        assert_eq!(news(), [2, 0]);
+        (send, recv) = plan.into_buffers();
+        assert_eq!(news(), [0, 2]);
+
+        // SAFETY: the vector outlives the registration.
+        let registered =
+            unsafe { Registered::new(context, NonNull::from(&mut recv[..]).cast(), LEN) };
+        (0..3).for_each(|_| call(&mut team, &send, &mut recv));
+        assert_eq!(news(), [4, 3]);
+        drop(registered);
+        call(&mut team, &send, &mut recv);
+        assert_eq!(news(), [2, 3]);
+    };
+    thread::scope(|scope| {
+        for engine in engines {
+            scope.spawn(|| rank(Team::new(Box::new(engine))));
+        }
+    });
 }

@@ -94,7 +94,7 @@ impl Team {
     /// If a call failed after it was enqueued, or the GPU did.
     pub fn synchronize(&mut self) -> Result<()> {
         let Self { device: Some(device), engine, drive_host, .. } = self else { return Ok(()) };
-        device.finish(&mut Talk { engine, idle: drive_host })
+        device.finish(&mut Talk { engine: engine.own(), idle: drive_host })
     }
 
     fn check_apart(&mut self, send: DeviceSlice<'_>, recv: DeviceSlice<'_>) -> Result<()> {
@@ -112,6 +112,7 @@ impl Team {
         blocks: &dyn Fn(usize) -> (Block, Block),
     ) -> Result<()> {
         let Self { device, engine, drive_host, .. } = self;
+        let engine = engine.own();
         let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(engine)));
         let call = Call { order: Order::On(stream), placement, blocks };
         // SAFETY: the blocks lie in slices, whose memory outlasts the work that is given them.
@@ -153,6 +154,7 @@ pub unsafe fn exchange_any_memory(
     blocks: &dyn Fn(usize) -> (Block, Block),
     idle: &mut dyn FnMut(),
 ) -> Result<()> {
+    let engine = engine.own();
     let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(engine)));
     let (talk, call) =
         (&mut Talk { engine, idle }, &Call { order: Order::Host(memory), placement, blocks });

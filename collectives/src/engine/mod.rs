@@ -15,6 +15,7 @@ mod network;
 mod own;
 mod pacer;
 mod pair;
+mod polling;
 mod short;
 mod stall;
 mod stepping;
@@ -23,6 +24,7 @@ mod wait;
 mod wiring;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use sidestep_transport::Completion;
 use sidestep_transport::flow::PeerStats;
@@ -36,10 +38,13 @@ use self::meter::{Meter, longest_block};
 use self::own::Own;
 use self::pacer::Pacer;
 use self::pair::{Pair, Sent, Site};
+pub(crate) use self::polling::Spin;
 use self::stall::Stall;
 use self::supplies::Supplies;
+pub(crate) use self::wait::{AbortOnUnwind, Pause};
 use self::wiring::index_of;
 pub(crate) use self::wiring::{Channel, Route, Wiring};
+use crate::context::Registration;
 use crate::data::{Block, Stores};
 use crate::{Context, Counters, Error, Member, Result};
 
@@ -99,6 +104,8 @@ pub(crate) struct Engine {
     /// The pairs that are not done, the next to look at first.
     pending: VecDeque<usize>,
     own: Own,
+    /// Those of the plan whose call is being entered.
+    registrations: Vec<Arc<Registration>>,
     /// The last call that ended well.
     finished: u64,
     health: Health,
@@ -138,6 +145,7 @@ impl Engine {
             pairs: (0..peers).map(|_| Pair::new()).collect(),
             pending: VecDeque::with_capacity(peers),
             own: Own::NONE,
+            registrations: Vec::new(),
             finished: 0,
             health: Health::default(),
             completions: Vec::new(),
@@ -264,7 +272,7 @@ impl Engine {
                     pacer.begin(supplies.outgoing.blocks);
                     if self.call.placement == Placement::Separate {
                         // SAFETY: the caller's promise.
-                        unsafe { supplies.export(&self.context, &route.port) };
+                        unsafe { supplies.export(&self.context, &route.port, &self.registrations) };
                     }
                 }
             }

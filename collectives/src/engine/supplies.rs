@@ -8,7 +8,7 @@ use sidestep_transport::{self as transport, Access, Export, Key};
 
 use super::Crowding;
 use super::area::MAX_CHUNKS;
-use crate::context::{Context, Port, Region};
+use crate::context::{Context, Port, Region, Registration};
 use crate::data::Block;
 
 /// The staging of one call on one route. On a network a third of it bounces outgoing segments.
@@ -55,11 +55,16 @@ pub(super) struct Lane {
 }
 
 /// An export that covers every contiguous block of a [`Demand`].
-#[derive(Clone, Copy)]
 struct Cover {
     export: Export,
-    /// Made for this call, not for the life of an allocation.
-    is_temporary: bool,
+    owner: Owner,
+}
+
+/// What ends an export.
+enum Owner {
+    Call,
+    Allocation,
+    Registration { _kept: Arc<Registration> },
 }
 
 #[derive(Default)]
@@ -120,17 +125,22 @@ impl Supplies {
     ///
     /// # Safety
     /// The blocks of both demands must stay mapped until [`give_back`](Self::give_back).
-    pub(super) unsafe fn export(&mut self, context: &Context, port: &Port) {
+    pub(super) unsafe fn export(
+        &mut self,
+        context: &Context,
+        port: &Arc<Port>,
+        planned: &[Arc<Registration>],
+    ) {
         // SAFETY: the caller's promise.
         unsafe {
-            self.recv_cover = cover(context, port, &self.incoming, Access::ReadWrite);
-            self.send_cover = cover(context, port, &self.outgoing, Access::Read);
+            self.recv_cover = cover(context, port, planned, &self.incoming, Access::ReadWrite);
+            self.send_cover = cover(context, port, planned, &self.outgoing, Access::Read);
         }
     }
 
     pub(super) fn give_back(&mut self, port: &Port) {
         for cover in [self.send_cover.take(), self.recv_cover.take()].into_iter().flatten() {
-            if cover.is_temporary {
+            if matches!(cover.owner, Owner::Call) {
                 port.unexport(cover.export.id);
             }
         }
@@ -205,24 +215,37 @@ fn new_staging(context: &Context, port: &Arc<Port>) -> transport::Result<Region>
     }
 }
 
-unsafe fn cover(context: &Context, port: &Port, demand: &Demand, access: Access) -> Option<Cover> {
+unsafe fn cover(
+    context: &Context,
+    port: &Arc<Port>,
+    planned: &[Arc<Registration>],
+    demand: &Demand,
+    access: Access,
+) -> Option<Cover> {
     let (low, high) = demand.span?;
     let len = high.addr().wrapping_sub(low.addr());
-    let outcome = match context.heap().ok()?.allocation_around(low, len) {
+    let allocation = context.heap().ok()?.allocation_around(low, len);
+    let find = |among: &[Arc<Registration>]| {
+        among.iter().find(|registration| registration.holds(low, len, access)).cloned()
+    };
+    if allocation.is_none()
+        && let Some(registration) = find(planned).or_else(|| find(&context.registrations()))
+        && let Some(export) = registration.export(context, port)
+    {
+        return Some(Cover { export, owner: Owner::Registration { _kept: registration } });
+    }
+    let outcome = match allocation {
         // SAFETY: `Context::release` forgets the export before it frees the allocation.
         Some((start, len)) => unsafe { port.export_allocation(start, len) }
-            .map(|export| Cover { export, is_temporary: false }),
+            .map(|export| Cover { export, owner: Owner::Allocation }),
         // Blocks that lie far apart may have anything between them, and it would all be pinned.
         None if demand.contiguous < port.limits.worth_exporting.max(len / 4) => return None,
         None => {
             let start = NonNull::new(low)?;
             // SAFETY: the blocks stay mapped. A gap that is not makes the export fail.
             port.with(|transport| unsafe { transport.export(start, len, access) })
-                .map(|export| Cover { export, is_temporary: true })
+                .map(|export| Cover { export, owner: Owner::Call })
         }
     };
-    if let Err(cause @ transport::Error::Memlock { .. }) = &outcome {
-        context.notice_memlock(cause);
-    }
-    outcome.ok()
+    outcome.inspect_err(|cause| context.notice_memlock(cause)).ok()
 }

@@ -17,8 +17,23 @@ const NAP: Duration = Duration::from_micros(100);
 const LONG_BESIDE_NAP: Nanos = Nanos::millis(5);
 const CHECK_INTERVAL: Nanos = Nanos::millis(50);
 
+/// How a waiting rank gives way to others.
+pub(crate) enum Pause {
+    Yield,
+    Nap,
+}
+
+impl Pause {
+    pub(crate) fn take(self) {
+        match self {
+            Self::Yield => std::thread::yield_now(),
+            Self::Nap => std::thread::sleep(NAP),
+        }
+    }
+}
+
 /// Unwinding would hand a buffer back to its owner while peers may still write to it.
-struct AbortOnUnwind;
+pub(crate) struct AbortOnUnwind;
 
 impl Drop for AbortOnUnwind {
     fn drop(&mut self) {
@@ -77,26 +92,26 @@ impl Engine {
                 self.check_peers_when_due(&mut next_check, self.context.now());
                 drive_host();
             }
-            self.give_way(&mut first_yield);
+            self.pause(&mut first_yield).take();
         }
     }
 
     /// Ranks that only yield look busy to the kernel, which then moves no work to their core. So
     /// they nap, where that is short beside both the call and what the network has queued.
-    fn give_way(&self, first_yield: &mut Option<Nanos>) {
+    pub(crate) fn pause(&self, first_yield: &mut Option<Nanos>) -> Pause {
         if self.has_network && self.crowding == Crowding::SharedCores {
             let now = self.context.now();
             let mut estimates = self.traffic.iter().filter_map(|route| route.pacer.flow.estimate());
             if now - *first_yield.get_or_insert(now) >= LONG_BESIDE_NAP
                 && estimates.any(|estimate| estimate >= LONG_BESIDE_NAP)
             {
-                return std::thread::sleep(NAP);
+                return Pause::Nap;
             }
         }
-        std::thread::yield_now();
+        Pause::Yield
     }
 
-    fn check_peers_when_due(&mut self, next_check: &mut Option<Nanos>, now: Nanos) {
+    pub(super) fn check_peers_when_due(&mut self, next_check: &mut Option<Nanos>, now: Nanos) {
         if now >= *next_check.get_or_insert(now + CHECK_INTERVAL) {
             *next_check = Some(now + CHECK_INTERVAL);
             self.check_peers();

@@ -26,6 +26,25 @@ impl Environment {
         Self::from_variables(std::env::vars_os())
     }
 
+    /// Reads this process's variables, with `overrides` in place of those of the same names.
+    ///
+    /// # Errors
+    /// If an override is not a setting.
+    pub fn read_with(overrides: &[(&OsStr, &OsStr)]) -> Result<Self, String> {
+        let is_setting = |name: &OsStr| Setting::ALL.iter().any(|it| it.variable() == name);
+        if let Some((name, _)) = overrides.iter().find(|(name, _)| !is_setting(name)) {
+            let upper = name.to_string_lossy().to_ascii_uppercase();
+            let nearest = nearest(upper.strip_prefix(PREFIX).unwrap_or(&upper));
+            return Err(format!("{name:?} is not a setting; the nearest is {nearest}"));
+        }
+        let mut variables: Vec<_> = std::env::vars_os().collect();
+        for &(name, value) in overrides {
+            variables.retain(|(other, _)| other != name);
+            variables.push((name.into(), value.into()));
+        }
+        Ok(Self::from_variables(variables))
+    }
+
     pub(super) fn from_variables(
         variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
     ) -> Self {

@@ -52,6 +52,9 @@ settings! {
     /// Whether large blocks are written by the sender (`put`) or read by the receiver (`get`).
     algorithm: Algorithm = Algorithm::Auto, "SIDESTEP_ALGORITHM", OneOf(&Algorithm::NAMES), Scope::Team;
 
+    /// Whether a thread advances nonblocking and persistent calls while the program computes. A team starts it with its first such call.
+    progress_thread: bool = false, "SIDESTEP_PROGRESS_THREAD", Switch, Scope::Rank;
+
     /// Makes the MPI library pass every call to the host MPI. One rank is enough to disable its communicators.
     disable: bool = false, "SIDESTEP_DISABLE", Switch, Scope::Rank;
 

@@ -34,6 +34,7 @@ use std::ptr::NonNull;
 use self::library::Library;
 use self::route::Resource;
 use self::standby::Standby;
+pub use self::standby::unless_exiting;
 use crate::losses::LossMeter;
 use crate::{
     Access, Completion, Export, Import, Key, Limits, Link, LinkId, LocalId, Medium, Operation,

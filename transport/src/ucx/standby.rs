@@ -105,6 +105,12 @@ impl Shared {
 /// Read-locked during each turn.
 static EXITING: RwLock<bool> = RwLock::new(false);
 
+/// Runs a background thread's `turn`, which may use UCX, unless `exit` has begun to tear that down.
+pub fn unless_exiting<T>(turn: impl FnOnce() -> T) -> Option<T> {
+    let exiting = EXITING.read().unwrap_or_else(PoisonError::into_inner);
+    (!*exiting).then(turn)
+}
+
 /// Keeps the threads out of UCX once `exit` starts to run the library's destructors.
 fn stand_down_at_exit() {
     static REGISTERED: Once = Once::new();
