@@ -2,6 +2,7 @@
 
 mod buffers;
 mod failure;
+mod forms;
 mod gpu;
 #[cfg_attr(not(feature = "mpi"), path = "no_host.rs")]
 mod host;
@@ -96,6 +97,9 @@ fn prepare(job: &mut Job) -> Result<(Options, Sweep<'_>), Stop> {
 }
 
 fn run(options: &Options, mut sweep: Sweep) -> Result<(), Failure> {
+    if let Some(comparison) = options.compare {
+        return forms::run(options, comparison, sweep);
+    }
     let mut output = (sweep.job.rank() == 0).then(|| Output::begin(options, &sweep)).transpose()?;
     for bytes in options.sizes().iter() {
         let row = sweep.measure(options.pattern, bytes, options.calls)?;

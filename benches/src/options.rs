@@ -6,6 +6,7 @@ use clap::CommandFactory;
 use clap::error::ErrorKind;
 
 use crate::buffers::Memory;
+use crate::forms::Comparison;
 use crate::pattern::Pattern;
 use crate::sizes::Sizes;
 
@@ -42,6 +43,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "FILE", requires = "trace")]
     pub(crate) log: Option<PathBuf>,
 
+    /// Time this form of call against Sidestep's blocking one, instead of that against the host MPI
+    #[arg(long, value_enum, ignore_case = true, value_name = "FORM")]
+    pub(crate) compare: Option<Comparison>,
+
     /// Timed calls per size and side [default: what fits in 0.4 s, and at least 10]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     pub(crate) calls: Option<u32>,
@@ -66,6 +71,10 @@ impl Options {
         if self.memory == Location::Host && (self.sms.is_some() || self.trace.is_some()) {
             let problem = "--sms and --trace need --memory cuda";
             return Err(Self::command().error(ErrorKind::MissingRequiredArgument, problem));
+        }
+        if self.memory == Location::Cuda && self.compare.is_some() {
+            let problem = "--compare is for host memory, as calls on a stream have no requests";
+            return Err(Self::command().error(ErrorKind::ArgumentConflict, problem));
         }
         Ok(self)
     }

@@ -20,7 +20,7 @@ const FORMAT: u32 = 1;
 
 /// What a reader must know to judge the figures.
 #[derive(Serialize)]
-struct Conditions {
+pub(crate) struct Conditions {
     format: u32,
     version: &'static str,
     mpi: Option<String>,
@@ -49,9 +49,9 @@ pub(crate) struct Output {
     held: Option<Vec<Row>>,
 }
 
-impl Output {
-    pub(crate) fn begin(options: &Options, sweep: &Sweep) -> io::Result<Self> {
-        let conditions = Conditions {
+impl Conditions {
+    pub(crate) fn of(options: &Options, sweep: &Sweep) -> Self {
+        Self {
             format: FORMAT,
             version: env!("CARGO_PKG_VERSION"),
             mpi: sweep.job.host(),
@@ -66,7 +66,17 @@ impl Output {
                 Stopwatch::SharedClock { .. } => "shared_clock",
                 Stopwatch::Barrier => "barrier",
             },
-        };
+        }
+    }
+
+    pub(crate) fn without_host(self) -> Self {
+        Self { mpi: None, ..self }
+    }
+}
+
+impl Output {
+    pub(crate) fn begin(options: &Options, sweep: &Sweep) -> io::Result<Self> {
+        let conditions = Conditions::of(options, sweep);
         if !options.json {
             print_heading(&conditions)?;
         }
@@ -105,7 +115,7 @@ impl Output {
     }
 }
 
-fn print_heading(conditions: &Conditions) -> io::Result<()> {
+pub(crate) fn print_setting(conditions: &Conditions) -> io::Result<()> {
     let Conditions { version, mpi, ranks, machines, .. } = conditions;
     let (pattern, buffers) = (name(conditions.pattern), name(conditions.buffers));
     let plural = if *machines == 1 { "" } else { "s" };
@@ -129,7 +139,13 @@ fn print_heading(conditions: &Conditions) -> io::Result<()> {
     if !conditions.optimized {
         writeln!(out, "This is a debug build, so Sidestep is slow. Build with --release.")?;
     }
-    if mpi.is_none() {
+    Ok(())
+}
+
+fn print_heading(conditions: &Conditions) -> io::Result<()> {
+    print_setting(conditions)?;
+    let mut out = io::stdout().lock();
+    if conditions.mpi.is_none() {
         writeln!(out, "\n{:10} {:>23}", "", "Sidestep (us)")?;
         return writeln!(out, "  per peer      median         p99   calls");
     }

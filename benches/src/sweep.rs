@@ -16,9 +16,9 @@ use crate::statistics::Times;
 use crate::stopwatch::Stopwatch;
 
 /// Turns are short, so that a change in the machine's mood reaches both sides alike.
-const CALLS_PER_TURN: usize = 5;
-const LEAST_CALLS: usize = 10;
-const TIME_PER_SIZE: Duration = Duration::from_millis(400);
+pub(crate) const CALLS_PER_TURN: usize = 5;
+pub(crate) const LEAST_CALLS: usize = 10;
+pub(crate) const TIME_PER_SIZE: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Side {
@@ -96,31 +96,54 @@ impl Sweep<'_> {
         self.calls_made += 1;
         let (call, rank) = (self.calls_made, self.job.rank());
         let (send, receive) = self.buffers.cut(shape);
-        for (to, block) in shape.send.iter().enumerate() {
-            Payload { call, from: rank, to }.fill(&mut send[block.clone()]);
-        }
+        fill(shape, (call, rank), send);
         self.gpu.iter().try_for_each(|gpu| gpu.load(send))?;
-        let timed = || match (host, &mut self.gpu, shape.pattern) {
-            (Some(host), Some(gpu), _) => {
+        let timed = || match (host, &mut self.gpu) {
+            (Some(host), Some(gpu)) => {
                 gpu.through_host((send, receive), |send, receive| host.call(send, receive))
             }
-            (None, Some(gpu), _) => gpu.alltoall(&mut self.team, shape),
-            (Some(host), None, _) => host.call(send, receive),
-            (None, None, Pattern::Alltoall) => Ok(self.team.alltoall(send, receive)?),
-            (None, None, _) => {
-                Ok(self.team.alltoallv(send, &shape.send, receive, &shape.receive)?)
-            }
+            (None, Some(gpu)) => gpu.alltoall(&mut self.team, shape),
+            (Some(host), None) => host.call(send, receive),
+            (None, None) => Ok(alltoall(&mut self.team, shape, send, receive)?),
         };
         let nanoseconds = self.stopwatch.time(self.job, timed)?;
         self.gpu.iter().try_for_each(|gpu| gpu.fetch(receive))?;
-        for (from, block) in shape.receive.iter().enumerate() {
-            if let Some(offset) =
-                (Payload { call, from, to: rank }).first_wrong(&receive[block.clone()])
-            {
-                let side = host.map_or(Side::Sidestep, |_| Side::Host);
-                return Err(Failure::WrongData { side, from, offset, length: block.len() });
-            }
-        }
+        check(shape, (call, rank), receive, host.map_or(Side::Sidestep, |_| Side::Host))?;
         Ok(nanoseconds)
     }
+}
+
+#[inline]
+pub(crate) fn alltoall(
+    team: &mut Team,
+    shape: &Shape,
+    send: &[u8],
+    receive: &mut [u8],
+) -> sidestep::Result<()> {
+    match shape.pattern {
+        Pattern::Alltoall => team.alltoall(send, receive),
+        _ => team.alltoallv(send, &shape.send, receive, &shape.receive),
+    }
+}
+
+pub(crate) fn fill(shape: &Shape, (call, rank): (u64, usize), send: &mut [u8]) {
+    for (to, block) in shape.send.iter().enumerate() {
+        Payload { call, from: rank, to }.fill(&mut send[block.clone()]);
+    }
+}
+
+pub(crate) fn check(
+    shape: &Shape,
+    (call, rank): (u64, usize),
+    receive: &[u8],
+    side: Side,
+) -> Result<(), Failure> {
+    for (from, block) in shape.receive.iter().enumerate() {
+        if let Some(offset) =
+            (Payload { call, from, to: rank }).first_wrong(&receive[block.clone()])
+        {
+            return Err(Failure::WrongData { side, from, offset, length: block.len() });
+        }
+    }
+    Ok(())
 }

@@ -166,3 +166,20 @@ fn wrong_data_ends_the_run() {
     );
     assert!(!String::from_utf8_lossy(&output.stdout).contains("intact"));
 }
+
+#[test]
+fn requests_are_compared_with_the_blocking_call() {
+    let mut command = bench(2, "--compare overlap --pattern skewed --sizes 100K --calls 2 --json");
+    let document = results(command.env("SIDESTEP_PROGRESS_THREAD", "on"));
+    assert_eq!(
+        (&document["compare"], &document["progress_thread"]),
+        (&json!("overlap"), &json!(true))
+    );
+    let row = &document["results"][0];
+    let [alone, compute, both] =
+        ["blocking", "compute", "persistent"].map(|form| row[form]["median_us"].as_f64().unwrap());
+    assert!((row["hidden"].as_f64().unwrap() - (alone + compute - both) / alone).abs() < 1e-6);
+
+    let table = succeed(&mut bench(2, "--compare persistent --buffers shared --sizes 8 --calls 2"));
+    assert!(table.contains("persistent  speed-up") && table.ends_with("intact.\n"), "{table}");
+}
