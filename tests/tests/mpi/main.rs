@@ -2,6 +2,7 @@
 
 mod applications;
 mod bad_input;
+mod c_api;
 mod correctness;
 mod deployment;
 mod diagnosis;
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
         bad_input::tests,
         diagnosis::tests,
         fabric::tests,
+        c_api::tests,
     ];
     sidestep_tests::run(topics.iter().flat_map(|tests| tests()).collect())
 }

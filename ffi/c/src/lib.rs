@@ -1,0 +1,23 @@
+//! `libsidestep.so`: translates C calls, and nothing else.
+//!
+//! The comments on public items become those of `sidestep.h`. Every function asks the same of its
+//! caller: a pointer is null, or points to what its type and the comment say.
+
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+// The header lists the functions in this order.
+pub mod status;
+
+pub mod context;
+
+pub mod team;
+
+pub mod alltoall;
+
+pub mod request;
+
+pub mod partition;
+
+mod allgather;
+mod blocks;
+mod pointers;
