@@ -14,6 +14,13 @@ const PORTS: Range<u64> = 20_000..29_000;
 /// Keeps the first steps of Slurm jobs with neighbouring numbers on different ports.
 const PORTS_PER_JOB: u64 = 31;
 
+/// What a launcher that runs within a Slurm step sets: by hand, Open MPI's, and MPICH's Hydra.
+const INNER_PLACES: [[&str; 2]; 3] = [
+    ["RANK", "WORLD_SIZE"],
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+    ["PMI_RANK", "PMI_SIZE"],
+];
+
 struct Variables<F>(F);
 
 impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
@@ -46,6 +53,21 @@ impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
             Error::InvalidArgument(format!("{rank_name}={rank}, {size_name}={size}: {problem}"))
         })
     }
+
+    /// A task's children inherit its place. In a step of one task, each would be a team by itself.
+    fn check_is_the_task(&self, task: &Rendezvous) -> Result<()> {
+        for (name, own) in INNER_PLACES.iter().flat_map(|it| it.iter().zip([task.rank, task.size]))
+        {
+            if let Some(other) = self.number(name)?.filter(|&other| other != own as u64) {
+                return Err(Error::InvalidArgument(format!(
+                    "{name}={other}, but Slurm says that this is task {} of {}; start each rank \
+                     with srun, or set both RANK and WORLD_SIZE",
+                    task.rank, task.size
+                )));
+            }
+        }
+        Ok(())
+    }
 }
 
 /// torchrun's variables come first, since each `srun` task may be a torchrun with several ranks.
@@ -60,6 +82,7 @@ pub(super) fn read(variable: impl Fn(&str) -> Option<OsString>) -> Result<Rendez
         found
     // A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is the only process.
     } else if let Some(mut found) = variables.place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")? {
+        variables.check_is_the_task(&found)?;
         let (job, step) = (slurm_job.unwrap_or(0), variables.number("SLURM_STEP_ID")?.unwrap_or(0));
         names.push(format!("Slurm step {job}.{step}"));
         found.host = variables.parsed("SLURM_STEP_NODELIST", "a list of hosts", first_host)?;

@@ -38,7 +38,7 @@ fn each_launcher_is_understood() {
         (format!("{SRUN};{TORCHRUN}"), "2 of 8 at node1:22500 in Slurm job 100, MASTER_PORT 29500"),
         (SRUN.into(), "3 of 4 at gpu07:23102 in Slurm step 100.2"),
         (
-            format!("{SRUN};{TORCHRUN};RANK="),
+            format!("{SRUN};{TORCHRUN};RANK=;WORLD_SIZE=4;PMI_RANK=3;PMI_SIZE=4"),
             "3 of 4 at node1:22500 in Slurm step 100.2, MASTER_PORT 29500",
         ),
     ] {
@@ -89,6 +89,16 @@ fn what_is_missing_or_bad_is_named() {
         let error = plan(&assignments).err().unwrap().to_string();
         assert!(error.contains(expected), "{error}");
     }
+}
+
+#[test]
+fn the_children_of_one_slurm_task_do_not_each_form_a_team_of_one() {
+    let task = format!("{SRUN};SLURM_PROCID=0;SLURM_STEP_NUM_TASKS=1");
+    for inner in ["RANK=2", "WORLD_SIZE=4", "OMPI_COMM_WORLD_SIZE=4", "PMI_SIZE=4", "PMI_RANK=1"] {
+        let error = read(&format!("{task};{inner}")).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("{inner}, but Slurm says")), "{error}");
+    }
+    assert_eq!(read(&format!("{task};PMI_SIZE=4;RANK=2;WORLD_SIZE=4")).unwrap().size(), 4);
 }
 
 #[test]
