@@ -3,8 +3,9 @@
 //! So the caller may be inside a tokio runtime or not, and the hub goes on answering while rank 0
 //! opens its transports.
 
-use std::sync::mpsc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
+use std::time::Duration;
 
 use tokio::runtime;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -13,7 +14,11 @@ use super::Plan;
 use super::guest::Guest;
 use super::hub::Hub;
 use crate::Result;
+use crate::requests::help_all_teams;
 use crate::setup::Bootstrap;
+
+/// A peer may come only once this process has done its part in an older team's request.
+const HELP_INTERVAL: Duration = Duration::from_millis(1);
 
 type Letters = Vec<Vec<u8>>;
 
@@ -35,7 +40,13 @@ impl Bootstrap for Session<'_> {
     fn exchange(&mut self, outgoing: Letters) -> Result<Letters> {
         // A thread that has ended has left its error among the answers.
         let _ = self.requests.send(outgoing);
-        self.answers.recv().unwrap_or_else(|_| Err(self.plan.failure("the rendezvous is over")))
+        loop {
+            match self.answers.recv_timeout(HELP_INTERVAL) {
+                Ok(answer) => return answer,
+                Err(RecvTimeoutError::Timeout) => help_all_teams(),
+                Err(_) => return Err(self.plan.failure("the rendezvous is over")),
+            }
+        }
     }
 }
 

@@ -23,6 +23,7 @@ void bad_blocks(void);
 void struct_sizes(void);
 void forms(void);
 void two_teams(void);
+void meeting(void);
 void progress_thread(void);
 void leaving(void);
 void forking(void);

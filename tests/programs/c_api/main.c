@@ -34,8 +34,8 @@ int main(int argc, char **argv) {
     static const struct {
         const char *name;
         void (*run)(void);
-    } cases[] = {CASE(bad_handles),     CASE(bad_blocks), CASE(struct_sizes), CASE(forms),      CASE(two_teams),
-                 CASE(progress_thread), CASE(leaving),    CASE(forking),      CASE(killed_peer)};
+    } cases[] = {CASE(bad_handles), CASE(bad_blocks),      CASE(struct_sizes), CASE(forms),   CASE(two_teams),
+                 CASE(meeting),     CASE(progress_thread), CASE(leaving),      CASE(forking), CASE(killed_peer)};
     MPI_Init(&argc, &argv);
     rank = rank_in(MPI_COMM_WORLD), size = size_of(MPI_COMM_WORLD);
     for (int i = 1; i < argc; i++) {

@@ -117,6 +117,19 @@ void two_teams(void) {
     OK(sidestep_context_destroy(contexts[0]) | sidestep_context_destroy(contexts[1]));
 }
 
+/* The others come to the rendezvous only after a call that needs rank 0's part. */
+void meeting(void) {
+    sidestep_context_t *context = new_context(NULL);
+    sidestep_team_t *first = new_team(context), *second;
+    struct call call = started(first, 1);
+    if (rank != 0) OK(sidestep_request_wait(call.request));
+    sidestep_rendezvous_params_t params = {
+        .struct_size = sizeof params, .address = getenv("MEETING_ADDRESS"), .rank = rank, .size = size, .timeout_ms = 30000};
+    OK(sidestep_team_rendezvous(context, &params, &second));
+    finish(&call);
+    OK(sidestep_team_destroy(first) | sidestep_team_destroy(second) | sidestep_context_destroy(context));
+}
+
 /* Rank 0 stays out of Sidestep until the others have finished both calls. */
 void progress_thread(void) {
     sidestep_context_t *context = new_context(rank == 0 ? "SIDESTEP_PROGRESS_THREAD=on" : NULL);

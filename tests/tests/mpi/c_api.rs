@@ -42,8 +42,8 @@ pub(crate) fn tests() -> Vec<Trial> {
     ];
     tests.extend([site(3, Route::SHM), site(4, Route::SHM_AND_UCX)].map(|site| {
         site.test("c_api::requests", |site| {
-            let names = ["forms", "two_teams", "progress_thread", "leaving", "forking"];
-            cases(site, &names)?.run()?.require_success()
+            let names = ["meeting", "forms", "two_teams", "progress_thread", "leaving", "forking"];
+            cases(site, &names)?.env("MEETING_ADDRESS", free_address()?).run()?.require_success()
         })
     }));
     tests
