@@ -277,6 +277,7 @@ sidestep_status_t sidestep_team_rank(const sidestep_team_t *team, int *rank);
 sidestep_status_t sidestep_team_size(const sidestep_team_t *team, int *size);
 
 // Fills `counters`, whose `struct_size` must be set. It waits for no request.
+// Any thread may ask: it disturbs no call on the team, but is refused during another thread's.
 sidestep_status_t sidestep_team_counters(const sidestep_team_t *team,
                                          sidestep_counters_t *counters);
 

@@ -9,8 +9,9 @@ use sidestep::raw::{self, Placement};
 
 use crate::blocks::hull;
 use crate::pointers::{self, Growable, borrow, check_flags, natural};
+use crate::seat::Rank;
 use crate::status::{invalid, report, sidestep_status_t};
-use crate::team::{Rank, sidestep_team_t};
+use crate::team::sidestep_team_t;
 
 /// A flag of an alltoall: each block of `recv` is sent, and replaced by the one received.
 pub const SIDESTEP_IN_PLACE: u32 = 1;

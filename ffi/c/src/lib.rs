@@ -21,3 +21,4 @@ pub mod partition;
 mod allgather;
 mod blocks;
 mod pointers;
+mod seat;

@@ -5,9 +5,10 @@ use sidestep::raw::{self, Exchange, Ticket};
 
 use crate::alltoall::{SIDESTEP_CUDA, sidestep_alltoall_args_t, with_team};
 use crate::pointers::{borrow, borrow_mut, cleared, from_handle, into_handle};
+use crate::seat::{Rank, Seat};
 use crate::status::sidestep_status_t::{SIDESTEP_IN_PROGRESS, SIDESTEP_OK};
 use crate::status::{invalid, report, sidestep_status_t};
-use crate::team::{Rank, Seat, sidestep_team_t};
+use crate::team::sidestep_team_t;
 
 /// A nonblocking or persistent alltoall on host memory.
 ///

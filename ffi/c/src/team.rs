@@ -1,17 +1,15 @@
 //! Forming, asking about and leaving a team.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 use std::{panic, thread};
 
-use sidestep::gpu::Device;
 use sidestep::{Context, Error, Rendezvous, Result, Team, raw};
 
 use crate::allgather::Allgather;
-use crate::blocks::Blocks;
 use crate::context::sidestep_context_t;
 use crate::pointers::{self, Growable, borrow, cleared, from_handle, into_handle, natural, output};
+use crate::seat::Seat;
 use crate::status::{invalid, report, sidestep_status_t};
 
 const MOST_RANKS: usize = 65_536;
@@ -166,7 +164,7 @@ pub unsafe extern "C" fn sidestep_team_destroy(team: *mut sidestep_team_t) -> si
     // SAFETY: the caller's promise.
     report(|| unsafe {
         if let Some(handle) = team.as_ref() {
-            *handle.seat.lock()? = None;
+            handle.seat.vacate()?;
         }
         drop(from_handle(team));
         Ok(())
@@ -200,6 +198,7 @@ pub unsafe extern "C" fn sidestep_team_size(
 }
 
 /// Fills `counters`, whose `struct_size` must be set. It waits for no request.
+/// Any thread may ask: it disturbs no call on the team, but is refused during another thread's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sidestep_team_counters(
     team: *const sidestep_team_t,
@@ -207,8 +206,7 @@ pub unsafe extern "C" fn sidestep_team_counters(
 ) -> sidestep_status_t {
     report(|| {
         // SAFETY: the caller's promise.
-        let counted =
-            unsafe { borrow("team", team) }?.seat.with(|rank| Ok(rank.team.counters()))?;
+        let counted = unsafe { borrow("team", team) }?.seat.read(Team::counters)?;
         let by_transport = |name| counted.bytes_by_transport.get(name).copied().unwrap_or(0);
         let by_path = |name| counted.bytes_by_path.get(name).copied().unwrap_or(0);
         let filled = sidestep_counters_t {
@@ -241,38 +239,9 @@ pub unsafe extern "C" fn sidestep_team_synchronize(
     report(|| unsafe { borrow("team", team) }?.seat.with(|rank| rank.team.synchronize()))
 }
 
-/// Where a team's handle and its persistent requests find it, until it is destroyed.
-#[derive(Clone)]
-pub(crate) struct Seat(Arc<Mutex<Option<Rank>>>);
-
-pub(crate) struct Rank {
-    pub team: Team,
-    /// Kept so that a warm call allocates nothing.
-    pub blocks: Blocks,
-    pub device: Option<Device>,
-}
-
-impl Seat {
-    #[inline(always)]
-    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Rank) -> Result<T>) -> Result<T> {
-        self.lock()?.as_mut().map_or_else(|| invalid("the team has been destroyed"), work)
-    }
-
-    /// Calls from two threads would have no order that the peers could share, so none waits.
-    #[inline]
-    fn lock(&self) -> Result<MutexGuard<'_, Option<Rank>>> {
-        match self.0.try_lock() {
-            Ok(guard) => Ok(guard),
-            Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => invalid("another thread is in a call on this team"),
-        }
-    }
-}
-
 fn handle_of(team: Team) -> *mut sidestep_team_t {
     let (rank, size) = (team.rank() as c_int, team.size() as c_int);
-    let seated = Rank { team, blocks: Blocks::default(), device: None };
-    into_handle(sidestep_team_t { rank, size, seat: Seat(Arc::new(Mutex::new(Some(seated)))) })
+    into_handle(sidestep_team_t { rank, size, seat: Seat::new(team) })
 }
 
 /// On a thread of its own: Rust would leave a handle on the caller's, which valgrind reports.

@@ -1,0 +1,111 @@
+//! Lets one thread at a time at a team.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+
+use sidestep::gpu::Device;
+use sidestep::{Result, Team};
+
+use crate::blocks::Blocks;
+use crate::status::invalid;
+
+/// Where a team's handle and its persistent requests find it, until it is destroyed.
+#[derive(Clone)]
+pub(crate) struct Seat(Arc<Locks>);
+
+struct Locks {
+    rank: Mutex<Option<Rank>>,
+    /// Held around `rank` by a reader, so that a call can tell it from another call and wait.
+    reader: Mutex<()>,
+}
+
+pub(crate) struct Rank {
+    pub team: Team,
+    /// Kept so that a warm call allocates nothing.
+    pub blocks: Blocks,
+    pub device: Option<Device>,
+}
+
+type Seated<'a> = MutexGuard<'a, Option<Rank>>;
+
+impl Seat {
+    pub(crate) fn new(team: Team) -> Self {
+        let rank = Mutex::new(Some(Rank { team, blocks: Blocks::default(), device: None }));
+        Self(Arc::new(Locks { rank, reader: Mutex::new(()) }))
+    }
+
+    #[inline(always)]
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Rank) -> Result<T>) -> Result<T> {
+        self.lock()?.as_mut().map_or_else(destroyed, work)
+    }
+
+    /// Makes no call fail, as its peers would wait for it.
+    pub(crate) fn read<T>(&self, read: impl FnOnce(&Team) -> T) -> Result<T> {
+        let _reader = self.exclude_readers();
+        let seated = self.try_lock().map_or_else(taken, Ok)?;
+        seated.as_ref().map_or_else(destroyed, |rank| Ok(read(&rank.team)))
+    }
+
+    /// Drops the team.
+    pub(crate) fn vacate(&self) -> Result<()> {
+        *self.lock()? = None;
+        Ok(())
+    }
+
+    /// Calls from two threads would have no order that the peers could share, so none waits.
+    #[inline]
+    fn lock(&self) -> Result<Seated<'_>> {
+        self.try_lock().map_or_else(|| self.lock_after_reader(), Ok)
+    }
+
+    #[cold]
+    fn lock_after_reader(&self) -> Result<Seated<'_>> {
+        let _reader = self.exclude_readers();
+        self.try_lock().map_or_else(taken, Ok)
+    }
+
+    #[inline]
+    fn try_lock(&self) -> Option<Seated<'_>> {
+        match self.0.rank.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    fn exclude_readers(&self) -> MutexGuard<'_, ()> {
+        self.0.reader.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn taken<T>() -> Result<T> {
+    invalid("another thread is in a call on this team")
+}
+
+fn destroyed<T>() -> Result<T> {
+    invalid("the team has been destroyed")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_call_waits_for_a_reader_and_not_for_another_call() {
+        let seat = Seat::new(Team::threads(1, Default::default()).unwrap().remove(0));
+        let call = || seat.with(|_| Ok(()));
+        thread::scope(|scope| {
+            let during_a_read = seat.read(|_| {
+                let caller = scope.spawn(call);
+                thread::sleep(Duration::from_millis(50));
+                caller
+            });
+            during_a_read.unwrap().join().unwrap().unwrap();
+
+            let during_a_call = seat.with(|_| scope.spawn(call).join().unwrap());
+            assert!(during_a_call.unwrap_err().to_string().contains("another thread"));
+        });
+    }
+}
