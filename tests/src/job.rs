@@ -137,7 +137,7 @@ impl Job {
         command.args(&line[1..]);
         forget_cargo_test(&mut command);
         for (name, _) in env::vars_os() {
-            let prefixes = ["SIDESTEP_", "UCX_", "OMPI_MCA_", "LD_PRELOAD"];
+            let prefixes = ["SIDESTEP_", "UCX_", "OMPI_MCA_", "LD_PRELOAD", "NCCL_", "OTEL_"];
             if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
                 command.env_remove(name);
             }

@@ -70,6 +70,7 @@ impl Drop for DeviceSide {
                 links,
                 self.relay.take(),
                 self.stand_in.take(),
+                self.observer.take(),
                 self.gpu.take(),
             ));
         }

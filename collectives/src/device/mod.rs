@@ -17,6 +17,7 @@ mod gpu;
 mod greeting;
 mod leader;
 mod links;
+mod observer;
 mod pinned;
 mod plan;
 mod push;
@@ -32,6 +33,7 @@ use self::gpu::{Gpu, Home, Pair};
 use self::greeting::{Greeting, Needs};
 use self::leader::Manifest;
 use self::links::Links;
+use self::observer::Observer;
 use self::pinned::HostBuffer;
 use self::relay::Relay;
 use self::talk::{Mail, Talk};
@@ -74,6 +76,7 @@ pub(crate) struct DeviceSide {
     /// Whether the desk served the last call.
     was_small: bool,
     pushed: push::Pushed,
+    observer: Option<Observer>,
     context: Context,
 }
 
@@ -92,6 +95,7 @@ impl DeviceSide {
             gpu: None,
             was_small: false,
             pushed: push::Pushed::default(),
+            observer: Observer::new(engine),
             context: engine.context().clone(),
         }
     }
@@ -117,14 +121,19 @@ impl DeviceSide {
         // SAFETY: the caller's promise.
         let stream = unsafe { self.admit(talk.engine, call) };
         let stream = stream.map_err(|error| self.abandon(talk, None, error))?;
+        if let (Some(observer), Order::On(stream)) = (&mut self.observer, call.order) {
+            observer.mark_start(&self.context, stream);
+        }
         // SAFETY: the caller's promise.
         let outcome = unsafe { self.enqueue(talk, call, stream.as_ref()) };
         self.links.desk.iter().for_each(|desk| desk.clear(talk.engine.rank()));
-        match (outcome, call.order) {
+        let outcome = match (outcome, call.order) {
             (Err(error), _) => Err(self.abandon(talk, stream.as_ref(), error)),
             (Ok(()), Order::On(_)) => Ok(()),
             (Ok(()), Order::Host(_)) => self.finish(talk),
-        }
+        };
+        self.observer.iter_mut().for_each(|observer| observer.end(call.order, outcome.is_err()));
+        outcome
     }
 
     /// Finds out where the blocks are, and gives the stream for the call if it needs one.
@@ -166,6 +175,7 @@ impl DeviceSide {
         }
         self.compare_lengths(talk.engine)?;
         self.was_small = !needs.own_streams;
+        self.observe_start(talk.engine, call.order, needs);
         // SAFETY: the caller's promise.
         unsafe {
             match (queue, &self.links.desk) {

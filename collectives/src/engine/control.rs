@@ -25,7 +25,7 @@ impl Lifeline {
 }
 
 impl Engine {
-    /// A call whose bytes are not counted as payload.
+    /// A call whose bytes are not counted as payload, and that has no events.
     ///
     /// # Safety
     /// As for [`run`](Self::run).
@@ -36,8 +36,10 @@ impl Engine {
     ) -> Result<()> {
         let mut counted = [Sent::default(); transport::Kind::ALL.len()];
         counted.iter_mut().zip(&self.traffic).for_each(|(sent, traffic)| *sent = traffic.sent);
+        let observer = std::mem::take(&mut self.observer);
         // SAFETY: the caller's promise.
         let outcome = unsafe { self.run(Placement::Separate, blocks, drive_host) };
+        self.observer = observer;
         self.traffic.iter_mut().zip(counted).for_each(|(traffic, sent)| traffic.sent = sent);
         outcome
     }

@@ -220,6 +220,7 @@ impl Engine {
             let (pair, site) = self.site(index);
             pair.abandon(&site);
         }
+        self.observe_end();
         self.give_back_supplies();
         Err(self.error())
     }

@@ -12,6 +12,7 @@ mod lap;
 mod meter;
 mod mover;
 mod network;
+mod observer;
 mod own;
 mod pacer;
 mod pair;
@@ -35,6 +36,7 @@ pub(crate) use self::control::Lifeline;
 pub(crate) use self::crowding::Crowding;
 use self::failure::{Cause, Health};
 use self::meter::{Meter, longest_block};
+use self::observer::Observer;
 use self::own::Own;
 use self::pacer::Pacer;
 use self::pair::{Pair, Sent, Site};
@@ -112,12 +114,14 @@ pub(crate) struct Engine {
     meter: Meter,
     stall: Stall,
     completions: Vec<Completion>,
+    observer: Observer,
     context: Context,
 }
 
 impl Engine {
     pub(crate) fn new(
         context: &Context,
+        hash: u64,
         rank: usize,
         members: Vec<Member>,
         wiring: Wiring,
@@ -131,6 +135,7 @@ impl Engine {
         });
         let has_network = wiring.routes.iter().any(|route| !route.port.is_mapped());
         let eager_limit = wiring.routes.first().map_or(usize::MAX, |route| route.eager_limit);
+        let observer = Observer::new(context, hash, rank, &members);
         context.team_formed();
         Self {
             meter: Meter::new(context, &members, &wiring),
@@ -139,7 +144,7 @@ impl Engine {
             crowding,
             traffic: traffic.collect(),
             has_network,
-            short_limit: (!has_network).then_some(eager_limit),
+            short_limit: (!has_network && !observer.is_on()).then_some(eager_limit),
             wiring,
             call: Call { rank, number: 0, placement: Placement::Separate, stores: Stores::Cached },
             pairs: (0..peers).map(|_| Pair::new()).collect(),
@@ -149,6 +154,7 @@ impl Engine {
             finished: 0,
             health: Health::default(),
             completions: Vec::new(),
+            observer,
             context: context.clone(),
         }
     }
@@ -277,6 +283,7 @@ impl Engine {
                 }
             }
         }
+        self.observe_start(&mut blocks);
         for turn in 0..self.pending.len() {
             let (pair, mut site) = self.site(self.pending[turn]);
             // SAFETY: the caller's promise.
@@ -345,6 +352,7 @@ impl Engine {
             && self.wiring.routes.iter().all(|route| route.in_flight.is_empty());
         if is_over {
             self.finished = self.call.number;
+            self.observe_end();
             self.give_back_supplies();
             return Ok(Progress::Done);
         }
@@ -389,10 +397,10 @@ impl Engine {
         let channel = &mut self.wiring.channels[index];
         let Traffic { supplies, pacer, sent } = &mut self.traffic[channel.route];
         let route = &mut self.wiring.routes[channel.route];
-        let (context, call) = (&self.context, &self.call);
+        let (context, call, observer) = (&self.context, &self.call, &mut self.observer);
         (
             &mut self.pairs[index],
-            Site { context, call, index, channel, route, supplies, pacer, sent },
+            Site { context, call, index, channel, route, supplies, pacer, sent, observer },
         )
     }
 }

@@ -11,7 +11,7 @@ use super::wiring::{Channel, Purpose};
 use crate::data::{Block, Stores};
 
 /// The most that is copied for one peer before the others get a look.
-const LONGEST_COPY: usize = 256 << 10;
+pub(super) const LONGEST_COPY: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 enum Reach {
@@ -105,6 +105,7 @@ impl Mover {
         let there = std::ptr::with_exposed_provenance_mut(window + offset);
         // A ring is read again at once, so it should stay in the cache.
         let stores = if self.is_staged() { Stores::Cached } else { site.call.stores };
+        site.step_began(self.direction, range.len());
         // SAFETY: the window is mapped, and this chunk of it is ours until it is signalled.
         unsafe {
             match self.direction {
@@ -116,6 +117,7 @@ impl Mover {
             let (slot, value) = self.signal_for(chunk);
             site.channel.publish(site.route, slot, 0, value);
         }
+        site.step_ended(self.direction);
         true
     }
 
@@ -169,6 +171,7 @@ impl Mover {
             site.channel.signal(slot, value)
         });
         let segment = site.pacer.sent(turn, len, now);
+        site.paced_step_began(direction, len);
         self.in_flight += 1;
         let purpose = Purpose::Segment { direction, segment, sent_at: now, bounce };
         // SAFETY: the ranges lie in the export and in the window, which last until the call ends.

@@ -52,12 +52,19 @@ impl Engine {
             }
         }
         let direction = match purpose {
-            Purpose::Message => return Ok(()),
+            Purpose::Message => {
+                // The header is a pair's first message, and an eager block has gone with it.
+                if pair.send.len() <= site.channel.eager_limit {
+                    site.step_ended(Direction::Put);
+                }
+                return Ok(());
+            }
             Purpose::Probe { direction, sent_at } => {
                 site.pacer.flow.probed(now - sent_at);
                 direction
             }
             Purpose::Segment { direction, segment, bounce, .. } => {
+                site.step_ended(direction);
                 if site.pacer.is_paced() {
                     site.pacer.flow.acked(segment, now);
                 }

@@ -10,6 +10,7 @@ use sidestep_transport::{Direction, Key};
 use super::area::{Header, Notes, Slot, Window};
 use super::failure::Cause;
 use super::mover::Mover;
+use super::observer::Observer;
 use super::pacer::Pacer;
 use super::supplies::{Lane, Supplies, in_heap};
 use super::wiring::{Channel, Route};
@@ -28,6 +29,7 @@ pub(super) struct Site<'a> {
     pub supplies: &'a mut Supplies,
     pub pacer: &'a mut Pacer,
     pub sent: &'a mut Sent,
+    pub observer: &'a mut Observer,
 }
 
 /// Payload bytes sent, by path, each counted as it is handed over.
@@ -112,10 +114,16 @@ impl Pair {
         let is_short = self.send.len().max(self.recv.len()) <= site.channel.eager_limit;
         let flags = if is_short { 0 } else { self.flags(site) };
         let notes = Notes { flags, ceiling: site.pacer.announcement };
+        if self.send.len() <= site.channel.eager_limit {
+            site.step_began(Direction::Put, self.send.len());
+        }
         // SAFETY: the caller's promise.
         let (slot, eager) =
             unsafe { site.channel.write_header(site.call, (self.send, self.recv), notes) };
         site.channel.publish(site.route, slot, size_of::<Header>() + eager, site.call.number);
+        if site.channel.is_mapped {
+            site.step_ended(Direction::Put);
+        }
         site.sent.eager += eager as u64;
         self.unanswered = Some(flags);
     }
@@ -143,6 +151,9 @@ impl Pair {
             }
             if self.recv.len() > site.channel.eager_limit {
                 self.open_inbound(site, ours & Header::READS != 0 && theirs.has(Header::OFFERS));
+            } else {
+                site.step_began(Direction::Get, self.recv.len());
+                site.step_ended(Direction::Get);
             }
             changed = true;
         }
@@ -221,6 +232,7 @@ impl Pair {
         {
             let window = Window::direct(start, self.send.len());
             site.channel.expose(site.route, Slot::OFFER, site.call.number, window, key);
+            site.step_began(Direction::Put, self.send.len());
             self.outbound = Outbound::Offered;
         }
     }
@@ -233,6 +245,7 @@ impl Pair {
             Some((start, key)) => {
                 let window = Window::direct(start, self.recv.len());
                 site.channel.expose(site.route, Slot::GRANT, site.call.number, window, key);
+                site.step_began(Direction::Get, self.recv.len());
                 Inbound::Granted
             }
             None => Inbound::NeedsLane,
@@ -252,6 +265,7 @@ impl Pair {
                 if !site.channel.incoming.shows(Slot::READ, site.call.number) {
                     return Ok(false);
                 }
+                site.step_ended(Direction::Put);
                 site.sent.direct += self.send.len() as u64;
                 self.outbound = Outbound::Done;
             }
@@ -296,6 +310,7 @@ impl Pair {
                 if !self.is_filled(site.channel, 0) {
                     return Ok(false);
                 }
+                site.step_ended(Direction::Get);
                 self.chunks_received += 1;
                 self.inbound = Inbound::Done;
             }
@@ -321,8 +336,10 @@ impl Pair {
             return false;
         }
         let (from, _) = site.supplies.staged(lane.offset + chunk % lane.chunks * lane.chunk_len);
+        site.step_began(Direction::Get, end - start);
         // SAFETY: the caller's promise; the peer leaves the chunk alone until it is freed.
         unsafe { self.recv.unpack(start..end, from, site.call.stores) };
+        site.step_ended(Direction::Get);
 
         self.inbound = Inbound::Staged { lane, drained: chunk + 1 };
         if end == self.recv.len() {

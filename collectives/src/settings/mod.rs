@@ -73,6 +73,9 @@ settings! {
     /// After this long in a call in which nothing moves, the call fails.
     timeout: Option<Duration> = None, "SIDESTEP_TIMEOUT", OrOff(WAITS), Scope::Rank;
 
+    /// Where each rank writes a timeline that Perfetto opens, as `trace-N.json`.
+    trace: Option<PathBuf> as Option<&Path> [as_deref] = None, "SIDESTEP_TRACE", Optional(Directory), Scope::Rank;
+
     /// Whether the MPI library ends with one line from rank 0 on stderr. `sidestep run` turns this on unless it is set.
     summary: bool = false, "SIDESTEP_SUMMARY", Switch, Scope::Rank;
 

@@ -7,7 +7,7 @@ use super::Stance;
 use crate::{Error, Result};
 
 /// Changes whenever these messages or the mailbox do. It is the first byte of every message.
-const PROTOCOL: u8 = 1;
+const PROTOCOL: u8 = 2;
 
 /// Who a rank is, and its vote.
 #[derive(Serialize, Deserialize)]
@@ -16,6 +16,8 @@ pub(super) struct Hello {
     /// The variable and value of each setting that ranks must share.
     pub shared: Vec<(String, String)>,
     pub id: u128,
+    /// How many votes its process has held before.
+    pub serial: u64,
     pub world_rank: usize,
     pub host: String,
     pub pid: u32,

@@ -210,7 +210,7 @@ impl Setup {
     }
 
     fn finish(&mut self) -> Step {
-        let Roster { rank, members, crowding, ids, .. } =
+        let Roster { hash, rank, members, crowding, ids, .. } =
             self.roster.take().expect("the vote comes first");
         // Unless a launcher's world is known by now, the first team is the job.
         let (job, size) = (Some(format!("{:016x}", ids[0].0 as u64)), members.len());
@@ -218,7 +218,7 @@ impl Setup {
         self.context.recorder().begin(place);
         let mut wiring = std::mem::take(&mut self.wiring);
         wiring.channels.sort_by_key(|channel| channel.peer);
-        Step::Done(Box::new(Engine::new(&self.context, rank, members, wiring, crowding)))
+        Step::Done(Box::new(Engine::new(&self.context, hash, rank, members, wiring, crowding)))
     }
 }
 

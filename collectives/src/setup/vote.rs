@@ -3,6 +3,7 @@
 //! Every rank reads the same hellos, so every rank comes to the same outcome.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -15,6 +16,8 @@ use crate::{Context, Error, Member, Reason, Result};
 
 /// The ranks of a team that is forming, as one of them sees them.
 pub(super) struct Roster {
+    /// The team's name in telemetry: the same on every rank, and never 0.
+    pub hash: u64,
     pub rank: usize,
     pub members: Vec<Member>,
     pub ids: Vec<ProcessId>,
@@ -28,6 +31,7 @@ pub(super) struct Roster {
 }
 
 pub(super) fn hello(context: &Context, world_rank: usize, stance: Stance) -> Hello {
+    static VOTES: AtomicU64 = AtomicU64::new(0);
     let settings = context.settings();
     let (host, machine, pid, cores) = match context.simulated_host() {
         Some(host) => (host.into(), host.into(), 0, Vec::new()),
@@ -49,6 +53,7 @@ pub(super) fn hello(context: &Context, world_rank: usize, stance: Stance) -> Hel
         stance,
         shared: settings.shared().into_iter().map(|(name, value)| (name.into(), value)).collect(),
         id: id.map_or(0, |id| id.0),
+        serial: VOTES.fetch_add(1, Ordering::Relaxed),
         world_rank,
         machine,
         host,
@@ -95,6 +100,8 @@ pub(super) fn count(rank: usize, hellos: &[Hello]) -> Result<Roster> {
     let own = &hellos[rank];
     let is_on_machine = |hello: &Hello| hello.machine == own.machine;
     Ok(Roster {
+        // A process's id is random, and an odd factor keeps its teams' hashes apart.
+        hash: (hellos[0].id as u64 ^ hellos[0].serial).wrapping_mul(0x9e37_79b9_7f4a_7c15).max(1),
         rank,
         members,
         ids: hellos.iter().map(|hello| ProcessId(hello.id)).collect(),

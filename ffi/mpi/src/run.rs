@@ -178,6 +178,7 @@ impl Run {
         }
         let report = self.recorder().finish();
         raw::close(&self.context);
+        raw::finish_telemetry();
 
         if self.world_rank != 0 {
             return;

@@ -13,6 +13,7 @@ mod library;
 mod memory;
 mod passing;
 mod paths;
+mod telemetry;
 
 use std::process::ExitCode;
 
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
         diagnosis::tests,
         fabric::tests,
         c_api::tests,
+        telemetry::tests,
     ];
     sidestep_tests::run(topics.iter().flat_map(|tests| tests()).collect())
 }

@@ -1,0 +1,50 @@
+//! Attributes, scopes and the resource, in OTLP's types.
+
+use opentelemetry_proto::tonic::common::v1::any_value::Value;
+use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue};
+use opentelemetry_proto::tonic::resource::v1::Resource;
+
+use super::random;
+use crate::hostname;
+
+pub(super) fn text(key: &str, value: impl Into<String>) -> KeyValue {
+    attribute(key, Value::StringValue(value.into()))
+}
+
+pub(super) fn number(key: &str, value: impl TryInto<i64>) -> KeyValue {
+    attribute(key, Value::IntValue(value.try_into().unwrap_or(i64::MAX)))
+}
+
+pub(super) fn flag(key: &str) -> KeyValue {
+    attribute(key, Value::BoolValue(true))
+}
+
+fn attribute(key: &str, value: Value) -> KeyValue {
+    KeyValue { key: key.into(), value: Some(AnyValue { value: Some(value) }), ..Default::default() }
+}
+
+pub(super) fn scope(name: &str) -> Option<InstrumentationScope> {
+    Some(InstrumentationScope { name: name.into(), ..Default::default() })
+}
+
+/// What the SDK reads from the environment, over Sidestep's defaults.
+pub(super) fn resource(has_service_name: bool) -> Resource {
+    let detected = opentelemetry_sdk::Resource::builder().build();
+    let detected =
+        detected.iter().filter(|(key, _)| has_service_name || key.as_str() != "service.name");
+    let mut attributes: Vec<_> =
+        detected.map(|(key, it)| text(key.as_str(), it.as_str())).collect();
+    for default in [
+        // Dashboards select on it.
+        text("service.name", "CoMMA"),
+        // Without it, the aggregated series of a host's ranks would overwrite each other.
+        text("service.instance.id", format!("{}-{:016x}", hostname(), random())),
+        text("telemetry.distro.name", "sidestep"),
+        text("telemetry.distro.version", env!("CARGO_PKG_VERSION")),
+    ] {
+        if attributes.iter().all(|given| given.key != default.key) {
+            attributes.push(default);
+        }
+    }
+    Resource { attributes, ..Default::default() }
+}

@@ -1,0 +1,214 @@
+//! Follows one call at a time: a proxy operation for each block, and a step for each segment.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::communicator::{Collective, Communicator, Sinks, Ticket};
+use crate::event::{Function, Mark, Operation, Shape, Side, Time};
+use crate::host::{ProxyOp, channels_for};
+use crate::sinks::{Batch, Queue};
+
+/// Queueing is an atomic operation, which waits for the call's stores to land. So when only
+/// metrics are on, calls that end within this many nanoseconds of it go with a later one.
+const GATHERING: u64 = 100_000;
+
+/// A block that a call moves between this rank and another.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Transfer {
+    pub peer: usize,
+    pub side: Side,
+    pub bytes: u64,
+    /// About how long its segments will be.
+    pub segment: u64,
+}
+
+/// A piece of a block, as it is posted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Segment {
+    /// Its length.
+    pub bytes: u64,
+    /// Whether its completion comes from the peer.
+    pub is_round_trip: bool,
+    /// How often flow control skipped the peer since its last segment.
+    pub skips: u32,
+    /// Whether it goes although the peer still looks congested.
+    pub is_forced: bool,
+}
+
+/// Turns what the engine does into events.
+pub struct Recorder {
+    sinks: Arc<Sinks>,
+    call: Option<(Collective, Option<Time>)>,
+    /// Two for each rank: see [`place`].
+    blocks: Vec<Block>,
+    open_blocks: usize,
+    /// Metrics need only the steps that are samples, and no account of the blocks.
+    follows_blocks: bool,
+    last_step: Time,
+    last_offer: Time,
+    /// Finished operations that the queue has not taken yet, then the open one's marks.
+    batch: Batch,
+}
+
+#[derive(Default)]
+struct Block {
+    bytes: u64,
+    /// What has not completed. The block is open while there is any.
+    left: u64,
+    in_flight: VecDeque<(Segment, Option<Time>)>,
+    shown: Option<ProxyOp>,
+}
+
+#[inline]
+fn place(peer: usize, side: Side) -> usize {
+    2 * peer + side as usize
+}
+
+impl Recorder {
+    /// A recorder with no call open.
+    pub fn new(communicator: &Communicator) -> Self {
+        let sinks = communicator.0.clone();
+        let blocks = std::iter::repeat_with(Block::default).take(2 * sinks.size).collect();
+        let follows_blocks =
+            sinks.plugin.is_some() || sinks.queue.as_ref().is_some_and(Queue::wants_timeline);
+        let (last_step, last_offer, batch) = Default::default();
+        Self {
+            sinks,
+            call: None,
+            blocks,
+            open_blocks: 0,
+            follows_blocks,
+            last_step,
+            last_offer,
+            batch,
+        }
+    }
+
+    /// Opens a call and all its blocks. A plugin may free a call whenever none of them is open,
+    /// so none can be added later.
+    #[inline]
+    pub fn begin(&mut self, ticket: Ticket, transfers: impl Iterator<Item = Transfer>) {
+        self.call = Some((ticket.call, self.sinks.time_if(Queue::wants_operations)));
+        if !self.follows_blocks {
+            return;
+        }
+        let plugin = self.sinks.plugin.as_ref().zip(ticket.parent);
+        for (index, transfer) in transfers.filter(|transfer| transfer.bytes > 0).enumerate() {
+            let block = &mut self.blocks[place(transfer.peer, transfer.side)];
+            (block.bytes, block.left) = (transfer.bytes, transfer.bytes);
+            if let Some((plugin, parent)) = plugin {
+                block.shown = plugin.open_op(parent, index, transfer);
+            }
+            self.open_blocks += 1;
+        }
+    }
+
+    /// A segment of one of the open call's blocks starts to move.
+    pub fn post(&mut self, peer: usize, side: Side, segment: Segment) {
+        let is_sample = side == Side::Send || segment.is_round_trip;
+        if !is_sample && !self.follows_blocks {
+            return;
+        }
+        let block = &mut self.blocks[place(peer, side)];
+        if let Some((plugin, op)) = self.sinks.plugin.as_ref().zip(block.shown.as_mut()) {
+            plugin.post(op, segment);
+        }
+        let start = self.sinks.time_if(|queue| is_sample || queue.wants_timeline());
+        block.in_flight.push_back((segment, start));
+        if let Some(at) = start.filter(|_| segment.skips > 0 || segment.is_forced) {
+            let Segment { skips, is_forced, .. } = segment;
+            self.batch.mark(Mark::Held { peer: peer as u32, skips, is_forced, at });
+        }
+    }
+
+    /// The block's oldest segment in flight, if there is one, is complete.
+    pub fn complete(&mut self, peer: usize, side: Side) {
+        let block = &mut self.blocks[place(peer, side)];
+        let Some((Segment { bytes, is_round_trip, .. }, start)) = block.in_flight.pop_front()
+        else {
+            return;
+        };
+        if let Some(start) = start {
+            let (peer, end) = (peer as u32, Time::now());
+            self.last_step = end;
+            self.batch.mark(Mark::Step { peer, side, is_round_trip, bytes, start, end });
+        }
+        if let Some((plugin, op)) = self.sinks.plugin.as_ref().zip(block.shown.as_mut()) {
+            plugin.complete(op);
+        }
+        block.left = block.left.saturating_sub(bytes);
+        if block.left == 0 && self.follows_blocks {
+            self.close(peer, side);
+        }
+    }
+
+    /// Flow control now allows so many bytes in flight.
+    pub fn note_budget(&mut self, bytes: u64) {
+        if let Some(at) = self.sinks.time_if(|_| self.call.is_some()) {
+            self.batch.mark(Mark::Budget { bytes, at });
+        }
+    }
+
+    /// Ends the open call, if there is one, and whatever it has left open.
+    pub fn end(&mut self, has_failed: bool) {
+        let Some((call, start)) = self.call else { return };
+        for peer in 0..if self.open_blocks > 0 { self.sinks.size } else { 0 } {
+            for side in [Side::Send, Side::Recv] {
+                if self.blocks[place(peer, side)].left > 0 {
+                    self.close(peer, side);
+                }
+            }
+        }
+        self.call = None;
+        if has_failed {
+            self.blocks.iter_mut().for_each(|block| block.in_flight.clear());
+        }
+        let Some(queue) = &self.sinks.queue else { return };
+        let operation = start.map(|start| Operation {
+            function: Function::ALLTOALL,
+            shape: Shape::Collective {
+                sequence: call.sequence,
+                algorithm: "unknown",
+                protocol: "SIMPLE",
+                channels: channels_for(call.transfers),
+            },
+            bytes: call.bytes,
+            start,
+            end: Time::now(),
+            has_failed,
+        });
+        self.batch.seal(operation);
+        if operation.is_some() || self.last_step.since(self.last_offer) > GATHERING {
+            self.last_offer = self.last_step;
+            queue.offer(&mut self.batch);
+        }
+    }
+
+    #[inline]
+    fn close(&mut self, peer: usize, side: Side) {
+        let block = &mut self.blocks[place(peer, side)];
+        block.left = 0;
+        self.open_blocks -= 1;
+        if let Some(plugin) = &self.sinks.plugin
+            && let Some(op) = block.shown.take()
+        {
+            plugin.close_op(op);
+        }
+        if let Some(end) = self.sinks.time_if(Queue::wants_timeline)
+            && let Some((_, Some(start))) = self.call
+        {
+            let (peer, bytes) = (peer as u32, block.bytes);
+            self.batch.mark(Mark::Transfer { peer, side, bytes, start, end });
+        }
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if !crate::is_forked() {
+            self.end(true);
+            self.sinks.queue.iter().for_each(|queue| queue.hand_over(&mut self.batch));
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The thread that empties the queues into the sinks. It never waits for the network.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
+
+use super::timeline::Timeline;
+use super::{Batch, Flushing, Source, TimelineFile};
+use crate::otel::Export;
+use crate::{lock, warn_once};
+
+/// Waking is a system call for whoever wakes, so this thread looks by itself.
+const TICK: Duration = Duration::from_millis(25);
+
+pub(super) enum Command {
+    Watch(Arc<Source>),
+    Flush(Flushing),
+}
+
+pub(super) struct Worker {
+    sources: Vec<Arc<Source>>,
+    export: Option<Export>,
+    timelines: HashMap<TimelineFile, Timeline>,
+    spare: Batch,
+    dropped: u64,
+    /// Whether a communicator has been open since the last flush.
+    has_news: bool,
+}
+
+impl Worker {
+    pub(super) fn new(export: Option<Export>) -> Self {
+        let (timelines, spare) = Default::default();
+        Self { sources: Vec::new(), export, timelines, spare, dropped: 0, has_news: false }
+    }
+
+    pub(super) fn run(mut self, commands: &Receiver<Command>) {
+        let mut next_tick = Instant::now() + TICK;
+        loop {
+            match commands.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
+                Ok(Command::Watch(source)) => self.watch(source),
+                Ok(Command::Flush(flushing)) => self.flush(&flushing),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            let now = Instant::now();
+            if now >= next_tick {
+                next_tick = now + TICK;
+                if self.has_news {
+                    self.drain();
+                    self.export.iter_mut().for_each(|export| export.tick(now, self.dropped));
+                }
+            }
+        }
+    }
+
+    fn watch(&mut self, source: Arc<Source>) {
+        if let Some(file) = &source.timeline {
+            self.timelines.entry(file.clone()).or_insert_with(|| Timeline::create(file));
+        }
+        self.export.iter_mut().for_each(|export| export.open(&source));
+        self.sources.push(source);
+        self.has_news = true;
+    }
+
+    fn drain(&mut self) {
+        self.sources.retain(|source| {
+            // Read first: nothing is queued after it is set.
+            let is_closed = source.is_closed.load(Ordering::Acquire);
+            let mut queued = lock(&source.batch);
+            if queued.len() > 0 {
+                std::mem::swap(&mut *queued, &mut self.spare);
+            }
+            drop(queued);
+            self.dropped += source.dropped.swap(0, Ordering::Relaxed);
+            if let Some(timeline) =
+                source.timeline.as_ref().and_then(|it| self.timelines.get_mut(it))
+            {
+                timeline.add(&source.identity, &self.spare);
+            }
+            if let Some(export) = &mut self.export {
+                self.dropped += export.add(&source.identity, &self.spare);
+                if is_closed {
+                    export.close(&source.identity);
+                }
+            }
+            self.spare.clear();
+            !is_closed
+        });
+    }
+
+    fn flush(&mut self, flushing: &Flushing) {
+        if !self.has_news {
+            return;
+        }
+        self.drain();
+        self.has_news = !self.sources.is_empty();
+        self.export.iter_mut().for_each(|export| export.flush(flushing, self.dropped));
+        if self.dropped > 0 {
+            static SAID: Once = Once::new();
+            let dropped = self.dropped;
+            warn_once(
+                &SAID,
+                format_args!("telemetry could not keep up, and left out {dropped} operations"),
+            );
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! `SIDESTEP_TRACE`.
+
+use serde_json::Value;
+use sidestep_tests::{Mpi, Result, Route, Site, Trial};
+
+use super::{CALLS, skewed};
+
+pub(super) fn tests() -> Vec<Trial> {
+    vec![Site::new(Mpi::Open, 4, Route::SHM_AND_UCX).test("telemetry::timeline", timeline)]
+}
+
+/// The last rank's directory cannot be made, which must cost only its own file.
+fn timeline(site: Site) -> Result {
+    let job = skewed(site)?.env("SIDESTEP_TRACE", "traces").file("file", String::new());
+    let outcome = job.rank_env(3, "SIDESTEP_TRACE", "file/traces").run()?;
+    outcome.require_none_passed()?;
+    outcome.require_messages(1, &["SIDESTEP_TRACE", "file/traces", "Not a directory"])?;
+    for (rank, report) in outcome.reports()?.iter().enumerate().take(3) {
+        let text = outcome.read(&format!("traces/trace-{rank}.json"))?;
+        let events: Vec<Value> = serde_json::from_str(&text)?;
+        let named = |name: &'static str| events.iter().filter(move |event| event["name"] == name);
+        let total = |name, field: &str| {
+            named(name).filter_map(|it| it["args"][field].as_u64()).sum::<u64>()
+        };
+
+        let calls = named("ncclAlltoAll").filter_map(|call| call["args"]["sequence"].as_u64());
+        outcome.require_eq("calls", calls.collect::<Vec<_>>(), (0..CALLS).collect())?;
+        let sent = report.bytes_by_transport.values().sum::<u64>();
+        let bytes = ["send", "receive", "segment"].map(|name| total(name, "bytes"));
+        outcome.require_eq("bytes", bytes, [sent, sent, 2 * sent])?;
+        let skips = total("skipped", "skips") + total("forced send", "skips");
+        let forced = named("forced send").count() as u64;
+        outcome.require_eq("skips", [skips, forced], [report.skips, report.forced_sends])?;
+        outcome.require_eq("budgets", named("budget").count() as u64, CALLS / 2)?;
+    }
+    Ok(())
+}
