@@ -9,6 +9,7 @@ mod diagnosis;
 mod fabric;
 mod fortran;
 mod harness;
+mod install;
 mod library;
 mod memory;
 mod passing;
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
         passing::tests,
         library::tests,
         deployment::tests,
+        install::tests,
         applications::tests,
         memory::tests,
         bad_input::tests,

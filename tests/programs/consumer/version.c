@@ -1,0 +1,4 @@
+#include <sidestep.h>
+#include <stdio.h>
+
+int main(void) { return puts(sidestep_version()) < 0; }
