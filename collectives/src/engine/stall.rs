@@ -64,7 +64,7 @@ impl Engine {
         match due {
             Due::Nothing | Due::Note => {}
             Due::Warning => {
-                self.context.recorder().write();
+                self.context.recorder().write_in_call();
                 say(account);
             }
             Due::TimeOut if !has_failed => {

@@ -18,6 +18,8 @@ use crate::{Counters, Settings};
 const MOST_ERRORS: usize = 8;
 /// Beyond this a report lists a sample, or a job's reports would grow with the square of its ranks.
 const MOST_PEERS: usize = 512;
+/// How long an open call waits for the file system.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A rank's place in its job.
 pub struct Place {
@@ -139,11 +141,15 @@ impl Recorder {
         if errors.len() < MOST_ERRORS && !errors.contains(&error) {
             errors.push(error);
             drop(books);
-            self.write();
+            self.write_in_call();
         }
     }
 
-    pub(crate) fn write(&self) {
+    pub(crate) fn write_in_call(&self) {
+        self.writer().inspect(|writer| writer.write_within(PATIENCE));
+    }
+
+    fn write(&self) {
         self.writer().inspect(|writer| writer.write());
     }
 

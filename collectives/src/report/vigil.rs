@@ -83,7 +83,7 @@ pub fn await_joiners(
         match due {
             Due::TimeOut => return Err(Error::TimedOut { peers: Vec::new(), account }),
             Due::Warning => {
-                recorder.write();
+                recorder.write_in_call();
                 say(account);
             }
             Due::Note | Due::Nothing => {}

@@ -18,6 +18,8 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 pub(super) struct Writer {
     desk: Arc<Desk>,
     thread: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
+    /// A write that a call has stopped waiting for.
+    overdue: Mutex<Option<JoinHandle<()>>>,
     process: u32,
 }
 
@@ -56,12 +58,38 @@ impl Writer {
                 None
             });
         let thread = Mutex::new(thread.map(|thread| (stop, thread)));
-        Self { desk, thread, process: std::process::id() }
+        Self { desk, thread, overdue: Mutex::default(), process: std::process::id() }
     }
 
     pub(super) fn write(&self) {
         if !self.is_inherited() {
             self.desk.write();
+        }
+    }
+
+    /// For a call that is stuck or failing, which a file system that hangs must not hold.
+    pub(super) fn write_within(&self, patience: Duration) {
+        if self.is_inherited() {
+            return;
+        }
+        let mut overdue = lock(&self.overdue);
+        if overdue.as_ref().is_some_and(|write| !write.is_finished()) {
+            return;
+        }
+        let ((done, outcome), desk) = (mpsc::channel::<()>(), self.desk.clone());
+        let write = move || {
+            desk.write();
+            drop(done);
+        };
+        let Ok(write) = spawn_without_signals("sidestep-report", write) else {
+            return self.desk.write();
+        };
+        if outcome.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+            say(format_args!(
+                "the report (SIDESTEP_REPORT) was not written within {patience:?}, and the call \
+                 goes on without it"
+            ));
+            *overdue = Some(write);
         }
     }
 
@@ -110,5 +138,31 @@ impl Desk {
             let directory = &file.directory;
             say(format_args!("{directory:?} holds another job's reports; these go to {folder:?}"));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU64, Ordering};
+
+    use super::*;
+
+    #[test]
+    fn a_write_that_hangs_holds_no_call_and_lands_later() {
+        let (folder, gate) = (tempfile::tempdir().unwrap(), Arc::new(Mutex::new(())));
+        let (theirs, writes) = (gate.clone(), AtomicU64::new(0));
+        let writer = Writer::start(folder.path().into(), None, move || {
+            let _passed = lock(&theirs);
+            Report { calls_taken: writes.fetch_add(1, Ordering::Relaxed) + 1, ..Report::default() }
+        });
+        let closed = lock(&gate);
+        writer.write_within(Duration::from_millis(1));
+        writer.write_within(Duration::from_secs(3600));
+        drop(closed);
+        lock(&writer.overdue).take().unwrap().join().unwrap();
+
+        writer.write_within(Duration::from_secs(3600));
+        let text = std::fs::read_to_string(folder.path().join("rank-0.json")).unwrap();
+        assert!(text.contains("\"calls_taken\": 3,"), "{text}");
     }
 }
