@@ -30,19 +30,17 @@ impl Collectives<'_> {
 
     /// Returns once every rank has come here. After a time-out a request stays open for good.
     pub(crate) fn call_the_roll(&self, run: &Run, name: &str) -> Result<(), Error> {
-        let (mut passed, mut request) = (0, None);
-        let mut have_come = || {
-            while passed < BARRIERS && self.barrier(&mut request)? {
-                passed += 1;
-            }
-            Ok(passed == BARRIERS)
-        };
-        raw::report::await_joiners(
-            &run.context,
-            (self.rank, self.size),
-            (run.world_rank, name),
-            &mut || have_come().map_err(|error: HostError| Error::Bootstrap(error.to_string())),
-        )
+        // Each has a time-out of its own. A rank that gave up just after entering the last one
+        // would let the others through.
+        (0..BARRIERS).try_for_each(|_| {
+            let mut request = None;
+            raw::report::await_joiners(
+                &run.context,
+                (self.rank, self.size),
+                (run.world_rank, name),
+                &mut || self.barrier(&mut request).map_err(|it| Error::Bootstrap(it.to_string())),
+            )
+        })
     }
 
     /// Tests the open barrier, or a new one, and says whether it is over.
