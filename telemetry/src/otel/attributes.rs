@@ -3,6 +3,7 @@
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::resource::v1::Resource;
+use percent_encoding::percent_decode_str;
 
 use super::random;
 use crate::hostname;
@@ -32,8 +33,10 @@ pub(super) fn resource(has_service_name: bool) -> Resource {
     let detected = opentelemetry_sdk::Resource::builder().build();
     let detected =
         detected.iter().filter(|(key, _)| has_service_name || key.as_str() != "service.name");
+    // The specification has values percent-encoded, and the SDK leaves them so.
+    let decode = |value: &str| percent_decode_str(value).decode_utf8_lossy().into_owned();
     let mut attributes: Vec<_> =
-        detected.map(|(key, it)| text(key.as_str(), it.as_str())).collect();
+        detected.map(|(key, it)| text(key.as_str(), decode(&it.as_str()))).collect();
     for default in [
         // Dashboards select on it.
         text("service.name", "CoMMA"),

@@ -1,5 +1,6 @@
 //! Where one signal goes, by the `OTEL_EXPORTER_OTLP_` variables.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
@@ -38,15 +39,17 @@ impl Collector {
         let name = format!("OTEL_{signal}_EXPORTER");
         variables.parsed(&name, "otlp or none", exporter).unwrap_or(true).then_some(())?;
 
-        let [endpoint, protocol, headers, timeout, compression] =
-            ["ENDPOINT", "PROTOCOL", "HEADERS", "TIMEOUT", "COMPRESSION"].map(|option| {
-                let own = format!("OTEL_EXPORTER_OTLP_{signal}_{option}");
-                if variables.text(&own).is_some() {
-                    own
-                } else {
-                    format!("OTEL_EXPORTER_OTLP_{option}")
-                }
-            });
+        let [endpoint, insecure, protocol, headers, timeout, compression] =
+            ["ENDPOINT", "INSECURE", "PROTOCOL", "HEADERS", "TIMEOUT", "COMPRESSION"].map(
+                |option| {
+                    let own = format!("OTEL_EXPORTER_OTLP_{signal}_{option}");
+                    if variables.text(&own).is_some() {
+                        own
+                    } else {
+                        format!("OTEL_EXPORTER_OTLP_{option}")
+                    }
+                },
+            );
         let named = variables.parsed(&protocol, "grpc or http/protobuf", |text| match text {
             "grpc" => Some(Protocol::Grpc),
             "http/protobuf" => Some(Protocol::HttpProtobuf),
@@ -58,7 +61,7 @@ impl Collector {
 
         let usual_port = if named == Some(Protocol::HttpProtobuf) { HTTP_PORT } else { GRPC_PORT };
         let url = variables.text(&endpoint).unwrap_or(format!("localhost:{usual_port}"));
-        let (host, port, path) = split_url(&url)
+        let (host, port, path) = split_url(&url, variables.switch(&insecure))
             // The value is not repeated, as it may hold a password.
             .inspect_err(|why| variables.warn(format!("nothing is sent to {endpoint}: {why}")))
             .ok()?;
@@ -83,7 +86,7 @@ impl Collector {
     }
 }
 
-fn split_url(url: &str) -> Result<(String, u16, String), &'static str> {
+fn split_url(url: &str, is_insecure: bool) -> Result<(String, u16, String), &'static str> {
     const MALFORMED: &str = "expected a URL such as http://localhost:4317";
     let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
     if scheme.eq_ignore_ascii_case("https") {
@@ -95,10 +98,22 @@ fn split_url(url: &str) -> Result<(String, u16, String), &'static str> {
     if authority.as_str().contains('@') {
         return Err("credentials go in OTEL_EXPORTER_OTLP_HEADERS, not in the URL");
     }
+    // Its headers often hold a key, which must not cross a network in the clear.
+    if !url.contains("://") && !is_insecure && !is_loopback(authority.host()) {
+        return Err(
+            "an address without a scheme asks for TLS, which is not served; write http:// before \
+             it, or set OTEL_EXPORTER_OTLP_INSECURE=true",
+        );
+    }
     let no_port = (authority == authority.host()).then_some(80);
     let port = authority.port_u16().or(no_port).ok_or(MALFORMED)?;
     let path = uri.path_and_query().map_or("/", |path| path.as_str());
     Ok((authority.host().into(), port, path.into()))
+}
+
+fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|it| it.is_loopback())
 }
 
 fn read_headers(variables: &mut Variables, variable: &str) -> HeaderMap {
@@ -139,8 +154,20 @@ mod tests {
         assert_eq!(http, ("localhost:4318/v1/traces".into(), vec![HttpProtobuf]));
         let below = target(&[("ENDPOINT", "http://[::1]:9/otlp/\r")]);
         assert_eq!(below, ("[::1]:9/otlp/v1/traces".into(), vec![HttpProtobuf, Grpc]));
-        let own = [("ENDPOINT", "a:1"), ("TRACES_ENDPOINT", "b"), ("TRACES_PROTOCOL", "grpc")];
+        let own =
+            [("ENDPOINT", "a:1"), ("TRACES_ENDPOINT", "http://b"), ("TRACES_PROTOCOL", "grpc")];
         assert_eq!(target(&own), ("b:80/".into(), vec![Grpc]));
+    }
+
+    #[test]
+    fn only_loopback_is_reached_in_the_clear_without_being_asked() {
+        for address in ["LocalHost:9", "127.0.0.1:9", "[::1]:9"] {
+            assert_eq!(read(&[("ENDPOINT", address)]).0.unwrap().address, address);
+        }
+        let (collector, warning) = read(&[("ENDPOINT", "a:443")]);
+        assert!(collector.is_none() && warning.contains("asks for TLS"), "{warning}");
+        assert!(read(&[("ENDPOINT", "a:443"), ("INSECURE", "true")]).0.is_some());
+        assert!(read(&[("ENDPOINT", "https://a"), ("INSECURE", "true")]).0.is_none());
     }
 
     #[test]

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Request, StatusCode};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::task::JoinSet;
 
 use super::collector::{Collector, Protocol};
 
@@ -77,8 +78,9 @@ fn check_http(status: StatusCode) -> Result<(), Failure> {
 
 async fn call(to: &Collector, stream: TcpStream, body: &[u8]) -> Result<(), Failure> {
     let (mut client, connection) = h2::client::handshake(stream).await.map_err(garbled)?;
-    // It ends once the client and its stream are dropped.
-    tokio::spawn(connection);
+    // Dropping the set ends it. Left alone, it would wait for ever for a stalled collector to read.
+    let mut tasks = JoinSet::new();
+    tasks.spawn(connection);
     let mut request = Request::post(format!("http://{}{}", to.address, to.grpc_path))
         .header("content-type", "application/grpc")
         .header("te", "trailers")
@@ -102,14 +104,58 @@ async fn call(to: &Collector, stream: TcpStream, body: &[u8]) -> Result<(), Fail
 }
 
 fn check_grpc(trailers: &HeaderMap) -> Result<(), Failure> {
-    const UNAVAILABLE: &str = "14";
     let text = |name| trailers.get(name).and_then(|value| value.to_str().ok());
     let status = text("grpc-status").ok_or_else(|| garbled("its answer is not gRPC"))?;
     let message = percent_encoding::percent_decode_str(text("grpc-message").unwrap_or_default());
     let cause = format!("it answered gRPC status {status}, {:?}", message.decode_utf8_lossy());
     match status {
         "0" => Ok(()),
-        UNAVAILABLE => Err(Failure::Busy(cause)),
+        // Cancelled, deadline exceeded, aborted, out of range, unavailable and data loss.
+        "1" | "4" | "10" | "11" | "14" | "15" => Err(Failure::Busy(cause)),
         _ => Err(Failure::Other(cause)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn the_statuses_that_otlp_calls_retryable_are_tried_again() {
+        let is_busy = |status: &u16| {
+            let trailers = [("grpc-status".parse().unwrap(), (*status).into())];
+            matches!(check_grpc(&HeaderMap::from_iter(trailers)), Err(Failure::Busy(_)))
+        };
+        assert_eq!((0..=16).filter(is_busy).collect::<Vec<_>>(), [1, 4, 10, 11, 14, 15]);
+    }
+
+    #[test]
+    fn a_collector_that_stops_reading_leaves_no_connection_open() {
+        // SETTINGS and WINDOW_UPDATE frames, which allow more than the sockets hold.
+        const WIDE_OPEN: &[u8] =
+            b"\0\0\x06\x04\0\0\0\0\0\0\x04\x40\0\0\0\0\0\x04\x08\0\0\0\0\0\x40\0\0\0";
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let to = Collector {
+                address: listener.local_addr().unwrap().to_string(),
+                http_path: String::new(),
+                grpc_path: "/",
+                protocols: Vec::new(),
+                headers: HeaderMap::new(),
+                timeout: Duration::from_millis(300),
+            };
+            let collector = tokio::spawn(async move {
+                let (mut stream, _) = listener.accept().await.unwrap();
+                stream.write_all(WIDE_OPEN).await.map(|()| stream)
+            });
+            let outcome = send(&to, Protocol::Grpc, &vec![0; 16 << 20]).await;
+            assert!(matches!(outcome, Err(Failure::Other(cause)) if cause.contains("no answer")));
+            let _still_open = collector.await;
+            tokio::task::yield_now().await;
+            assert_eq!(runtime.metrics().num_alive_tasks(), 0);
+        });
     }
 }

@@ -46,7 +46,7 @@ fn contract(site: Site, protocol: Protocol) -> Result {
         .env("NCCL_PROFILER_OTEL_METRICS_MAX_CARDINALITY", "2")
         .env("NCCL_PROFILER_OTEL_LATENCY_HISTOGRAM_MAX_SIZE", "12")
         .env("NCCL_PROFILER_OTEL_LATENCY_HISTOGRAM_MAX_SCALE", "3")
-        .env("OTEL_RESOURCE_ATTRIBUTES", "job=42")
+        .env("OTEL_RESOURCE_ATTRIBUTES", "job=4%2C2")
         // As in a job that also uses NCCL. Nothing may then be counted twice.
         .env("NCCL_PROFILER_PLUGIN", for_nccl::plugin()?)
         .run()?;
@@ -84,7 +84,7 @@ fn contract(site: Site, protocol: Protocol) -> Result {
 
 fn require_commas_metrics(outcome: &Outcome, export: &Export, hash: &str, rank: usize) -> Result {
     let resource = json!([export.resource["service.name"], export.resource["job"]]);
-    outcome.require_eq("resource", resource, json!(["CoMMA", "42"]))?;
+    outcome.require_eq("resource", resource, json!(["CoMMA", "4,2"]))?;
     let sequence = json!({"nccl.comm.hash": hash, "nccl.collective.name": "ncclAlltoAll",
         "nccl.rank": rank, "nccl.hostname": host(), "value": CALLS - 1});
     outcome.require_eq("sequence", export.of(SEQUENCE), &[sequence])?;
