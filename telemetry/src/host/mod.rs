@@ -101,7 +101,8 @@ impl Contexts {
 }
 
 pub(crate) fn finish() {
-    let mut contexts = lock(&CONTEXTS);
+    // The holder may be the thread that is exiting, from within the plugin or a signal handler.
+    let Ok(mut contexts) = CONTEXTS.try_lock() else { return };
     contexts.is_over = true;
     contexts.finalize_last();
 }

@@ -3,6 +3,7 @@
  *
  *   CHECKER_MASK   the events that it asks for; by default only steps, which imply the rest
  *   CHECKER_FAIL   makes init fail
+ *   CHECKER_EXIT   makes finalize call exit
  */
 #include "profiler_abi.h"
 
@@ -160,6 +161,7 @@ static int finalize(void *opaque) {
             "\"skips\": %zu, \"sent\": %zu, \"received\": %zu}\n",
             it->hash, it->rank, it->size, it->calls, it->ops, it->steps, it->skips, it->sent, it->received);
     fclose(file);
+    if (getenv("CHECKER_EXIT")) exit(3);
     for (struct event *event = it->events, *earlier; event; event = earlier) earlier = event->earlier, free(event);
     free(it);
     contexts--;

@@ -34,6 +34,7 @@ pub(super) fn tests() -> Vec<Trial> {
         open(4, Route::SHM_AND_UCX).test("telemetry::plugin_sees_segments_and_skips", segments),
         open(3, Route::SHM).test("telemetry::plugin_gets_what_it_asks_for", masks),
         open(3, Route::SHM).test("telemetry::plugin_outlives_a_failed_call", failed_call),
+        open(1, Route::SHM).test("telemetry::plugin_may_end_the_process", exits),
         open(4, Route::SHM).test("telemetry::bad_plugins_get_one_warning", bad_plugins),
     ]
 }
@@ -120,6 +121,13 @@ fn failed_call(site: Site) -> Result {
     let outcome = site.cases(&["mismatched_counts"])?.env(PLUGIN, checker(5)?).run()?;
     outcome.require_success()?;
     outcome.require(seen(&outcome)?.iter().any(|seen| seen.ops > 0), "no call was seen")
+}
+
+/// Sidestep's exit handler then runs within a call to the plugin, and must not wait for that call.
+fn exits(site: Site) -> Result {
+    let outcome = skewed(site)?.env(PLUGIN, checker(5)?).env("CHECKER_EXIT", "1").run()?;
+    outcome.require(!outcome.succeeded(), "the plugin did not exit")?;
+    outcome.require_eq("finalizes", seen(&outcome)?.len(), 1)
 }
 
 fn bad_plugins(site: Site) -> Result {
