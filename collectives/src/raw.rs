@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-pub use sidestep_telemetry::finish as finish_telemetry;
+pub use sidestep_telemetry::{finish as finish_telemetry, flush as flush_telemetry};
 use sidestep_transport::Kind;
 
 pub use crate::context::Registered;

@@ -208,6 +208,9 @@ unsafe fn fail(run: &Run, call: &Call, failure: Box<Failure>) -> c_int {
             {
                 communicator.abandon(failure);
             }
+            // The default handler ends the job, and runs no exit handlers.
+            static FLUSHED: std::sync::Once = std::sync::Once::new();
+            FLUSHED.call_once(sidestep::raw::flush_telemetry);
         });
         host.raise(comm, code);
     }

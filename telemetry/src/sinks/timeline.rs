@@ -78,16 +78,25 @@ impl Timeline {
             threads: 0,
         };
         timeline.open(&stem).and_then(|()| timeline.write()).unwrap_or_else(|e| timeline.fail(e));
+        if let Some(folder) = timeline.file.as_ref().and(timeline.path.parent())
+            && *world_rank == Some(0)
+            && folder != directory
+        {
+            warn(format_args!(
+                "{directory:?} holds another job's timeline; this goes to {folder:?}"
+            ));
+        }
         timeline
     }
 
-    /// An earlier job's file is kept, and this one's gets a number.
+    /// An earlier job's file is kept, and this one goes to a numbered folder, as reports do.
     fn open(&mut self, stem: &str) -> io::Result<()> {
         let directory = self.path.clone();
-        fs::create_dir_all(&directory)?;
         for run in 1.. {
-            let run = if run == 1 { String::new() } else { format!("run{run}-") };
-            self.path = directory.join(format!("{run}trace-{stem}.json"));
+            let folder =
+                if run == 1 { directory.clone() } else { directory.join(format!("run-{run}")) };
+            fs::create_dir_all(&folder)?;
+            self.path = folder.join(format!("trace-{stem}.json"));
             match File::create_new(&self.path) {
                 Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
                 created => return created.map(|file| self.file = Some(file)),
@@ -259,6 +268,6 @@ mod tests {
 
         Timeline::create(&file);
         assert_eq!(read(file.directory.join("trace-3.json")), events);
-        assert_eq!(read(file.directory.join("run2-trace-3.json")).len(), 1);
+        assert_eq!(read(file.directory.join("run-2/trace-3.json")).len(), 1);
     }
 }

@@ -6,7 +6,20 @@ use sidestep_tests::{Mpi, Result, Route, Site, Trial};
 use super::{CALLS, skewed};
 
 pub(super) fn tests() -> Vec<Trial> {
-    vec![Site::new(Mpi::Open, 4, Route::SHM_AND_UCX).test("telemetry::timeline", timeline)]
+    vec![
+        Site::new(Mpi::Open, 4, Route::SHM_AND_UCX).test("telemetry::timeline", timeline),
+        Site::new(Mpi::Open, 2, Route::SHM).test("telemetry::timeline_of_a_fatal_error", fatal),
+    ]
+}
+
+/// The rank that aborts first has written its call, and an earlier job's files are left alone.
+fn fatal(site: Site) -> Result {
+    let job = site.cases(&["mismatch_under_the_default_handler"])?.env("SIDESTEP_TRACE", ".");
+    let outcome =
+        job.file("trace-0.json", "old".into()).file("trace-1.json", "old".into()).run()?;
+    outcome.require_eq("the earlier file", &*outcome.read("trace-0.json")?, "old")?;
+    let mut texts = (0..2).filter_map(|it| outcome.read(&format!("run-2/trace-{it}.json")).ok());
+    outcome.require(texts.any(|text| text.contains(r#""failed":true"#)), "no call has failed")
 }
 
 /// The last rank's directory cannot be made, which must cost only its own file.
