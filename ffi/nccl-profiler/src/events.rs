@@ -56,14 +56,19 @@ pub(crate) unsafe fn start<Kind: Copy + Into<u64>, Group: Copy>(
                 };
                 let bytes = coll.count.saturating_mul(size_of_type(text(coll.datatype)));
                 let function = Function::named(text(coll.func));
-                return operations.enqueue(function, shape, bytes, coll.n_channels).map(handle_of);
+                return Some(handle_of(operations.enqueue(
+                    function,
+                    shape,
+                    bytes,
+                    coll.n_channels,
+                )));
             }
             kind::P2P => {
                 let (p2p, operations) = (&payload.p2p, context.as_ref()?);
                 let shape = Shape::PointToPoint { peer: p2p.peer as u32 };
                 let bytes = p2p.count.saturating_mul(size_of_type(text(p2p.datatype)));
                 let function = Function::named(text(p2p.func));
-                return operations.enqueue(function, shape, bytes, p2p.n_channels).map(handle_of);
+                return Some(handle_of(operations.enqueue(function, shape, bytes, p2p.n_channels)));
             }
             kind::PROXY_OP if payload.proxy_op.pid as u32 == *PROCESS => {
                 let side = if payload.proxy_op.is_send != 0 { Side::Send } else { Side::Recv };

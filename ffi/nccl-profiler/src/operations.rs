@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use sidestep_telemetry::{Function, Mark, Operation, Queue, Shape, Time};
 
-/// More operations than this are declined, with their children.
+/// Beyond this the oldest operation makes room. Some never get a child, such as a send to oneself.
 const MOST_OPEN: usize = 1 << 16;
 /// An operation is over when its kernel has ended on every channel. If NCCL does not say so, it
 /// is over this long after its last child, or given up this long after its start if it has none.
@@ -46,19 +46,12 @@ impl Operations {
         self.queue.wants_timeline()
     }
 
-    /// `None` if the operation is dropped.
-    pub(crate) fn enqueue(
-        &self,
-        function: Function,
-        shape: Shape,
-        bytes: u64,
-        channels: u8,
-    ) -> Option<Id> {
+    pub(crate) fn enqueue(&self, function: Function, shape: Shape, bytes: u64, channels: u8) -> Id {
         if let Shape::Collective { sequence, .. } = shape {
             self.queue.note_sequence(function, sequence);
         }
         if !self.queue.wants_operations() {
-            return Some(0);
+            return 0;
         }
         let (now, mut table) = (Time::now(), self.table());
         if now.since(table.last_sweep) > LINGER_NANOSECONDS {
@@ -71,9 +64,13 @@ impl Operations {
                 !is_stale
             });
         }
-        if table.open.len() >= MOST_OPEN {
-            self.queue.count_dropped();
-            return None;
+        if table.open.len() >= MOST_OPEN
+            && let Some((_, oldest)) = table.open.pop_first()
+        {
+            match oldest.open_children {
+                0 => self.release(&oldest),
+                _ => self.queue.count_dropped(),
+            }
         }
         let operation =
             Operation { function, shape, bytes, start: now, end: now, has_failed: false };
@@ -82,7 +79,7 @@ impl Operations {
         table.last_id += 1;
         let id = table.last_id;
         table.open.insert(id, open);
-        Some(id)
+        id
     }
 
     pub(crate) fn child_started(&self, id: Id) {

@@ -71,6 +71,8 @@ int main(int argc, char **argv) {
     if (!mask) return puts("no events are wanted"), 0;
 
     REQUIRE(!start(context, (struct descriptor){.type = GROUP}));
+    /* Sends to oneself get no children, and must not crowd out what follows. */
+    for (int i = 0; i < 70000; i++) enqueue((struct descriptor){.type = P2P, .p2p = {.func = "Send"}});
     struct descriptor coll = {.type = COLL, .coll = {.sequence = 7, .func = "AllReduce", .count = 100, .channels = 2}};
     coll.coll.datatype = "ncclBfloat16", coll.coll.algo = "RING", coll.coll.proto = "LL128";
     all_reduce = enqueue(coll);
