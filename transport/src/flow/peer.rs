@@ -34,6 +34,8 @@ pub(super) struct Peer {
     /// The last acknowledgement, or the send that ended a time with nothing in flight.
     pub heard_at: Nanos,
     pub skips_in_a_row: u32,
+    /// Whether its latest turn came only because it had had all its skips.
+    pub is_forced: bool,
     pub prods: u32,
     pub is_watched: bool,
     pub stats: PeerStats,

@@ -116,6 +116,9 @@ impl Flow {
         debug_assert!(0 < len && len <= turn.most);
         let peer = &mut self.peers[turn.peer];
         peer.stats.segments += 1;
+        // Here and not with the turn, which may lapse.
+        peer.stats.forced_sends += u64::from(peer.is_forced);
+        peer.skips_in_a_row = 0;
         if self.config.mode != Mode::Off {
             if self.in_flight == 0 {
                 self.counted_until = now;
@@ -278,8 +281,7 @@ impl Flow {
             peer.stats.skips += 1;
             return self.limits.estimate;
         }
-        peer.stats.forced_sends += u64::from(is_worth_skipping);
-        peer.skips_in_a_row = 0;
+        peer.is_forced = is_worth_skipping;
         None
     }
 

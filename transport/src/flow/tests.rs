@@ -169,6 +169,8 @@ fn a_peer_is_sent_to_anyway_after_its_skips() {
         while flow.next(now).is_none() {
             now += flow.estimate().unwrap();
         }
+        // That turn lapses, as it does when no bounce buffer is free, and the next is not withheld.
+        send(&mut flow, 0, now);
         let stats = flow.stats(0);
         assert_eq!((stats.skips, stats.forced_sends), (u64::from(max_skips), 1));
     }
