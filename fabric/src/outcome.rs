@@ -44,7 +44,11 @@ impl Outcome {
             _ => Status::Failed,
         };
         let integrity_fail = !verdict.faults.is_empty();
-        let gate = f64::from(status != Status::Failed && !integrity_fail);
+        let was_unchecked = facts["program_started"] == false;
+        let gate = f64::from(status != Status::Failed && !integrity_fail && !was_unchecked);
+        // A failed check may be why the job stopped.
+        let reasons = ending.iter().chain(verdict.faults.first()).map(|fault| &*fault.reason);
+        let reason = Vec::from_iter(reasons).join("; ");
         let correctness = f64::from(faults.is_empty());
         let efficiency = verdict.metrics.as_ref().and_then(|metrics| metrics.efficiency);
         let efficiency = correctness * efficiency.unwrap_or(1.0);
@@ -64,7 +68,7 @@ impl Outcome {
             "job_id": spec.job_id,
             "status": status,
             "failure_code": faults.first().map(|fault| fault.code),
-            "reason": faults.first().map_or("every rank ended well", |fault| &fault.reason),
+            "reason": if faults.is_empty() { "every rank ended well" } else { &reason },
             "warnings": Vec::from_iter(plan.warnings.iter().chain(&verdict.warnings)),
             "metrics": verdict.metrics,
             "fabric_gate": gate,

@@ -137,6 +137,7 @@ impl Report {
 
     pub(crate) fn parse(value: Value) -> Parsed<Self> {
         const NAMES: &[&str] = &[
+            "format",
             "node_id",
             "collected_at",
             "ib_devices",
@@ -157,6 +158,7 @@ impl Report {
             ("inject", Source::Inject),
             ("manual", Source::Manual),
         ];
+        input::first_format(&value)?;
         let mut fields = Fields::new(value, NAMES)?;
         let mut report = Self {
             node_id: fields.required("node_id", filled)?,

@@ -11,7 +11,6 @@ use crate::honesty::Level;
 use crate::input::{self, FieldError, Fields, Parsed, list, number, one_of, switch, whole, word};
 use crate::{Digest, InputError, Report, Variables};
 
-const FORMAT: i64 = 1;
 const MOST_RANKS: i64 = 2_000_000;
 const LARGEST_WHOLE: i64 = (1 << 53) - 1;
 const YEAR: f64 = 366.0 * 24.0 * 3600.0;
@@ -145,11 +144,7 @@ impl Spec {
     pub(crate) fn parse(value: Value, folder: &Path) -> Parsed<Self> {
         const POLICIES: &[(&str, Policy)] = &[("pack", Policy::Pack), ("spread", Policy::Spread)];
         let count = || whole(1..=MOST_RANKS);
-        // A later format may have other fields, so its number is the error to give.
-        if let Some(format) = value.get("format") {
-            whole::<i64>(FORMAT..=FORMAT)(format.clone())
-                .map_err(|error| error.within("format"))?;
-        }
+        input::first_format(&value)?;
         let mut fields = Fields::new(value, NAMES)?;
         let mut reports = Reports { folder, found: Vec::new(), absent: Vec::new() };
         fields.optional("node_reports", |value| reports.add(value))?;
@@ -247,6 +242,7 @@ impl Reports<'_> {
             files.into_iter().filter(is_report).try_for_each(|file| self.load(file))?;
         } else if path.exists() {
             for value in input::read_values(&path)? {
+                input::first_format(&value).map_err(|cause| InputError::new(&path, cause))?;
                 let reports = match value {
                     // What `sidestep sim seed` prints.
                     Value::Object(mut inventory) if inventory.contains_key("node_reports") => {

@@ -92,6 +92,6 @@ fn within_time(
     work: impl FnOnce() -> Result<Traffic, Failure> + Send + 'static,
 ) -> Result<Traffic, Failure> {
     let (sender, receiver) = mpsc::channel();
-    thread::spawn(move || sender.send(work()));
+    thread::spawn(move || drop(sender.send(work())));
     receiver.recv_timeout(PATIENCE).map_err(|_| format!("it did not end within {PATIENCE:?}"))?
 }

@@ -17,7 +17,7 @@ pub(crate) struct Arguments {
     /// Write a hostfile for Open MPI's `mpirun --hostfile`
     #[arg(long, value_name = "FILE")]
     openmpi_hostfile: Option<PathBuf>,
-    /// Write a hostfile for MPICH's `mpiexec -f`
+    /// Write a hostfile for MPICH's `mpiexec -machinefile`
     #[arg(long, value_name = "FILE")]
     mpich_hostfile: Option<PathBuf>,
     /// Write a SLURM_HOSTFILE for `srun --distribution=arbitrary`

@@ -90,6 +90,10 @@ fn a_wrong_field_is_named() {
     let nodes = fs::read_to_string(install.path("nodes.json")).unwrap();
     fs::write(install.path("nodes.json"), nodes.replace("\"port\": 1", "\"port\": 0")).unwrap();
     plan(&install, SPEC, &[]).assert_said(2, "nodes.json: `[0].ib_devices[0].port`: expected");
+    for later in [nodes.replace("\"format\": 1", "\"format\": 2"), r#"[{"format": 2}]"#.into()] {
+        fs::write(install.path("nodes.json"), later).unwrap();
+        plan(&install, SPEC, &[]).assert_said(2, "format`: expected 1");
+    }
 }
 
 #[test]
@@ -201,6 +205,33 @@ fn a_refused_launch_starts_nothing() {
         assert!(!install.path("ran").exists());
     }
     finish(launch(&install, json!({}), "").args(["--nnodes", "2"])).assert_said(1, "--nnodes is 2");
+}
+
+#[test]
+fn each_node_runs_its_own_arguments_and_a_failed_job_has_its_reports_read() {
+    let install = ready_to_launch();
+    let scan = |id| finish(&mut install.sidestep(&["fabric", "scan", "--node-id", id])).stdout;
+    fs::write(install.path("nodes.json"), ["first", "second"].map(scan).concat()).unwrap();
+    let script = r#"test $0 = node$RANK || exit 9; test $RANK = 1 || exit 0; mkdir $SIDESTEP_REPORT
+        echo '{"format": 1, "bytes_by_transport": {"ucx": 5}}' >$SIDESTEP_REPORT/rank-1.json; exit 3"#;
+    let changes = json!({"nnodes": 2, "nproc_per_node": 1, "master_addr": "127.0.0.1"});
+    let commands = ["0", "1"].map(|node| {
+        let mut command = launch(&install, changes.clone(), "");
+        command.args(["--node_rank", node, "--", "sh", "-c", script, &format!("node{node}")]);
+        command
+    });
+    for node in commands.map(|mut command| std::thread::spawn(move || finish(&mut command))) {
+        let result = json_of(&node.join().unwrap(), 1);
+        assert_eq!([&result["exit_code"], &result["bytes_by_transport"]["ucx"]], [3, 5]);
+    }
+}
+
+#[test]
+fn a_short_time_out_is_the_programs_and_not_the_checks() {
+    let install = ready_to_launch();
+    let changes = json!({"timeout_s": 0.1, "honesty_level": "l1", "probe_bytes": 1 << 20});
+    let result = json_of(&finish(&mut launch(&install, changes, "exec sleep 300")), 124);
+    assert_eq!(json!([result["program_started"], result["fabric_gate"]]), json!([true, 1.0]));
 }
 
 #[track_caller]

@@ -76,6 +76,11 @@ impl Digest {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Traffic {
+    pub(crate) rank: usize,
+    /// Outside MPI it is that of the rank's first team, which may be a part of the job.
+    pub(crate) size: usize,
+    /// By transport. They are known before any byte is counted.
+    pub(crate) devices: BTreeMap<String, String>,
     pub(crate) bytes_by_transport: BTreeMap<String, u64>,
     /// Those of UCX's bytes that did not go over RDMA. A report that lacks it proves nothing.
     pub(crate) bytes_over_tcp: Option<u64>,

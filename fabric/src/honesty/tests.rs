@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::sim::{self, Injects};
-use crate::{Report, Spec};
+use crate::{Outcome, Report, Spec, Status};
 
 /// Two ranks on each of `nodes` simulated nodes, at the highest level.
 fn spec(nodes: usize, fabric: &str) -> Spec {
@@ -103,6 +103,7 @@ fn rank_reports_must_show_rdma_under_ib_and_only_there() {
     const FALLBACK: &str = "forbidden_eth_fallback actual_transport_eth_under_ib";
     let rdma = json!({"bytes_by_transport": {"ucx": 9}, "bytes_over_tcp": 0, "calls_taken": 1});
     let disabled = json!({"passed_reasons": {"disabled": 1}});
+    let cut_short = json!({"state": "running", "devices": {"ucx": "e0"}});
     for (one, others, expected) in [
         (&rdma, &rdma, ""),
         (&Value::Null, &Value::Null, ""),
@@ -110,14 +111,51 @@ fn rank_reports_must_show_rdma_under_ib_and_only_there() {
         (&json!({"bytes_by_transport": {"ucx": 9}}), &rdma, FALLBACK),
         (&json!({"passed_reasons": {"only_tcp": 1}}), &rdma, FALLBACK),
         (&Value::Null, &rdma, "rank_reports_missing"),
+        (&json!("unreadable"), &Value::Null, "rank_reports_missing"),
         (&disabled, &disabled, "transport_unverified"),
+        (&cut_short, &cut_short, "transport_unverified"),
+        (&cut_short, &rdma, ""),
     ] {
-        let reports = [others, others, one, others].map(|r| Option::deserialize(r).unwrap());
+        let reports = [others, others, one, others].into_iter().enumerate();
+        let reports = reports.filter(|(_, report)| !report.is_null()).map(|(rank, report)| {
+            let report = Traffic::deserialize(report).map_err(|cause| cause.to_string())?;
+            Ok(Traffic { rank, size: 4, ..report })
+        });
+        let reports: Vec<_> = reports.collect();
         for (fabric, expected) in [("ib", expected), ("auto", ""), ("eth", "")] {
             let mut verdict = Verdict::default();
-            verdict.on_rank_reports(&Plan::new(&spec(2, fabric)), &reports);
+            verdict.on_rank_reports(&Plan::new(&spec(2, fabric)), &reports, true);
             assert_eq!(codes(&verdict), expected, "{one} under {fabric}");
         }
+    }
+}
+
+#[test]
+fn teams_that_are_parts_of_the_job_account_for_its_ranks() {
+    let of_pair = |rank| Ok(Traffic { rank, size: 2, calls_taken: 1, ..Traffic::default() });
+    let reports = [0, 1, 0, 1].map(of_pair);
+    for (count, expected) in [(4, ""), (3, "rank_reports_missing")] {
+        let mut verdict = Verdict::default();
+        verdict.on_rank_reports(&Plan::new(&spec(2, "ib")), &reports[..count], true);
+        assert_eq!(codes(&verdict), expected);
+    }
+}
+
+#[test]
+fn a_time_out_keeps_the_gate_open_only_if_the_checks_passed_and_no_byte_took_tcp() {
+    let spec = spec(2, "ib");
+    let plan = Plan::new(&spec);
+    for (started, tcp_bytes, gate) in [(true, 0, 1.0), (true, 9, 0.0), (false, 0, 0.0)] {
+        let report = Traffic { size: 4, bytes_over_tcp: Some(tcp_bytes), ..Traffic::default() };
+        let mut verdict = Verdict::default();
+        verdict.on_rank_reports(&plan, &[Ok(report)], false);
+        let ending = Some(Fault::new("timeout", "late"));
+        let outcome = Outcome::new(&plan, verdict, ending, json!({"program_started": started}));
+        assert_eq!(
+            (outcome.status(), outcome.field("fabric_gate")),
+            (Status::Timeout, &json!(gate))
+        );
+        assert_eq!(outcome.to_string().contains("9 bytes over TCP"), tcp_bytes > 0);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which transport the bytes really took.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::{Traffic, Verdict};
 use crate::gate::name_some;
@@ -8,45 +8,61 @@ use crate::plan::Transport;
 use crate::{Fabric, Plan};
 
 impl Verdict {
-    /// Judges the program by the reports that its ranks left, in rank order. Those of
-    /// further programs that the ranks ran may follow.
-    pub(crate) fn on_rank_reports(&mut self, plan: &Plan<'_>, reports: &[Option<Traffic>]) {
-        let found = reports.iter().flatten();
-        let mut passed = BTreeMap::<_, u64>::new();
-        for report in found.clone() {
-            for (transport, bytes) in &report.bytes_by_transport {
-                *self.bytes_by_transport.entry(transport.clone()).or_default() += bytes;
-            }
-            for (reason, calls) in &report.passed_reasons {
-                *passed.entry(reason).or_default() += calls;
-            }
+    /// Judges the program by the reports that its ranks left. Unless it `ran_to_its_end`, only what
+    /// they show counts against it, and not what they lack.
+    pub(crate) fn on_rank_reports(
+        &mut self,
+        plan: &Plan<'_>,
+        reports: &[Result<Traffic, String>],
+        ran_to_its_end: bool,
+    ) {
+        let found: Vec<_> = reports.iter().flatten().collect();
+        for (transport, bytes) in found.iter().flat_map(|report| &report.bytes_by_transport) {
+            *self.bytes_by_transport.entry(transport.clone()).or_default() += bytes;
         }
-        self.on_traffic(plan, "the program", found.clone());
-        if plan.spec().fabric != Fabric::Ib || plan.nodes().len() == 1 {
+        self.on_traffic(plan, "the program", found.iter().copied());
+        if !ran_to_its_end || plan.spec().fabric != Fabric::Ib || plan.nodes().len() == 1 {
             return;
         }
-        if found
-            .clone()
-            .any(|report| report.state.as_ref().is_some_and(|state| state != "finished"))
-        {
+        if let Some(cause) = reports.iter().find_map(|report| report.as_ref().err()) {
+            self.fail("rank_reports_missing", format!("cannot read {cause}"));
+        } else if found.is_empty() {
+            let warning = "the program left no rank reports, so what carried its bytes is unknown";
+            self.warnings.push(warning.into());
+        } else if let Some(reason) = lacking(&found, plan.spec().world_size) {
+            self.fail("rank_reports_missing", reason);
+        } else {
+            self.on_unseen_bytes(&found);
+        }
+    }
+
+    /// Judges the bytes that the reports do not count.
+    fn on_unseen_bytes(&mut self, reports: &[&Traffic]) {
+        let is_cut_short = |report: &&&Traffic| report.state.as_deref() == Some("running");
+        let mut cut_short = reports.iter().filter(is_cut_short).peekable();
+        if cut_short.peek().is_some() {
             let warning = "some ranks ended without a last report, so their last bytes are unknown";
             self.warnings.push(warning.into());
         }
-        let silent: Vec<_> = (0..reports.len()).filter(|&rank| reports[rank].is_none()).collect();
-        if silent.len() == reports.len() {
-            let warning = "the program left no rank reports, so what carried its bytes is unknown";
-            self.warnings.push(warning.into());
-        } else if !silent.is_empty() {
-            let reason = format!("there is no report from rank {}", name_some(silent));
-            self.fail("rank_reports_missing", reason);
-        } else if !passed.is_empty() {
-            let reason =
-                format!("calls went to the host MPI, whose transport is unknown: {passed:?}");
-            if found.clone().all(|report| report.calls_taken == 0) {
-                self.fail("transport_unverified", reason);
-            } else {
-                self.warnings.push(reason);
-            }
+        // Only counted bytes tell whether UCX took RDMA or TCP.
+        let has_shown_ucx = reports.iter().flat_map(|r| r.transports()).any(|name| name == "ucx");
+        if !has_shown_ucx && cut_short.any(|report| report.devices.contains_key("ucx")) {
+            let reason = "ranks that had opened UCX ended before they reported what it used";
+            self.fail("transport_unverified", reason);
+        }
+
+        let mut passed = BTreeMap::<_, u64>::new();
+        for (reason, calls) in reports.iter().flat_map(|report| &report.passed_reasons) {
+            *passed.entry(reason).or_default() += calls;
+        }
+        let reason = format!("calls went to the host MPI, whose transport is unknown: {passed:?}");
+        match (reports.iter().any(|report| report.calls_taken > 0), passed.is_empty()) {
+            (true, true) => {}
+            (true, false) => self.warnings.push(reason),
+            (false, false) => self.fail("transport_unverified", reason),
+            (false, true) => self.warnings.push(
+                "the program reported no alltoall, so what carried its bytes is unknown".into(),
+            ),
         }
     }
 
@@ -80,4 +96,18 @@ impl Verdict {
             self.warnings.push(reason);
         }
     }
+}
+
+/// What is missing, unless there is a report from every rank of the job.
+fn lacking(reports: &[&Traffic], world_size: usize) -> Option<String> {
+    let of_world = reports.iter().filter(|report| report.size == world_size);
+    let seen: HashSet<_> = of_world.map(|report| report.rank).collect();
+    let silent: Vec<_> = (0..world_size).filter(|rank| !seen.contains(rank)).collect();
+    if seen.is_empty() {
+        // Each team numbers its own ranks from 0, so these can only be counted.
+        let count = reports.len();
+        return (count < world_size)
+            .then(|| format!("only {count} of {world_size} ranks reported"));
+    }
+    (!silent.is_empty()).then(|| format!("there is no report from rank {}", name_some(silent)))
 }

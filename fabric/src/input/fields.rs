@@ -103,6 +103,18 @@ impl Fields {
     }
 }
 
+/// A later format may have other fields, so its number is the error to give. None means the first.
+pub(crate) fn first_format(value: &Value) -> Parsed<()> {
+    let mut fields = value.as_object().into_iter().flatten();
+    match fields.find(|(key, number)| is_same("format", key) && !number.is_null()) {
+        Some((_, number)) if as_float(number) != Some(1.0) => {
+            Err(FieldError::expected("1, which is all that this Sidestep reads", number)
+                .within("format"))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Whether two names differ only in case and in what separates their words.
 pub(crate) fn is_same(one: &str, other: &str) -> bool {
     let is_letter = |c: &char| !c.is_whitespace() && !"-_".contains(*c);

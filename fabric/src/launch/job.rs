@@ -17,6 +17,7 @@ use crate::{Digest, Fault, Plan, Variables};
 pub(super) const JOB: &str = "job.json";
 pub(super) const RANK_REPORTS: &str = "reports";
 const ENDING: &str = "ending.json";
+const LEAST_FOR_CHECKS: Duration = Duration::from_secs(60);
 
 /// The launcher is started twice, so that no rank runs the program unless every node has passed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +31,11 @@ impl Phase {
 
     pub(super) fn name(self) -> &'static str {
         if self == Self::Check { "check" } else { "run" }
+    }
+
+    /// A short program may still have nodes that are slow to reach.
+    pub(super) fn limit(self, timeout: Duration) -> Duration {
+        if self == Self::Check { timeout.max(LEAST_FOR_CHECKS) } else { timeout }
     }
 }
 

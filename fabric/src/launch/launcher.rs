@@ -136,7 +136,8 @@ impl Launcher {
         command.args(options);
         match family {
             Hostfile::OpenMpi => command.args(["--map-by", "seq", "--hostfile"]).arg(hostfile),
-            Hostfile::Mpich => command.arg("-f").arg(hostfile),
+            // Intel MPI takes only the hosts from `-f`, and not how many ranks each gets.
+            Hostfile::Mpich => command.arg("-machinefile").arg(hostfile),
             Hostfile::Slurm => command.env("SLURM_HOSTFILE", hostfile).args([
                 "--distribution=arbitrary",
                 "--kill-on-bad-exit=1",

@@ -4,6 +4,7 @@ mod family;
 mod job;
 mod launcher;
 mod rank;
+mod rank_reports;
 mod session;
 mod store;
 
@@ -18,8 +19,8 @@ pub use launcher::{External, Launcher};
 pub use rank::{Prober, Probing, rank};
 use serde_json::json;
 use session::Session;
+use store::RESULT;
 pub use store::Store;
-use store::{Attempt, RESULT};
 
 use crate::gate::name_some;
 use crate::honesty::{RankCheck, Verdict, program};
@@ -161,18 +162,10 @@ fn check(session: &mut Session<'_>, pinned: Digest, verdict: &mut Verdict) -> Re
     Ok(())
 }
 
+/// The reports are read however the program ends: a job that fell back is likely to time out.
 fn run(session: &mut Session<'_>, verdict: &mut Verdict) -> Result<(), Ending> {
-    session.lead(Phase::Run)?;
-    let folder = session.attempt.0.join(RANK_REPORTS);
-    let read = |folder: PathBuf| {
-        let (folder, ranks) = (Attempt(folder), 0..session.plan.spec().world_size);
-        ranks.map(move |rank| folder.read(&format!("rank-{rank}.json")).ok())
-    };
-    // A script may run several programs, and the later ones report in folders of their own.
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    let later = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    let later = later.flat_map(|entry| read(entry.path())).filter(Option::is_some);
-    let reports: Vec<_> = read(folder).chain(later).collect();
-    verdict.on_rank_reports(session.plan, &reports);
-    Ok(())
+    let ran = session.lead(Phase::Run);
+    let reports = rank_reports::read(&session.attempt.0.join(RANK_REPORTS));
+    verdict.on_rank_reports(session.plan, &reports, ran.is_ok());
+    ran
 }

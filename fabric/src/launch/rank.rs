@@ -16,6 +16,7 @@ use signal_hook::consts::{SIGTERM, SIGUSR1, SIGUSR2};
 
 use super::family::{Family, exit_code};
 use super::job::{Cause, Ending, JOB, Job, Phase, RANK_REPORTS};
+use super::session::{JOINED, mark};
 use super::store::Attempt;
 use super::{GRACE, SLACK};
 use crate::honesty::{Level, NodeCheck, Probe, RankCheck, program};
@@ -86,7 +87,7 @@ pub fn rank(role: &str, phase: &str, attempt: &Path, prober: Prober) -> io::Resu
         family.end(GRACE);
     } else {
         family.start(&mut own_command(Role::Keeper, phase, &rank.attempt)?)?;
-        family.wait(rank.job.timeout + 2 * SLACK);
+        family.wait(phase.limit(rank.job.timeout) + 2 * SLACK);
         family.end(2 * GRACE);
     }
     Ok(family.failure().map_or(0, exit_code))
@@ -133,7 +134,7 @@ impl Rank {
             ));
         }
         // The launch ends the job at its time-out. This is for a node that is cut off from it.
-        family.wait(self.job.timeout + SLACK);
+        family.wait(phase.limit(self.job.timeout) + SLACK);
         let failure = family.failure();
         if failure.is_none() && family.is_idle() && !family.is_told_to_stop() {
             return Ok(());
@@ -177,9 +178,17 @@ impl Rank {
                 .env("SIDESTEP_REPORT", self.attempt.0.join(RANK_REPORTS))
                 .args(["run", "--"])
                 .arg(&job.program)
-                .args(&job.arguments),
+                .args(self.arguments()?),
         };
         Ok(command)
+    }
+
+    /// As under torchrun, a node that has a launch of its own has its own arguments.
+    fn arguments(&self) -> io::Result<Vec<String>> {
+        match self.attempt.read(&mark(JOINED, self.node)) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(self.job.arguments.clone()),
+            own => own,
+        }
     }
 
     /// What goes wrong here is evidence and no failure, or other ranks would be killed before
@@ -201,7 +210,7 @@ impl Rank {
             rank: self.number,
             size: job.world_size(),
             // Short of the launch's own, so that the result can name the ranks that never came.
-            timeout: job.timeout.mul_f64(0.8),
+            timeout: Phase::Check.limit(job.timeout).mul_f64(0.8),
             bytes: job.probe_bytes,
             seed: job.seed,
             wants_pairs: job.level >= Level::L2,

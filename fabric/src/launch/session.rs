@@ -15,7 +15,8 @@ use super::{GRACE, Launcher, Options, SLACK};
 use crate::gate::name_some;
 use crate::{Digest, Fault, Outcome, Plan};
 
-const JOINED: &str = "joined";
+/// This mark holds the node's arguments for the program.
+pub(super) const JOINED: &str = "joined";
 
 pub(super) struct Session<'a> {
     pub plan: &'a Plan<'a>,
@@ -25,7 +26,7 @@ pub(super) struct Session<'a> {
     pub node_rank: usize,
 }
 
-fn mark(what: &str, node_rank: usize) -> String {
+pub(super) fn mark(what: &str, node_rank: usize) -> String {
     format!("nodes/{what}-{node_rank}")
 }
 
@@ -51,7 +52,7 @@ impl Session<'_> {
     /// Runs a phase on every node.
     pub(super) fn lead(&mut self, phase: Phase) -> Result<(), Ending> {
         self.publish(&start_mark(phase))?;
-        let ran = self.run(phase, self.plan.spec().timeout);
+        let ran = self.run(phase, Duration::ZERO);
         // The result says that the job is over, so the other nodes must have cleared up.
         let start = Instant::now();
         while !self.all_marked(phase.name()) && start.elapsed() < 4 * GRACE {
@@ -60,12 +61,12 @@ impl Session<'_> {
         ran
     }
 
-    fn run(&mut self, phase: Phase, limit: Duration) -> Result<(), Ending> {
-        let timeout = self.plan.spec().timeout;
+    fn run(&mut self, phase: Phase, slack: Duration) -> Result<(), Ending> {
+        let timeout = phase.limit(self.plan.spec().timeout);
         let what = if phase == Phase::Check { "the checks" } else { "the program" };
         let ran = self.start(phase).and_then(|()| {
             let late = |_: &Self| format!("{what} had not ended after {timeout:?} (timeout_s)");
-            self.wait(limit, late, |session| {
+            self.wait(timeout + slack, late, |session| {
                 session.family.is_idle() && session.all_marked(phase.name())
             })
         });
@@ -147,7 +148,8 @@ impl Session<'_> {
         self.unmarked(what).next().is_none()
     }
 
-    fn follow(&mut self, limit: Duration) -> Result<(), Ending> {
+    fn follow(&mut self) -> Result<(), Ending> {
+        let limit = Phase::Check.limit(self.plan.spec().timeout) + SLACK;
         for phase in Phase::ALL {
             let is_decided = |session: &Self| {
                 session.attempt.has(&start_mark(phase)) || session.attempt.has(RESULT)
@@ -156,7 +158,7 @@ impl Session<'_> {
             if self.attempt.has(RESULT) {
                 break;
             }
-            let ran = self.run(phase, limit);
+            let ran = self.run(phase, SLACK);
             ran.and(self.publish(&mark(phase.name(), self.node_rank)))?;
         }
         Ok(())
@@ -177,7 +179,7 @@ pub(super) fn follow(
             |job: Job| (job.graph_digest, job.image_digest) == (plan.graph_digest, pinned);
         !attempt.has(RESULT)
             && attempt.read(JOB).is_ok_and(is_ours)
-            && attempt.publish(&mark(JOINED, node_rank), &()).is_ok()
+            && attempt.publish(&mark(JOINED, node_rank), &options.arguments).is_ok()
     };
     let mut joined: Option<Attempt> = None;
     // Until a phase starts, this may be the folder of a launch that was killed.
@@ -202,7 +204,7 @@ pub(super) fn follow(
     };
 
     let mut session = Session { plan, options, attempt: &attempt, family, node_rank };
-    let mut ran = session.follow(spec.timeout + SLACK);
+    let mut ran = session.follow();
     if ran.is_ok() {
         // Other nodes may have longer to go.
         let silent = |_: &Session<'_>| "node 0 has gone silent".into();

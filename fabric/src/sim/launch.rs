@@ -22,8 +22,9 @@ pub(super) fn launch(plan: &Plan<'_>, injects: &Injects) -> Outcome {
         verdict.on_checks(plan, Digest::default(), &evidence(plan, injects));
     }
     if ending.is_none() && verdict.faults.is_empty() {
-        let reports = vec![Some(traffic(injects.eth_fallback)); plan.spec().world_size];
-        verdict.on_rank_reports(plan, &reports);
+        let size = plan.spec().world_size;
+        let report = |rank| Ok(Traffic { rank, size, ..traffic(injects.eth_fallback) });
+        verdict.on_rank_reports(plan, &Vec::from_iter((0..size).map(report)), true);
     }
     Outcome::new(plan, verdict, ending, json!({"simulated": true, "seed": injects.seed}))
 }

@@ -69,14 +69,15 @@ fn fails() -> Result {
 
 fn times_out() -> Result {
     let expected = json!({"/status": "timeout", "/program_started": true, "/composite": 0.0});
-    let cluster = cluster(json!({"honesty_level": "l0", "timeout_s": 4}))?;
+    let cluster = cluster(json!({"honesty_level": "l0", "timeout_s": 3}))?;
     let script = format!("{LAUNCH} --launcher mpirun.openmpi -- sh -c '{STRAY} sleep 300'");
     cluster.launch(&script, 124, expected).map(drop)
 }
 
+/// The shaper alone decides both outcomes, however busy the machine is.
 fn torchrun_style() -> Result {
     let cluster = cluster(json!({
-        "expected_gbps": 0.1, "min_efficiency": 0.2, "probe_bytes": 400_000,
+        "expected_gbps": 0.2, "min_efficiency": 0.001, "probe_bytes": 400_000,
         "entrypoint": ["sh", "-c", "touch ran-$RANK-$LOCAL_RANK-$WORLD_SIZE-$MASTER_ADDR-$MASTER_PORT"],
     }))?;
     let launch = format!("{LAUNCH} --nnodes 2 --nproc_per_node 2 --rdzv_endpoint 10.77.0.1:29400");
@@ -88,7 +89,7 @@ fn torchrun_style() -> Result {
     cluster.launch(&both, 0, json!({"/metrics/within_band": true}))?;
     cluster.shell("for rank in 0-0 1-1 2-0; do rm ran-$rank-3-10.77.0.1-29400; done")?;
 
-    cluster.shell(r#"sed -i 's/"expected_gbps":0.1/"expected_gbps":1/' spec.json"#)?;
+    cluster.shell(r#"sed -i 's/"expected_gbps":0.2/"expected_gbps":1000/' spec.json"#)?;
     let expected =
         json!({"/failure_code": "allreduce_out_of_band", "/integrity_fail": true, "/attempt": 2});
     cluster.launch(&both, 1, expected)?;
