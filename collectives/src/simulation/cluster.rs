@@ -318,7 +318,8 @@ impl Cluster {
         }
         let (last_arrival, under_way) = self.network.activity();
         let since = last_arrival.max(self.last_appointment);
-        if now - since > if under_way == 0 { PATIENCE_IDLE } else { PATIENCE_BUSY } {
+        let is_over = self.running == 0 && under_way == 0;
+        if !is_over && now - since > if under_way == 0 { PATIENCE_IDLE } else { PATIENCE_BUSY } {
             let rank = self.states().position(|state| matches!(state, State::InCall));
             return Err(Violation::Stuck { rank: rank.unwrap_or(0), since });
         }

@@ -178,6 +178,12 @@ fn random_schedules_keep_every_promise() {
     assert!(*failed_survivors > 0 && *spared_survivors > 0, "{coverage:?}");
 }
 
+/// Two with a turn that lapses, and one whose last farewell TCP resends for half a minute.
+#[test]
+fn rare_schedules_keep_every_promise() {
+    assert!(run_all([2482, 11053, 33148].into_iter()).counters.forced_sends > 0);
+}
+
 #[test]
 #[ignore = "takes minutes, with --release"]
 fn a_million_schedules_keep_every_promise() {
