@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-pub(crate) use sidestep_guest::search::{directories, is_executable, program};
+pub(crate) use sidestep_util::search::{directories, is_executable, program};
 
 /// The names in a directory; none if it cannot be read.
 pub(crate) fn file_names(directory: &Path) -> impl Iterator<Item = String> + use<> {

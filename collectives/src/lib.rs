@@ -9,39 +9,33 @@
 #![doc = include_str!("../examples/threads.rs")]
 //! ```
 
-mod buffer;
+mod api;
+mod args;
 mod context;
-mod counters;
-mod data;
 mod device;
 mod engine;
-mod error;
-mod plan;
-#[doc(hidden)]
-pub mod raw;
-#[cfg(feature = "rendezvous")]
-mod rendezvous;
-mod report;
-mod requests;
-mod roster;
+mod memory;
+mod observe;
+mod protocol;
+mod schedule;
+mod select;
 mod settings;
 mod setup;
-mod simulation;
-mod team;
+mod sim;
 
-pub use buffer::Buffer;
+#[doc(hidden)]
+pub use api::raw;
+pub use api::{OwnedSlice, Plan, Request, Team};
+pub use args::{Error, Member, Reason, ResourceError, Result};
 pub use bytemuck::Pod;
-pub use context::Context;
-pub use counters::Counters;
-pub use error::{Error, Member, Reason, ResourceError, Result};
-#[cfg(feature = "rendezvous")]
-pub use rendezvous::Rendezvous;
-pub use requests::{OwnedSlice, Plan, Request};
+pub use context::{Buffer, Context};
+pub use observe::Counters;
 pub use settings::Secret;
 pub use settings::{
     Algorithm, CmaMode, Device, FlowMode, SettingError, Settings, SettingsBuilder, SizeRules,
     Transports,
 };
+#[cfg(feature = "rendezvous")]
+pub use setup::rendezvous::Rendezvous;
 #[doc(inline)]
 pub use sidestep_gpu as gpu;
-pub use team::Team;

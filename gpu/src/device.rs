@@ -34,7 +34,7 @@ impl Device {
     /// If there is no driver, or it does not start.
     pub fn count() -> Result<usize> {
         // The driver opens its device files here, and in retaining a context.
-        let _guard = sidestep_guest::StdioGuard::hold();
+        let _guard = sidestep_util::StdioGuard::hold();
         // SAFETY: the only pointer is to the output.
         unsafe {
             match cuda!(cuInit(0)) {
@@ -139,7 +139,7 @@ impl Device {
 
 impl Primary {
     fn retain(ordinal: usize) -> Result<Self> {
-        let _guard = sidestep_guest::StdioGuard::hold();
+        let _guard = sidestep_util::StdioGuard::hold();
         let sms = Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         // SAFETY: the context is retained, and the other pointers are to the outputs.
         unsafe {

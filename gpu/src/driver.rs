@@ -87,7 +87,7 @@ impl Error {
 fn library() -> Option<&'static Library> {
     static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
     // SAFETY: loading the driver runs only its own initialisers, and those of what it needs.
-    let load = || unsafe { Library::new(sidestep_guest::search::library("libcuda.so.1")) };
+    let load = || unsafe { Library::new(sidestep_util::search::library("libcuda.so.1")) };
     LIBRARY.get_or_init(|| load().ok()).as_ref()
 }
 

@@ -20,7 +20,7 @@ use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 pub use communicator::{Collective, Communicator, Ticket};
 pub use event::{Function, Identity, Mark, Operation, Shape, Side, Time};
 pub use recorder::{Recorder, Segment, Transfer};
-pub use sidestep_guest::say as warn;
+pub use sidestep_util::say as warn;
 pub use sinks::{Queue, TimelineFile, flush};
 
 /// Ends each hosted plugin's last communicator, and flushes the sinks. It also runs at exit.
@@ -42,7 +42,7 @@ fn finish_at_exit() {
     extern "C" fn on_exit() {
         // The exiting thread has lost its thread-locals by now, and plugins use theirs.
         if !is_forked()
-            && let Ok(thread) = sidestep_guest::spawn("sidestep-finish", finish)
+            && let Ok(thread) = sidestep_util::spawn("sidestep-finish", finish)
         {
             let _ = thread.join();
         }

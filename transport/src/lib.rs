@@ -16,7 +16,7 @@ pub mod ucx;
 pub mod verbs;
 
 pub use error::{Error, Result};
-pub use memory::{Access, Export, Import, Key, LocalId, Mapping, RemoteId};
+pub use memory::{Access, Import, Key, LocalId, Mapping, MemoryHandle, RemoteId};
 pub use operation::{Await, Completion, Direction, Operation, Payload, Signal, Token};
 pub use os::spawn_without_signals;
 pub use transport::{Kind, Limits, Link, LinkId, Medium, ProcessId, Transport};

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use sidestep_guest::{Kept, open};
+use sidestep_util::{Kept, open};
 
 /// Reading takes at most one part in this many of the time. An adapter's firmware may be slow.
 const DUTY: u32 = 100;

@@ -21,7 +21,7 @@ pub enum Access {
 
 /// Memory of this process that operations may use.
 #[derive(Clone, Copy, Debug)]
-pub struct Export {
+pub struct MemoryHandle {
     /// Its name in this process's operations.
     pub id: LocalId,
     /// What a peer needs in order to import it.

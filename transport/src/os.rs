@@ -15,10 +15,10 @@ pub(crate) fn random() -> Result<u128> {
     Ok(u128::from_ne_bytes(bytes))
 }
 
-/// [`sidestep_guest::spawn`], with a transport's error.
+/// [`sidestep_util::spawn`], with a transport's error.
 pub fn spawn_without_signals(
     name: &str,
     work: impl FnOnce() + Send + 'static,
 ) -> Result<JoinHandle<()>> {
-    sidestep_guest::spawn(name, work).map_err(Error::during("start a thread (see `ulimit -u`)"))
+    sidestep_util::spawn(name, work).map_err(Error::during("start a thread (see `ulimit -u`)"))
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ptr::NonNull;
 
 use crate::shm::Process;
-use crate::{Access, Completion, Export, Import, Key, LocalId, Operation, RemoteId, Result};
+use crate::{Access, Completion, Import, Key, LocalId, MemoryHandle, Operation, RemoteId, Result};
 
 /// One-sided access to the memory of other processes.
 ///
@@ -44,11 +44,16 @@ pub trait Transport: Send {
     /// Exports may overlap. None is cached by address.
     ///
     /// # Safety
-    /// The memory must stay mapped until [`unexport`](Self::unexport), and `len` must not be 0.
-    unsafe fn export(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<Export>;
+    /// The memory must stay mapped until [`deregister`](Self::deregister), and `len` must not be 0.
+    unsafe fn register(
+        &mut self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<MemoryHandle>;
 
     /// Ends an export that no operation uses any more.
-    fn unexport(&mut self, local: LocalId);
+    fn deregister(&mut self, local: LocalId);
 
     /// Opens memory that the process behind `link` exported.
     fn import(&mut self, link: LinkId, key: &Key) -> Result<Import>;

@@ -1,6 +1,6 @@
 //! Reads and writes scenario files: one `field = value` on each line.
 
-use sidestep::raw::simulation::Scenario;
+use sidestep::raw::sim::Scenario;
 use sidestep::raw::text::lines;
 
 use super::fields::{FIELDS, Field, FieldError};

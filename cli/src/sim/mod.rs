@@ -14,7 +14,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use sidestep::raw::simulation::Violation;
+use sidestep::raw::sim::Violation;
 
 use self::fields::FieldError;
 use self::file::FileError;

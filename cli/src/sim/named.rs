@@ -1,6 +1,6 @@
 //! The scenarios that come with the command.
 
-use sidestep::raw::simulation::Scenario;
+use sidestep::raw::sim::Scenario;
 
 use super::fields::Field;
 use super::file;

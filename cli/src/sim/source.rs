@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use sidestep::raw::simulation::Scenario;
+use sidestep::raw::sim::Scenario;
 use sidestep::raw::text::decode;
 
 use super::fields::Field;

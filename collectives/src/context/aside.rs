@@ -54,18 +54,20 @@ impl Shared {
         }
         drop(heap);
         if is_idle {
-            let ports = self.ports.iter().filter_map(|port| port.write().take()?.ok());
-            ports.for_each(|port| port.close());
+            let interfaces =
+                self.interfaces.iter().filter_map(|interface| interface.write().take()?.ok());
+            interfaces.for_each(|interface| interface.close());
             teams.retired.clear();
             // Peers keep their links by it, and those to the old transports are dead.
             *self.id.write() = None;
         } else if let Some(reason) = spurned_rdma
-            && let Some(port) = self.ports[Kind::Verbs as usize].get().filter(|it| it.is_unused())
+            && let Some(interface) =
+                self.interfaces[Kind::Verbs as usize].get().filter(|it| it.is_unused())
         {
             // The id must stay for the other transports, so this one cannot open again.
             self.rdma_objection.get_or_init(|| reason);
-            *self.ports[Kind::Verbs as usize].write() = Some(Err(super::closed()));
-            port.close();
+            *self.interfaces[Kind::Verbs as usize].write() = Some(Err(super::closed()));
+            interface.close();
         }
     }
 }

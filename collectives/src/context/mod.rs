@@ -1,11 +1,7 @@
 //! What the teams of one process share: settings, memory, transports and their connections.
 
 mod aside;
-mod lazy;
-mod open;
-mod port;
-mod region;
-mod registration;
+mod buffer;
 mod stand_in;
 #[cfg(test)]
 mod tests;
@@ -22,14 +18,12 @@ use sidestep_transport::shm::Heap;
 use sidestep_transport::{self as transport, Kind, ProcessId};
 
 pub(crate) use self::aside::Forming;
-use self::lazy::Lazy;
-pub(crate) use self::port::{InboxId, Port};
-pub(crate) use self::region::Region;
-pub use self::registration::Registered;
-pub(crate) use self::registration::Registration;
+pub use self::buffer::Buffer;
 use self::stand_in::StandIn;
-use crate::engine::Wiring;
-use crate::report::Recorder;
+use crate::memory::lazy::Lazy;
+use crate::memory::{Interface, Registration, open};
+use crate::observe::Recorder;
+use crate::protocol::Wiring;
 use crate::{Counters, Reason, Settings};
 
 /// How many retired teams are looked at whenever a team comes or goes.
@@ -48,7 +42,7 @@ struct Shared {
     started: Instant,
     id: Lazy<ProcessId>,
     heap: Lazy<Arc<Heap>>,
-    ports: [Lazy<Arc<Port>>; Kind::ALL.len()],
+    interfaces: [Lazy<Arc<Interface>>; Kind::ALL.len()],
     /// Those of [`Context::allocate`] that have not been released.
     allocations: AtomicUsize,
     rdma_objection: OnceLock<Reason>,
@@ -86,7 +80,7 @@ impl Context {
             allocations: AtomicUsize::new(0),
             rdma_objection: OnceLock::new(),
             needs_all_links: AtomicBool::new(false),
-            ports: Default::default(),
+            interfaces: Default::default(),
             teams: Mutex::default(),
             registrations: Mutex::default(),
             memlock_notice: Once::new(),
@@ -124,25 +118,25 @@ impl Context {
         self.0.heap.get_or_init(|| Heap::new().map(Arc::new))
     }
 
-    pub(crate) fn port(&self, kind: Kind) -> transport::Result<Arc<Port>> {
-        self.0.ports[kind as usize].get_or_init(|| {
-            let _guard = sidestep_guest::StdioGuard::hold();
-            Ok(Arc::new(Port::new(kind, open::open(kind, self.settings(), &self.heap()?)?)))
+    pub(crate) fn interface(&self, kind: Kind) -> transport::Result<Arc<Interface>> {
+        self.0.interfaces[kind as usize].get_or_init(|| {
+            let _guard = sidestep_util::StdioGuard::hold();
+            Ok(Arc::new(Interface::new(kind, open::open(kind, self.settings(), &self.heap()?)?)))
         })
     }
 
-    /// Fails if reaching `peers` through the port would bring the process near one of its limits.
+    /// Fails if reaching `peers` through the interface would bring the process near one of its limits.
     pub(crate) fn check_room(
         &self,
         kind: Kind,
         peers: impl Iterator<Item = ProcessId>,
     ) -> transport::Result<()> {
-        let port = self.0.ports[kind as usize].get();
-        let is_new = |&peer: &_| match &port {
-            Some(port) => !port.with(|transport| transport.has_met(peer)),
+        let interface = self.0.interfaces[kind as usize].get();
+        let is_new = |&peer: &_| match &interface {
+            Some(interface) => !interface.with(|transport| transport.has_met(peer)),
             None => kind == Kind::Shm,
         };
-        transport::shm::check_room(peers.filter(is_new).count(), port.is_none())
+        transport::shm::check_room(peers.filter(is_new).count(), interface.is_none())
     }
 
     pub(crate) fn allocate(&self, len: usize) -> transport::Result<NonNull<u8>> {
@@ -162,7 +156,9 @@ impl Context {
             return false;
         };
         if !heap.is_inherited() {
-            self.0.open_ports().for_each(|port| port.forget_allocation(start.addr()));
+            self.0
+                .open_interfaces()
+                .for_each(|interface| interface.forget_allocation(start.addr()));
         }
         // SAFETY: the caller's promise.
         let is_released = unsafe { heap.release(start) };
@@ -176,7 +172,7 @@ impl Context {
             return;
         }
         self.0.memlock_notice.call_once(|| {
-            sidestep_guest::say(format_args!("buffers are staged, which costs a copy: {cause}"));
+            sidestep_util::say(format_args!("buffers are staged, which costs a copy: {cause}"));
         });
     }
 
@@ -219,6 +215,13 @@ impl Context {
     }
 }
 
+impl Context {
+    /// Those that any call may use.
+    pub(crate) fn registrations(&self) -> MutexGuard<'_, Vec<Arc<Registration>>> {
+        self.0.registrations.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 impl Teams {
     fn reap(&mut self) {
         for _ in 0..self.retired.len().min(REAPED_AT_ONCE) {
@@ -236,8 +239,8 @@ impl Shared {
         self.teams.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn open_ports(&self) -> impl Iterator<Item = Arc<Port>> {
-        self.ports.iter().filter_map(Lazy::get)
+    fn open_interfaces(&self) -> impl Iterator<Item = Arc<Interface>> {
+        self.interfaces.iter().filter_map(Lazy::get)
     }
 
     fn close(&self) {
@@ -245,10 +248,10 @@ impl Shared {
         if teams.live > 0 {
             return;
         }
-        for port in &self.ports {
-            // A port that was never opened must not open afterwards.
-            if let Ok(port) = port.get_or_init(|| Err(closed())) {
-                port.close();
+        for interface in &self.interfaces {
+            // An interface that was never opened must not open afterwards.
+            if let Ok(interface) = interface.get_or_init(|| Err(closed())) {
+                interface.close();
             }
         }
         teams.retired.clear();
@@ -264,7 +267,7 @@ impl Drop for Shared {
     fn drop(&mut self) {
         if self.heap.get().is_some_and(|heap| heap.is_inherited()) {
             // The connections are the parent's.
-            std::mem::forget(std::mem::take(&mut self.ports));
+            std::mem::forget(std::mem::take(&mut self.interfaces));
             std::mem::forget(std::mem::take(&mut self.teams));
         } else {
             self.close();

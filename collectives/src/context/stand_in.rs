@@ -6,7 +6,7 @@ use sidestep_transport::shm::Heap;
 use sidestep_transport::sim::{Clock, Network, Sharing};
 use sidestep_transport::{Kind, ProcessId, Transport};
 
-use super::{Context, Port};
+use super::{Context, Interface};
 use crate::{CmaMode, Settings, Transports};
 
 pub(super) struct StandIn {
@@ -39,13 +39,13 @@ impl Context {
         };
         let context = Self::with(settings, Some(stand_in));
         let shared = &context.0;
-        let verbs = Port::new(Kind::Verbs, Box::new(endpoint));
-        let shm = Port::new(Kind::Shm, Box::new(network.shared_memory(rank)));
+        let verbs = Interface::new(Kind::Verbs, Box::new(endpoint));
+        let shm = Interface::new(Kind::Shm, Box::new(network.shared_memory(rank)));
         let shm = if sharing == Sharing::Mapped { shm } else { shm.unmapped() };
         *shared.id.write() = Some(Ok(ProcessId(rank as u128)));
         *shared.heap.write() = Some(Ok(heap.clone()));
-        *shared.ports[Kind::Verbs as usize].write() = Some(Ok(Arc::new(verbs)));
-        *shared.ports[Kind::Shm as usize].write() = Some(Ok(Arc::new(shm)));
+        *shared.interfaces[Kind::Verbs as usize].write() = Some(Ok(Arc::new(verbs)));
+        *shared.interfaces[Kind::Shm as usize].write() = Some(Ok(Arc::new(shm)));
         // A simulated limit is nothing that the user could raise.
         shared.memlock_notice.call_once(|| {});
         context

@@ -10,13 +10,14 @@ use std::time::Duration;
 use sidestep_transport::shm::Shm;
 use sidestep_transport::ucx::Ucx;
 use sidestep_transport::{
-    Access, Completion, Export, Import, Key, Limits, Link, LinkId, LocalId, Operation, RemoteId,
-    Result, Transport,
+    Access, Completion, Import, Key, Limits, Link, LinkId, LocalId, MemoryHandle, Operation,
+    RemoteId, Result, Transport,
 };
 
 use super::*;
-use crate::data::Block;
+use crate::args::Block;
 use crate::engine::{Form, Placement};
+use crate::memory::Registered;
 use crate::{Error, SettingsBuilder, Team, Transports, setup};
 
 thread_local! {
@@ -53,15 +54,20 @@ impl Transport for Cramped {
         self.inner.connect(peer, invitation)
     }
 
-    unsafe fn export(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<Export> {
+    unsafe fn register(
+        &mut self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<MemoryHandle> {
         self.exports[0].fetch_add(1, Relaxed);
         // SAFETY: the caller's promise.
-        unsafe { self.inner.export(start, len, access) }
+        unsafe { self.inner.register(start, len, access) }
     }
 
-    fn unexport(&mut self, local: LocalId) {
+    fn deregister(&mut self, local: LocalId) {
         self.exports[1].fetch_add(1, Relaxed);
-        self.inner.unexport(local);
+        self.inner.deregister(local);
     }
 
     fn import(&mut self, link: LinkId, key: &Key) -> Result<Import> {
@@ -102,8 +108,8 @@ fn context_on<T: Transport + 'static>(
 ) -> Context {
     let context = Context::new(settings.transports(Transports::VERBS).build().unwrap());
     let cramped = Cramped { inner: Box::new(open(&context)), backlog: VecDeque::new(), exports };
-    let port = Port::new(Kind::Verbs, Box::new(cramped));
-    *context.0.ports[Kind::Verbs as usize].write() = Some(Ok(Arc::new(port)));
+    let interface = Interface::new(Kind::Verbs, Box::new(cramped));
+    *context.0.interfaces[Kind::Verbs as usize].write() = Some(Ok(Arc::new(interface)));
     context
 }
 

@@ -12,7 +12,7 @@ use super::pinned::HostBuffer;
 use super::talk::Talk;
 use super::{Call, DeviceSide, plan};
 use crate::Result;
-use crate::data::Block;
+use crate::args::Block;
 use crate::engine::{Form, Placement};
 
 /// What goes to, and comes from, each rank.
@@ -23,7 +23,7 @@ impl DeviceSide {
     ///
     /// # Safety
     /// The blocks must be valid until it returns.
-    pub(super) unsafe fn exchange_alone(
+    pub(crate) unsafe fn exchange_alone(
         &mut self,
         talk: &mut Talk<'_>,
         call: &Call<'_>,

@@ -12,7 +12,7 @@ use sidestep_gpu::{Device, Event, Stream};
 use super::gpu::Pair;
 use super::talk::Talk;
 use crate::Result;
-use crate::data::Block;
+use crate::args::Block;
 
 /// A rank that sends more is worth a kernel on its own SMs.
 const MOST_BYTES: usize = 256 << 10;

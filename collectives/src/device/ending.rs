@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 impl DeviceSide {
     /// Waits for the last call to end, and says whether it failed after it was enqueued.
-    pub(super) fn finish(&mut self, talk: &mut Talk<'_>) -> Result<()> {
+    pub(crate) fn finish(&mut self, talk: &mut Talk<'_>) -> Result<()> {
         talk.engine.check()?;
         // After a reset, calls on host memory go on.
         let gpu = self.gpu.as_ref().filter(|gpu| gpu.device.is_intact());
@@ -31,7 +31,7 @@ impl DeviceSide {
 
     /// Fails the team, and returns once neither this rank nor a peer works on the call.
     #[cold]
-    pub(super) fn abandon(
+    pub(crate) fn abandon(
         &mut self,
         talk: &mut Talk<'_>,
         stream: Option<&Stream>,

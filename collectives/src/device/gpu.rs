@@ -7,7 +7,7 @@ use sidestep_gpu::{Device, DeviceBuffer, Event, Stream};
 
 use super::plan::STAGING;
 use super::{Call, Order};
-use crate::data::Block;
+use crate::args::Block;
 use crate::{Error, Result};
 
 /// Where a block is.

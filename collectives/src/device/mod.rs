@@ -9,7 +9,6 @@
 //! never ahead of its signal in any queue.
 
 mod alone;
-mod api;
 mod desk;
 mod ending;
 mod flag;
@@ -22,13 +21,12 @@ mod pinned;
 mod plan;
 mod push;
 mod relay;
-mod talk;
+pub(crate) mod talk;
 mod watch;
 
 use sidestep_gpu::Stream;
 use sidestep_gpu::raw::{Queue, Rows, is_started};
 
-pub use self::api::{Awareness, Memory, exchange_any_memory, with_host_blocks};
 use self::gpu::{Gpu, Home, Pair};
 use self::greeting::{Greeting, Needs};
 use self::leader::Manifest;
@@ -37,13 +35,22 @@ use self::observer::Observer;
 use self::pinned::HostBuffer;
 use self::relay::Relay;
 use self::talk::{Mail, Talk};
-use crate::data::Block;
+use crate::args::Block;
 use crate::engine::{Engine, Form, Placement};
 use crate::{Context, Counters, Result};
 
+/// Where a rank's blocks may be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    /// The process has not loaded CUDA, and the call does not load it either.
+    Host,
+    /// The driver is asked about each block.
+    HostOrCuda,
+}
+
 /// What a call is ordered with.
 #[derive(Clone, Copy)]
-enum Order<'a> {
+pub(crate) enum Order<'a> {
     /// It is enqueued, and every block is in memory that the GPU reaches.
     On(&'a Stream),
     /// It blocks.
@@ -51,11 +58,11 @@ enum Order<'a> {
 }
 
 /// The arguments of a call.
-struct Call<'a> {
-    order: Order<'a>,
-    form: Form,
-    placement: Placement,
-    blocks: &'a dyn Fn(usize) -> (Block, Block),
+pub(crate) struct Call<'a> {
+    pub order: Order<'a>,
+    pub form: Form,
+    pub placement: Placement,
+    pub blocks: &'a dyn Fn(usize) -> (Block, Block),
 }
 
 /// One rank's state for the calls that may involve GPU memory.
@@ -82,7 +89,7 @@ pub(crate) struct DeviceSide {
 }
 
 impl DeviceSide {
-    fn new(engine: &Engine) -> Self {
+    pub(crate) fn new(engine: &Engine) -> Self {
         Self {
             pairs: Vec::new(),
             said: Vec::new(),
@@ -110,7 +117,7 @@ impl DeviceSide {
     ///
     /// # Safety
     /// The blocks must be valid until the call has ended, on its stream if it has one.
-    unsafe fn exchange(&mut self, talk: &mut Talk<'_>, call: &Call<'_>) -> Result<()> {
+    pub(crate) unsafe fn exchange(&mut self, talk: &mut Talk<'_>, call: &Call<'_>) -> Result<()> {
         talk.engine.begin_steps(call.blocks);
         // SAFETY: the caller's promise.
         let outcome = unsafe { self.take_steps(talk, call) };

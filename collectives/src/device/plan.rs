@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use sidestep_gpu::raw::Rows;
 
-use crate::data::{Block, Strip};
+use crate::args::{Block, Strip};
 
 /// The GPU memory in which a rank receives what cannot land in its place.
 pub(super) const STAGING: usize = 128 << 20;
@@ -104,7 +104,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::data::{Element, Layout};
+    use crate::args::{Element, Layout};
 
     const BASE: usize = 1 << 40;
     const PACKED: u64 = 1 << 50;

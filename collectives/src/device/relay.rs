@@ -19,9 +19,9 @@ use super::gpu::{Located, Pair};
 use super::pinned::HostBuffer;
 use super::plan::{self, RELAY_SLOT, chunk_of, relay_chunk};
 use super::talk::Talk;
-use crate::data::{Block, Stores};
+use crate::args::{Block, Stores};
 use crate::engine::{Engine, Form, Placement};
-use crate::setup::{self, Fallback, Stance};
+use crate::setup::{self, Fallback, Vote};
 use crate::{Counters, Error, Result};
 
 /// The buffer starts with two words, each the number of a round. Four slots follow.
@@ -109,7 +109,7 @@ impl Relay {
         let context = talk.engine.context().clone();
         let buffer = HostBuffer::new(&context, SLOTS + 4 * RELAY_SLOT)?;
         let world_rank = talk.engine.member(talk.engine.rank()).world_rank;
-        let mut engine = setup::join(&context, talk, world_rank, Stance::Join, Fallback::None)?;
+        let mut engine = setup::join(&context, talk, world_rank, Vote::Join, Fallback::None)?;
         engine.count_no_calls();
         let shared = Arc::new(Shared {
             start: buffer.start(),

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::data::Block;
+use crate::args::Block;
 use crate::engine::Engine;
 use crate::setup::Bootstrap;
 use crate::{Error, Result};
@@ -15,21 +15,21 @@ const LETTER: usize = 192;
 const LOOKS_PER_HOST_CALL: u32 = 8;
 
 /// The team's engine for the length of a call, and what to do while waiting.
-pub(super) struct Talk<'a> {
+pub(crate) struct Talk<'a> {
     pub engine: &'a mut Engine,
     pub idle: &'a mut dyn FnMut(),
 }
 
 /// Room for one letter to and from each rank.
 #[derive(Default)]
-pub(super) struct Mail {
+pub(crate) struct Mail {
     outgoing: Vec<[u8; LETTER]>,
     incoming: Vec<[u8; LETTER]>,
 }
 
 impl Talk<'_> {
     /// Sends `said[p]` to each rank `p`, and fills `heard` with what they sent.
-    pub(super) fn swap<T: Serialize + DeserializeOwned>(
+    pub(crate) fn swap<T: Serialize + DeserializeOwned>(
         &mut self,
         mail: &mut Mail,
         said: impl Iterator<Item = T>,
@@ -57,19 +57,19 @@ impl Talk<'_> {
     }
 
     /// Returns once every rank has come here.
-    pub(super) fn meet(&mut self) -> Result<()> {
+    pub(crate) fn meet(&mut self) -> Result<()> {
         // SAFETY: no block has any bytes.
         unsafe { self.engine.run_uncounted(&|_| (Block::EMPTY, Block::EMPTY), self.idle) }
     }
 
     /// Meets, and gives the largest of each number over all ranks.
-    pub(super) fn most(&mut self, mail: &mut Mail, own: [u64; 2]) -> Result<[u64; 2]> {
+    pub(crate) fn most(&mut self, mail: &mut Mail, own: [u64; 2]) -> Result<[u64; 2]> {
         let (mut most, said) = (own, std::iter::repeat_n(own, self.engine.size()));
         self.swap(mail, said, |theirs| most = [most[0].max(theirs[0]), most[1].max(theirs[1])])?;
         Ok(most)
     }
 
-    pub(super) fn wait_until(&mut self, mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
+    pub(crate) fn wait_until(&mut self, mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
         let mut looks = 0u32;
         while !is_over()? {
             looks = looks.wrapping_add(1);
@@ -106,12 +106,12 @@ impl Bootstrap for Talk<'_> {
     }
 }
 
-pub(super) fn write_letter(message: &impl Serialize) -> [u8; LETTER] {
+pub(crate) fn write_letter(message: &impl Serialize) -> [u8; LETTER] {
     let mut letter = [0; LETTER];
     postcard::to_slice(&(SEAL, message), &mut letter).expect("every message fits a letter");
     letter
 }
 
-pub(super) fn read_letter<T: DeserializeOwned>(letter: &[u8; LETTER]) -> Option<T> {
+pub(crate) fn read_letter<T: DeserializeOwned>(letter: &[u8; LETTER]) -> Option<T> {
     postcard::from_bytes(letter.strip_prefix(&SEAL)?).ok()
 }

@@ -6,20 +6,21 @@
 //!
 //! A failure here fails the call. So where a host MPI could serve, the ranks form a new team instead.
 
-use sidestep_guest::StdioGuard;
 use sidestep_transport::ProcessId;
+use sidestep_util::StdioGuard;
 
-use super::area::Scheme;
-use super::channel::{Channel, Invite, Stage};
 use super::failure::Cause;
-use super::pair::Sent;
-use super::route::Route;
 use super::{Engine, Form, Placement, Wiring};
 use crate::Error;
-use crate::data::Block;
-use crate::plan::{Relaying, Way};
+use crate::args::Block;
+use crate::protocol::endpoint::{Endpoint, Invite, Stage};
+use crate::protocol::mailbox::Scheme;
+use crate::protocol::pair::Sent;
+use crate::protocol::rail::Rail;
+use crate::schedule::Relaying;
+use crate::select::Way;
 
-pub(super) struct Connecting {
+pub(crate) struct Connecting {
     /// Those of the call that waits for this.
     way: Way,
     placement: Placement,
@@ -34,7 +35,7 @@ pub(super) struct Connecting {
 
 impl Engine {
     #[inline]
-    pub(super) fn must_connect(&self, way: Way) -> bool {
+    pub(crate) fn must_connect(&self, way: Way) -> bool {
         self.wiring.invite_len.is_some()
             && !matches!(way, Way::Relayed(relaying) if relaying.keeps_to_partners(&self.nodes))
     }
@@ -47,27 +48,27 @@ impl Engine {
             return false;
         }
         match form {
-            Form::Even if block_len() == 0 || self.chooser.prefers_host(block_len()) => false,
-            Form::Even => self.must_connect(self.chooser.for_even(block_len())),
+            Form::Even if block_len() == 0 || self.selector.prefers_host(block_len()) => false,
+            Form::Even => self.must_connect(self.selector.for_even(block_len())),
             Form::Listed | Form::AtMost => true,
         }
     }
 
     /// Makes a round trip on each network link, by which UCX has opened all of its sockets.
     pub(crate) fn exercise_links(&mut self) {
-        let Wiring { channels, routes, .. } = &mut self.wiring;
-        for channel in channels.iter().filter(|it| it.stage == Stage::Open && !it.is_mapped) {
-            routes[channel.route].knock(channel);
+        let Wiring { endpoints, rails, .. } = &mut self.wiring;
+        for endpoint in endpoints.iter().filter(|it| it.stage == Stage::Open && !it.is_mapped) {
+            rails[endpoint.rail].knock(endpoint);
         }
         self.see_messages_off();
     }
 
-    pub(super) fn begin_connecting(&mut self, way: Way) -> Result<(), Cause> {
+    pub(crate) fn begin_connecting(&mut self, way: Way) -> Result<(), Cause> {
         let (size, len) = (self.size(), self.wiring.invite_len.expect("the caller has looked"));
         let (mut invitations, _guard) = (vec![0; 2 * size * len], StdioGuard::hold());
-        self.for_each_channel(Stage::Dormant, |channel, route, id| {
-            let invite = channel.invite(route, id).map_err(|cause| cause.to_string())?;
-            let room = &mut invitations[channel.peer * len..][..len];
+        self.for_each_endpoint(Stage::Dormant, |endpoint, rail, id| {
+            let invite = endpoint.invite(rail, id).map_err(|cause| cause.to_string())?;
+            let room = &mut invitations[endpoint.peer * len..][..len];
             postcard::to_slice(&invite, room).map(drop).map_err(|_| {
                 format!(
                     "this rank's address is longer than set-up allowed for; \
@@ -90,7 +91,7 @@ impl Engine {
     }
 
     /// Goes on when one of its two relays has ended.
-    pub(super) unsafe fn advance_connecting(&mut self) -> Result<(), Cause> {
+    pub(crate) unsafe fn advance_connecting(&mut self) -> Result<(), Cause> {
         let mut connecting = self.connecting.take().expect("its relay has ended");
         if let Some(invitations) = connecting.invitations.take() {
             self.take_up(&invitations[invitations.len() / 2..])?;
@@ -99,7 +100,7 @@ impl Engine {
             self.connecting = Some(connecting);
             return self.begin_relay(Relaying::Bruck, Scheme::Connect, 0).map(drop);
         }
-        self.wiring.channels.iter_mut().for_each(|channel| channel.stage = Stage::Open);
+        self.wiring.endpoints.iter_mut().for_each(|endpoint| endpoint.stage = Stage::Open);
         (self.wiring.invite_len, self.rounds.scratch) = Default::default();
         self.traffic.iter_mut().zip(connecting.counted).for_each(|(it, sent)| it.sent = sent);
         self.observer.resume();
@@ -110,27 +111,27 @@ impl Engine {
 
     fn take_up(&mut self, invitations: &[u8]) -> Result<(), Cause> {
         let len = invitations.len() / self.size();
-        self.for_each_channel(Stage::Invited, |channel, route, id| {
-            postcard::from_bytes::<Invite>(&invitations[channel.peer * len..][..len])
+        self.for_each_endpoint(Stage::Invited, |endpoint, rail, id| {
+            postcard::from_bytes::<Invite>(&invitations[endpoint.peer * len..][..len])
                 .map_err(|_| sidestep_transport::Error::Malformed("invitation"))
-                .and_then(|invite| channel.connect(route, id, &invite).map(drop))
+                .and_then(|invite| endpoint.connect(rail, id, &invite).map(drop))
                 .map_err(|cause| cause.to_string())
         })
     }
 
-    /// Has each channel in `stage` take its next `step`. An error names the pair.
-    fn for_each_channel(
+    /// Has each endpoint in `stage` take its next `step`. An error names the pair.
+    fn for_each_endpoint(
         &mut self,
         stage: Stage,
-        mut step: impl FnMut(&mut Channel, &mut Route, ProcessId) -> Result<(), String>,
+        mut step: impl FnMut(&mut Endpoint, &mut Rail, ProcessId) -> Result<(), String>,
     ) -> Result<(), Cause> {
-        for channel in self.wiring.channels.iter_mut().filter(|it| it.stage == stage) {
-            let (route, id) = (&mut self.wiring.routes[channel.route], self.ids[channel.peer]);
-            step(channel, route, id).map_err(|cause| Error::Setup {
+        for endpoint in self.wiring.endpoints.iter_mut().filter(|it| it.stage == stage) {
+            let (rail, id) = (&mut self.wiring.rails[endpoint.rail], self.ids[endpoint.peer]);
+            step(endpoint, rail, id).map_err(|cause| Error::Setup {
                 member: self.members[self.call.rank].clone(),
                 cause: format!(
                     "cannot reach {} by {}: {cause}",
-                    self.members[channel.peer], route.port.kind
+                    self.members[endpoint.peer], rail.interface.kind
                 ),
             })?;
         }

@@ -5,22 +5,22 @@ use std::sync::Arc;
 use sidestep_transport::{self as transport, Key, LinkId};
 
 use super::failure::Cause;
-use super::pair::Sent;
 use super::{Engine, Form, Placement, index_of};
-use crate::context::Port;
-use crate::data::Block;
+use crate::args::Block;
+use crate::memory::Interface;
+use crate::protocol::pair::Sent;
 use crate::{Member, Result};
 
 /// Tells whether a peer lives, on any thread.
 #[derive(Clone)]
 pub(crate) struct Lifeline {
-    port: Arc<Port>,
+    interface: Arc<Interface>,
     link: LinkId,
 }
 
 impl Lifeline {
     pub(crate) fn check(&self) -> transport::Result<()> {
-        self.port.with(|port| port.check(self.link))
+        self.interface.with(|interface| interface.check(self.link))
     }
 }
 
@@ -78,11 +78,11 @@ impl Engine {
         key: &Key,
         (address, len): (u64, usize),
     ) -> Option<(*mut u8, Lifeline)> {
-        let channel = &self.wiring.channels[index_of(peer, self.rank())];
-        let link = channel.is_mapped.then(|| channel.wire().link)?;
-        let port = self.wiring.routes[channel.route].port.clone();
-        let import = port.with(|port| port.import(link, key)).ok()?;
-        port.unimport(import.id);
-        Some((import.mapping?.translate(address, len)?, Lifeline { port, link }))
+        let endpoint = &self.wiring.endpoints[index_of(peer, self.rank())];
+        let link = endpoint.is_mapped.then(|| endpoint.wire().link)?;
+        let interface = self.wiring.rails[endpoint.rail].interface.clone();
+        let import = interface.with(|interface| interface.import(link, key)).ok()?;
+        interface.unimport(import.id);
+        Some((import.mapping?.translate(address, len)?, Lifeline { interface, link }))
     }
 }

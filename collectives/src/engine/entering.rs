@@ -1,26 +1,26 @@
-//! Opens a round: its pairs get their blocks, the routes their memory, and the headers go out.
+//! Opens a round: its pairs get their blocks, the rails their memory, and the headers go out.
 
 use sidestep_transport::Direction;
 
-use super::area::{Header, Scheme};
 use super::failure::Cause;
 use super::own::Own;
-use super::wiring::index_of;
 use super::{Engine, Placement, Traffic};
 use crate::Error;
-use crate::data::{Block, Stores};
-use crate::plan::Way;
+use crate::args::{Block, Stores};
+use crate::protocol::mailbox::{Header, Scheme};
+use crate::protocol::wiring::index_of;
+use crate::select::Way;
 
 impl Engine {
     /// # Safety
     /// As for [`start`](Self::start), here and below.
     #[inline(never)]
-    pub(super) unsafe fn enter(
+    pub(crate) unsafe fn enter(
         &mut self,
         way: Way,
         blocks: impl FnMut(usize) -> (Block, Block),
     ) -> Result<(), Cause> {
-        let _quiet = sidestep_guest::QuietFloats::enter();
+        let _quiet = sidestep_util::QuietFloats::enter();
         // SAFETY: the caller's promise.
         unsafe {
             match way {
@@ -33,7 +33,7 @@ impl Engine {
     }
 
     /// Direct exchange is one round, in which every pair moves the user's own blocks.
-    pub(super) unsafe fn enter_direct(
+    pub(crate) unsafe fn enter_direct(
         &mut self,
         direction: Option<Direction>,
         mut blocks: impl FnMut(usize) -> (Block, Block),
@@ -57,7 +57,7 @@ impl Engine {
             }
             peer += 1;
         }
-        self.call.stores = Stores::for_total(received, self.crowding.cached_bytes());
+        self.call.stores = Stores::for_total(received, self.oversubscription.cached_bytes());
         // SAFETY: the caller's promise.
         unsafe {
             self.supply();
@@ -69,7 +69,7 @@ impl Engine {
 
     /// Adds a pair to the round. `stated` are the lengths of the user's blocks for that peer.
     #[inline]
-    pub(super) fn enlist(
+    pub(crate) fn enlist(
         &mut self,
         index: usize,
         (send, recv): (Block, Block),
@@ -80,18 +80,18 @@ impl Engine {
             let problem = format!("a block of {longer} bytes is longer than any memory");
             return Err(Error::InvalidArgument(problem).into());
         }
-        let (pair, channel) = (&mut self.pairs[index], &mut self.wiring.channels[index]);
+        let (pair, endpoint) = (&mut self.pairs[index], &mut self.wiring.endpoints[index]);
         (pair.send, pair.recv, pair.stated) = (send, recv, stated);
         self.pending.push_back(index);
-        channel.eager_limit = match self.call.scheme {
-            Scheme::Direct => channel.limits.direct,
-            _ => channel.limits.relayed,
+        endpoint.eager_limit = match self.call.scheme {
+            Scheme::Direct => endpoint.limits.direct,
+            _ => endpoint.limits.relayed,
         };
-        let supplies = &mut self.traffic[channel.route].supplies;
-        if send.len() > channel.eager_limit {
+        let supplies = &mut self.traffic[endpoint.rail].supplies;
+        if send.len() > endpoint.eager_limit {
             supplies.outgoing.add(&send);
         }
-        if recv.len() > channel.eager_limit {
+        if recv.len() > endpoint.eager_limit {
             supplies.incoming.add(&recv);
             if self.call.placement == Placement::InPlace {
                 supplies.swap_order.push_back(index);
@@ -100,25 +100,25 @@ impl Engine {
         Ok(())
     }
 
-    /// Gets each route what the enlisted pairs need.
-    pub(super) unsafe fn supply(&mut self) {
-        for (route, traffic) in self.wiring.routes.iter().zip(&mut self.traffic) {
+    /// Gets each rail what the enlisted pairs need.
+    pub(crate) unsafe fn supply(&mut self) {
+        for (rail, traffic) in self.wiring.rails.iter().zip(&mut self.traffic) {
             let Traffic { supplies, pacer, .. } = traffic;
             pacer.announcement = None;
             if supplies.is_needed() {
-                supplies.stage(route, self.crowding);
-                if !route.port.is_mapped() {
+                supplies.stage(rail, self.oversubscription);
+                if !rail.interface.is_mapped() {
                     pacer.begin(supplies.outgoing.blocks);
                     if self.call.placement == Placement::Separate {
                         // SAFETY: the caller's promise.
-                        unsafe { supplies.export(&self.context, route, &self.registrations) };
+                        unsafe { supplies.export(&self.context, rail, &self.registrations) };
                     }
                 }
             }
         }
     }
 
-    pub(super) unsafe fn send_headers(&mut self) {
+    pub(crate) unsafe fn send_headers(&mut self) {
         for nth in 0..self.pending.len() {
             let (pair, mut site) = self.site(self.pending[nth]);
             // SAFETY: the caller's promise.

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use sidestep_transport as transport;
 use sidestep_transport::flow::Nanos;
 
-use super::area::Farewell;
-use super::channel::Channel;
 use super::{Engine, Progress};
+use crate::protocol::endpoint::Endpoint;
+use crate::protocol::mailbox::Farewell;
 use crate::{Error, Result};
 
 /// How long a lost peer's last bytes may still be on their way up from the kernel.
@@ -17,7 +17,7 @@ const FAREWELL_PATIENCE: Nanos = Nanos::millis(1000);
 
 /// Why a team ended, in a form that a farewell can carry to the other ranks.
 #[derive(Clone)]
-pub(super) enum Cause {
+pub(crate) enum Cause {
     Left {
         rank: usize,
     },
@@ -64,7 +64,7 @@ impl From<Error> for Cause {
 
 impl Cause {
     #[inline]
-    pub(super) fn compare(
+    pub(crate) fn compare(
         (sender, sent): (usize, u64),
         (receiver, expected): (usize, u64),
         takes_less: bool,
@@ -77,10 +77,10 @@ impl Cause {
     }
 
     /// A peer that said why it was going is believed over the transport.
-    pub(super) fn lost(channel: &Channel, how: transport::Error) -> Self {
-        match channel.farewell() {
-            Some(farewell) => Self::decode(farewell, channel.peer),
-            None => Self::Lost { rank: channel.peer, witness: None, how: Some(Box::new(how)) },
+    pub(crate) fn lost(endpoint: &Endpoint, how: transport::Error) -> Self {
+        match endpoint.farewell() {
+            Some(farewell) => Self::decode(farewell, endpoint.peer),
+            None => Self::Lost { rank: endpoint.peer, witness: None, how: Some(Box::new(how)) },
         }
     }
 
@@ -116,18 +116,18 @@ impl Cause {
 }
 
 #[derive(Default)]
-pub(super) struct Health {
+pub(crate) struct Health {
     failure: Option<Cause>,
     has_said_farewell: bool,
     /// The windows that peers still hold have been leaked, so nobody need be waited for.
     has_forsaken_windows: bool,
-    /// Peers whose links are lost, by their place among the channels, and since when.
+    /// Peers whose links are lost, by their place among the endpoints, and since when.
     lost: BTreeMap<usize, Nanos>,
 }
 
 impl Health {
     #[inline]
-    pub(super) fn has_failed(&self) -> bool {
+    pub(crate) fn has_failed(&self) -> bool {
         self.failure.is_some()
     }
 }
@@ -145,7 +145,7 @@ impl Engine {
         let now = self.context.now();
         let mut needed = vec![false; self.pairs.len()];
         self.pending.iter().for_each(|&index| needed[index] = true);
-        for (_, posted) in self.wiring.routes.iter().flat_map(|route| &route.in_flight) {
+        for (_, posted) in self.wiring.rails.iter().flat_map(|rail| &rail.in_flight) {
             needed[super::index_of(posted.peer, self.call.rank)] = true;
         }
         let needed: Vec<_> = (0..needed.len()).filter(|&index| needed[index]).collect();
@@ -156,39 +156,39 @@ impl Engine {
         }
         // Ranks that have chosen different plans may wait for each other in a circle, in which
         // nobody needs the ones that saw the difference.
-        if let Some(cause) = self.wiring.channels.iter().find_map(|peer| self.gave_up(peer)) {
+        if let Some(cause) = self.wiring.endpoints.iter().find_map(|peer| self.gave_up(peer)) {
             self.fail(cause);
         }
         self.check_stall(&needed, now);
     }
 
     fn check_peer(&mut self, index: usize, now: Nanos) -> Option<Cause> {
-        let channel = &self.wiring.channels[index];
+        let endpoint = &self.wiring.endpoints[index];
         let link =
-            channel.check().map_err(|how| (how, *self.health.lost.entry(index).or_insert(now)));
+            endpoint.check().map_err(|how| (how, *self.health.lost.entry(index).or_insert(now)));
         if self.pairs[index].is_done() {
             return None;
         }
-        match (channel.farewell(), link) {
-            (Some(_), _) => self.gave_up(channel),
+        match (endpoint.farewell(), link) {
+            (Some(_), _) => self.gave_up(endpoint),
             // The call has been idle since the loss, so what the peer left behind was not enough.
             (None, Err((how, since))) if now - since >= LAST_WORDS => {
-                Some(Cause::lost(channel, how))
+                Some(Cause::lost(endpoint, how))
             }
             _ => self.stood_aside(index),
         }
     }
 
     /// Why a peer has gone without finishing the open call. One that has finished it owes nothing.
-    fn gave_up(&self, channel: &Channel) -> Option<Cause> {
-        let last = channel.farewell().filter(|last| last.finished < self.call.number)?;
-        Some(Cause::decode(last, channel.peer))
+    fn gave_up(&self, endpoint: &Endpoint) -> Option<Cause> {
+        let last = endpoint.farewell().filter(|last| last.finished < self.call.number)?;
+        Some(Cause::decode(last, endpoint.peer))
     }
 
     #[cold]
-    pub(super) fn fail(&mut self, cause: Cause) {
+    pub(crate) fn fail(&mut self, cause: Cause) {
         if !self.health.has_failed() {
-            let _quiet = sidestep_guest::QuietFloats::enter();
+            let _quiet = sidestep_util::QuietFloats::enter();
             self.health.failure = Some(cause);
             self.stall.restart();
             self.measure_end();
@@ -198,9 +198,9 @@ impl Engine {
     }
 
     /// Says farewell, once. Nothing that touches a peer's windows may be in flight.
-    pub(super) fn leave(&mut self) {
+    pub(crate) fn leave(&mut self) {
         if !std::mem::replace(&mut self.health.has_said_farewell, true) {
-            let _quiet = sidestep_guest::QuietFloats::enter();
+            let _quiet = sidestep_util::QuietFloats::enter();
             let rank = self.call.rank;
             let cause = self.health.failure.as_ref().unwrap_or(&Cause::Left { rank }).encode(rank);
             self.wiring.say_farewell(Farewell { finished: self.finished, cause });
@@ -210,7 +210,7 @@ impl Engine {
 
     /// What an adapter has no room for moves only when it is polled, and this rank may never call
     /// again. A simulated network moves only between steps, so waiting for it would never end.
-    pub(super) fn see_messages_off(&mut self) {
+    pub(crate) fn see_messages_off(&mut self) {
         if !self.has_network || self.context.simulated_host().is_some() {
             return;
         }
@@ -225,7 +225,7 @@ impl Engine {
     /// Windows go only to peers that have entered the call, so each of them soon finishes, sees
     /// the farewell and answers it, or is lost.
     #[cold]
-    pub(super) fn wind_down(&mut self) -> Result<Progress> {
+    pub(crate) fn wind_down(&mut self) -> Result<Progress> {
         if !self.wiring.drain() && !self.health.has_said_farewell {
             return Ok(Progress::Idle);
         }
@@ -243,16 +243,16 @@ impl Engine {
     }
 
     fn holds_a_window(&self, index: usize) -> bool {
-        let channel = &self.wiring.channels[index];
-        self.pairs[index].is_exposed(channel)
-            && channel.farewell().is_none()
+        let endpoint = &self.wiring.endpoints[index];
+        self.pairs[index].is_exposed(endpoint)
+            && endpoint.farewell().is_none()
             && !self.health.lost.contains_key(&index)
             && !self.health.has_forsaken_windows
     }
 
-    /// The peers that a failed call waits for, by their place among the channels.
-    pub(super) fn holders(&self) -> Vec<usize> {
-        let in_flight = self.wiring.routes.iter().flat_map(|route| &route.in_flight);
+    /// The peers that a failed call waits for, by their place among the endpoints.
+    pub(crate) fn holders(&self) -> Vec<usize> {
+        let in_flight = self.wiring.rails.iter().flat_map(|rail| &rail.in_flight);
         let mut holders: BTreeSet<_> = in_flight
             .filter(|_| !self.health.has_said_farewell)
             .map(|(_, posted)| super::index_of(posted.peer, self.call.rank))
@@ -263,7 +263,7 @@ impl Engine {
 
     /// Lets a failed call end without the holders, if they hold nothing of the user's: only rings,
     /// or a relay's scratch.
-    pub(super) fn forsake_windows(&mut self) -> bool {
+    pub(crate) fn forsake_windows(&mut self) -> bool {
         let is_relayed = self.rounds.relay.is_some();
         let is_ours = |&index: &usize| is_relayed || self.pairs[index].lends_only_a_ring();
         let is_safe = self.health.has_said_farewell && self.holders().iter().all(is_ours);
@@ -277,7 +277,7 @@ impl Engine {
         is_safe
     }
 
-    pub(super) fn error(&self) -> Error {
+    pub(crate) fn error(&self) -> Error {
         let member = |rank: usize| self.members[rank.min(self.size() - 1)].clone();
         match self.health.failure.clone().expect("only a failed team has an error") {
             Cause::Own(error) => *error,

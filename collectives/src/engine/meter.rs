@@ -6,14 +6,14 @@ use sidestep_transport::flow::Nanos;
 
 use super::lap::Lap;
 use super::{Engine, Progress, Wiring};
-use crate::data::Block;
-use crate::report::{Ledger, PeerLedger, RouteLedger};
+use crate::args::Block;
+use crate::observe::{PeerTotals, RailTotals, Stats};
 use crate::{Context, Member};
 
 #[derive(Default)]
-pub(super) struct Meter {
+pub(crate) struct Meter {
     /// With its key in the recorder.
-    ledger: Option<(Arc<Ledger>, usize)>,
+    stats: Option<(Arc<Stats>, usize)>,
     /// Whether the engine's next call is one of the program's, and is measured.
     pub is_counting: bool,
     /// The program's call that the engine's calls are steps of.
@@ -32,7 +32,7 @@ struct Entry {
     call: u64,
     first_look: Nanos,
     last_look: Nanos,
-    /// The peers whose headers had not come at `absent_at`, by their place among the channels.
+    /// The peers whose headers had not come at `absent_at`, by their place among the endpoints.
     absent: Vec<usize>,
     absent_at: Nanos,
     /// Whether the peers' round trips include the time until this rank looks.
@@ -40,64 +40,64 @@ struct Entry {
 }
 
 impl Meter {
-    pub(super) fn new(context: &Context, members: &[Member], wiring: &Wiring) -> Self {
+    pub(crate) fn new(context: &Context, members: &[Member], wiring: &Wiring) -> Self {
         let settings = context.settings();
         if settings.report().is_none() && !settings.summary() {
             return Self::default();
         }
-        let routes = wiring.routes.iter().map(|route| RouteLedger {
-            kind: route.port.kind,
-            uses_tcp: route.uses_tcp,
+        let rails = wiring.rails.iter().map(|rail| RailTotals {
+            kind: rail.interface.kind,
+            uses_tcp: rail.uses_tcp,
             // UCX's name for an adapter ends with its network namespace.
-            device: route.port.adapter.split(" in net:").next().unwrap_or_default().into(),
+            device: rail.interface.adapter.split(" in net:").next().unwrap_or_default().into(),
             sent: Default::default(),
         });
-        let channels = wiring.channels.iter().filter(|_| settings.report().is_some());
-        let peers = channels.map(|channel| PeerLedger {
-            world_rank: members[channel.peer].world_rank,
-            ..PeerLedger::default()
+        let endpoints = wiring.endpoints.iter().filter(|_| settings.report().is_some());
+        let peers = endpoints.map(|endpoint| PeerTotals {
+            world_rank: members[endpoint.peer].world_rank,
+            ..PeerTotals::default()
         });
-        let ledger = Arc::new(Ledger::new(members.len(), routes.collect(), peers.collect()));
+        let stats = Arc::new(Stats::new(members.len(), rails.collect(), peers.collect()));
         let entry = Entry {
-            absent: Vec::with_capacity(ledger.peers.len()),
-            answers_by_cpu: wiring.routes.iter().any(|route| !route.port.limits.passive_target),
+            absent: Vec::with_capacity(stats.peers.len()),
+            answers_by_cpu: wiring.rails.iter().any(|rail| !rail.interface.limits.passive_target),
             ..Entry::default()
         };
-        let key = context.recorder().open(ledger.clone());
-        Self { ledger: Some((ledger, key)), is_counting: true, entry, ..Self::default() }
+        let key = context.recorder().open(stats.clone());
+        Self { stats: Some((stats, key)), is_counting: true, entry, ..Self::default() }
     }
 
     #[inline]
-    pub(super) fn ledger(&self) -> Option<&Ledger> {
-        self.ledger.as_ref().map(|(ledger, _)| &**ledger)
+    pub(crate) fn stats(&self) -> Option<&Stats> {
+        self.stats.as_ref().map(|(stats, _)| &**stats)
     }
 
-    pub(super) fn key(&self) -> Option<usize> {
-        self.ledger.as_ref().map(|(_, key)| *key)
+    pub(crate) fn key(&self) -> Option<usize> {
+        self.stats.as_ref().map(|(_, key)| *key)
     }
 
     #[inline]
-    pub(super) fn is_timing(&self) -> bool {
+    pub(crate) fn is_timing(&self) -> bool {
         self.lap.is_some()
     }
 
     /// Whether the wait for each peer is booked, which takes a look at all of them.
     #[inline]
-    pub(super) fn times_peers(&self) -> bool {
-        self.ledger().is_some_and(|ledger| !ledger.peers.is_empty())
+    pub(crate) fn times_peers(&self) -> bool {
+        self.stats().is_some_and(|stats| !stats.peers.is_empty())
     }
 
     /// The next round of the call waits for other peers.
-    pub(super) fn end_round(&mut self) {
-        if let Some((ledger, _)) = &self.ledger {
-            self.entry.settle(ledger, |_| false);
+    pub(crate) fn end_round(&mut self) {
+        if let Some((stats, _)) = &self.stats {
+            self.entry.settle(stats, |_| false);
             self.entry.call = 0;
         }
     }
 
     #[inline]
-    pub(super) fn round_trip(&self, index: usize, time: Nanos) {
-        if let Some(peer) = self.ledger().and_then(|ledger| ledger.peers.get(index)) {
+    pub(crate) fn round_trip(&self, index: usize, time: Nanos) {
+        if let Some(peer) = self.stats().and_then(|stats| stats.peers.get(index)) {
             peer.round_trips.add(1);
             peer.round_trip_time.add(time.0);
         }
@@ -107,11 +107,11 @@ impl Meter {
 impl Engine {
     /// Counts a call of the program's.
     #[inline(always)]
-    pub(super) fn count_call(&mut self, longest_block: usize, is_short: bool) {
+    pub(crate) fn count_call(&mut self, longest_block: usize, is_short: bool) {
         let meter = &mut self.meter;
-        let Some((ledger, _)) = &meter.ledger else { return };
-        meter.class = Ledger::class_of(longest_block);
-        ledger.classes[meter.class].calls.add(1);
+        let Some((stats, _)) = &meter.stats else { return };
+        meter.class = Stats::class_of(longest_block);
+        stats.classes[meter.class].calls.add(1);
         let weight = Lap::weight(meter.counted, is_short);
         meter.counted += 1;
         if weight > 0 {
@@ -129,19 +129,18 @@ impl Engine {
 
     /// Comes before each look at the open call.
     #[inline]
-    pub(super) fn measure_look(&mut self) {
-        if self.meter.ledger.is_some() {
+    pub(crate) fn measure_look(&mut self) {
+        if self.meter.stats.is_some() {
             self.time_look();
         }
     }
 
     #[inline(never)]
     fn time_look(&mut self) {
-        let Meter { ledger: Some((ledger, _)), entry, lap, is_counting, .. } = &mut self.meter
-        else {
+        let Meter { stats: Some((stats, _)), entry, lap, is_counting, .. } = &mut self.meter else {
             return;
         };
-        let has_peers = !ledger.peers.is_empty();
+        let has_peers = !stats.peers.is_empty();
         if entry.call != self.call.number && (has_peers || !lap.as_ref().is_some_and(Lap::is_exact))
         {
             let now = self.context.now();
@@ -153,9 +152,9 @@ impl Engine {
             }
         } else if has_peers && (entry.answers_by_cpu || !entry.absent.is_empty()) {
             let now = self.context.now();
-            entry.settle(ledger, |index| self.pairs[index].awaits_header());
+            entry.settle(stats, |index| self.pairs[index].awaits_header());
             if entry.answers_by_cpu {
-                ledger.add_gap(now - entry.last_look);
+                stats.add_gap(now - entry.last_look);
             }
             entry.last_look = now;
         }
@@ -163,11 +162,11 @@ impl Engine {
 
     /// Comes after each look that found no fault.
     #[inline]
-    pub(super) fn note_progress(&mut self, progress: Progress) -> Progress {
+    pub(crate) fn note_progress(&mut self, progress: Progress) -> Progress {
         if progress != Progress::Idle {
             self.note_movement();
         }
-        if progress == Progress::Done && self.meter.ledger.is_some() {
+        if progress == Progress::Done && self.meter.stats.is_some() {
             self.measure_end();
         }
         progress
@@ -175,10 +174,10 @@ impl Engine {
 
     /// The engine's call is over.
     #[inline(never)]
-    pub(super) fn measure_end(&mut self) {
-        let Meter { ledger: Some((ledger, _)), entry, .. } = &mut self.meter else { return };
+    pub(crate) fn measure_end(&mut self) {
+        let Meter { stats: Some((stats, _)), entry, .. } = &mut self.meter else { return };
         if !entry.absent.is_empty() {
-            entry.settle(ledger, |_| false);
+            entry.settle(stats, |_| false);
         }
         if self.meter.outer_call.is_none() {
             self.end_lap();
@@ -186,26 +185,26 @@ impl Engine {
     }
 
     fn end_lap(&mut self) {
-        if let (Some(lap), Some(ledger)) = (self.meter.lap.take(), self.meter.ledger()) {
+        if let (Some(lap), Some(stats)) = (self.meter.lap.take(), self.meter.stats()) {
             let now = self.context.now();
-            ledger.classes[self.meter.class].time.add(lap.time(now).0);
-            ledger.last_end.set(now.0);
+            stats.classes[self.meter.class].time.add(lap.time(now).0);
+            stats.last_end.set(now.0);
         }
         self.publish_counters();
     }
 
-    pub(super) fn publish_counters(&self) {
-        let Some(ledger) = self.meter.ledger().filter(|it| !it.peers.is_empty()) else { return };
-        for (route, traffic) in ledger.routes.iter().zip(&self.traffic) {
-            route.sent.iter().zip(traffic.sent.by_path()).for_each(|(to, bytes)| to.set(bytes));
+    pub(crate) fn publish_counters(&self) {
+        let Some(stats) = self.meter.stats().filter(|it| !it.peers.is_empty()) else { return };
+        for (rail, traffic) in stats.rails.iter().zip(&self.traffic) {
+            rail.sent.iter().zip(traffic.sent.by_path()).for_each(|(to, bytes)| to.set(bytes));
         }
         if self.has_network {
-            self.flow_stats().for_each(|(index, stats)| ledger.peers[index].set_flow(stats));
+            self.flow_stats().for_each(|(index, flow)| stats.peers[index].set_flow(flow));
         }
     }
 
     /// The number of the open call, as the program would count.
-    pub(super) fn programs_call(&self) -> u64 {
+    pub(crate) fn programs_call(&self) -> u64 {
         self.meter.outer_call.unwrap_or(self.call.number.wrapping_sub(self.meter.steps))
     }
 
@@ -220,7 +219,7 @@ impl Engine {
 
     pub(crate) fn end_steps(&mut self) {
         self.meter.steps = self.call.number.wrapping_sub(self.programs_call());
-        (self.meter.outer_call, self.meter.is_counting) = (None, self.meter.ledger.is_some());
+        (self.meter.outer_call, self.meter.is_counting) = (None, self.meter.stats.is_some());
         self.end_lap();
     }
 
@@ -231,7 +230,7 @@ impl Engine {
 }
 
 #[inline(always)]
-pub(super) fn longest_block(
+pub(crate) fn longest_block(
     size: usize,
     blocks: &mut impl FnMut(usize) -> (Block, Block),
 ) -> usize {
@@ -246,17 +245,17 @@ pub(super) fn longest_block(
 impl Entry {
     /// Books the waits for the peers that the last look found. A wait ends with the last look that
     /// missed the peer, so time in which this rank did not look is held against nobody.
-    fn settle(&mut self, ledger: &Ledger, is_absent: impl Fn(usize) -> bool) {
+    fn settle(&mut self, stats: &Stats, is_absent: impl Fn(usize) -> bool) {
         let (wait, was_waiting) = (self.absent_at - self.first_look, !self.absent.is_empty());
         self.absent.retain(|&index| {
             let stays = is_absent(index);
             if !stays {
-                ledger.peers[index].add_wait(wait);
+                stats.peers[index].add_wait(wait);
             }
             stays
         });
         if was_waiting && self.absent.is_empty() {
-            ledger.wait.add(wait.0);
+            stats.wait.add(wait.0);
         }
         self.absent_at = self.last_look;
     }

@@ -3,41 +3,33 @@
 //! [`Engine::start`] and [`Engine::progress`] never block, so one thread can step many ranks.
 //! Waiting is a layer above, in `wait`.
 
-mod area;
 mod aside;
-mod channel;
 mod connecting;
 mod control;
-mod crowding;
 mod entering;
-mod failure;
-mod filling;
-mod header;
-mod lane;
+mod exchange;
+pub(crate) mod failure;
+mod helping;
 mod lap;
-mod loan;
+mod lender;
 mod meter;
 #[cfg(test)]
 pub(crate) mod model;
-mod mover;
 mod network;
-mod observer;
+pub(crate) mod observer;
 mod own;
-mod pacer;
-mod pair;
 mod polling;
+mod queue;
 mod rounds;
-mod route;
 mod scratch;
 mod short;
 mod stall;
 mod stepping;
-mod supplies;
 #[cfg(test)]
 mod tests;
-mod trial;
+mod thread;
+mod ticket;
 mod wait;
-mod wiring;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -45,32 +37,34 @@ use std::sync::Arc;
 use sidestep_transport::flow::PeerStats;
 use sidestep_transport::{Completion, Direction, ProcessId};
 
-pub(crate) use self::area::Area;
-use self::area::Scheme;
-pub(crate) use self::channel::{Channel, EagerLimits, Invite, Stage};
 use self::connecting::Connecting;
 pub(crate) use self::control::Lifeline;
-pub(crate) use self::crowding::Crowding;
+pub use self::exchange::Exchange;
 use self::failure::{Cause, Health};
+pub use self::helping::help_all_teams;
+pub(crate) use self::lender::Lender;
 use self::meter::{Meter, longest_block};
 use self::observer::Observer;
 use self::own::Own;
-use self::pacer::Pacer;
-use self::pair::{Pair, Sent, Site};
 pub(crate) use self::polling::Spin;
 use self::rounds::Rounds;
 pub(crate) use self::rounds::Shuffled;
-pub(crate) use self::route::Route;
 use self::short::Caller;
 use self::stall::Stall;
-use self::supplies::Supplies;
+pub use self::ticket::Ticket;
 pub(crate) use self::wait::{AbortOnUnwind, Pause};
-pub(crate) use self::wiring::Wiring;
-use self::wiring::index_of;
-use crate::context::Registration;
-use crate::data::{Block, Stores};
-use crate::plan::{Chooser, Nodes, Way};
-use crate::roster::Roster;
+use crate::args::{Block, Stores};
+use crate::memory::Registration;
+use crate::protocol::mailbox::Scheme;
+use crate::protocol::pacer::Pacer;
+use crate::protocol::pair::{Pair, Sent, Site};
+use crate::protocol::staging::Supplies;
+pub(crate) use crate::protocol::wiring::Wiring;
+use crate::protocol::wiring::index_of;
+use crate::schedule::Nodes;
+pub(crate) use crate::select::Oversubscription;
+use crate::select::Roster;
+use crate::select::{Selector, Way};
 use crate::{Context, Counters, Member, Result};
 
 /// How many peers are looked at between two polls of the network.
@@ -112,21 +106,21 @@ pub(crate) enum Progress {
 
 /// What all pairs of the open call share.
 #[derive(Clone, Copy)]
-struct Call {
-    rank: usize,
+pub(crate) struct Call {
+    pub rank: usize,
     /// Counts from 1, so that zeroed memory holds no signal.
-    number: u64,
+    pub number: u64,
     /// Whether a receive block may be left partly unfilled.
-    takes_less: bool,
+    pub takes_less: bool,
     /// That of the open round, as are the fields below.
-    placement: Placement,
-    scheme: Scheme,
-    /// The side that should move long blocks, unless that is left to each route.
-    direction: Option<Direction>,
-    stores: Stores,
+    pub placement: Placement,
+    pub scheme: Scheme,
+    /// The side that should move long blocks, unless that is left to each rail.
+    pub direction: Option<Direction>,
+    pub stores: Stores,
 }
 
-/// What the engine keeps for each route.
+/// What the engine keeps for each rail.
 struct Traffic {
     supplies: Supplies,
     pacer: Pacer,
@@ -137,15 +131,15 @@ pub(crate) struct Engine {
     members: Vec<Member>,
     ids: Vec<ProcessId>,
     nodes: Nodes,
-    chooser: Chooser,
-    crowding: Crowding,
+    selector: Selector,
+    oversubscription: Oversubscription,
     wiring: Wiring,
     traffic: Vec<Traffic>,
     has_network: bool,
     /// In a team of one node, the longest block with which a call is short.
     short_limit: Option<usize>,
     call: Call,
-    /// Beside the channels.
+    /// Beside the endpoints.
     pairs: Vec<Pair>,
     /// The pairs that are not done, the next to look at first.
     pending: VecDeque<usize>,
@@ -167,14 +161,14 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) fn new(context: &Context, roster: Roster, wiring: Wiring) -> Self {
         let Roster { hash, rank, members, ids, nodes, ranks_per_core, .. } = roster;
-        let peers = wiring.channels.len();
-        let traffic = wiring.routes.iter().map(|route| Traffic {
+        let peers = wiring.endpoints.len();
+        let traffic = wiring.rails.iter().map(|rail| Traffic {
             supplies: Supplies::new(ranks_per_core),
-            pacer: Pacer::new(context.settings(), route, peers),
+            pacer: Pacer::new(context.settings(), rail, peers),
             sent: Sent::default(),
         });
-        let has_network = wiring.routes.iter().any(|route| !route.port.is_mapped());
-        let eager_limit = wiring.channels.first().map_or(usize::MAX, |peer| peer.limits.direct);
+        let has_network = wiring.rails.iter().any(|rail| !rail.interface.is_mapped());
+        let eager_limit = wiring.endpoints.first().map_or(usize::MAX, |peer| peer.limits.direct);
         let observer = Observer::new(context, hash, rank, &members);
         context.team_formed();
         Self {
@@ -182,9 +176,9 @@ impl Engine {
             stall: Stall::default(),
             members,
             ids,
-            chooser: Chooser::new(context.settings(), &nodes),
+            selector: Selector::new(context.settings(), &nodes),
             nodes,
-            crowding: Crowding::of(ranks_per_core),
+            oversubscription: Oversubscription::of(ranks_per_core),
             traffic: traffic.collect(),
             has_network,
             short_limit: (!has_network && !observer.is_on()).then_some(eager_limit),
@@ -262,8 +256,8 @@ impl Engine {
         self.call.takes_less = form == Form::AtMost;
         let size = self.size();
         let way = match form {
-            Form::Even => self.chooser.for_even(blocks(self.call.rank).0.len()),
-            Form::Listed | Form::AtMost => self.chooser.for_listed(),
+            Form::Even => self.selector.for_even(blocks(self.call.rank).0.len()),
+            Form::Listed | Form::AtMost => self.selector.for_listed(),
         };
         let longest = longest_block(size, &mut blocks);
         let is_short =
@@ -304,19 +298,19 @@ impl Engine {
 
     pub(crate) fn counters(&self) -> Counters {
         let mut counters = Counters { calls_relayed: self.rounds.relayed, ..Counters::default() };
-        for (route, Traffic { sent, .. }) in self.wiring.routes.iter().zip(&self.traffic) {
-            counters.add_sent(route.port.kind, route.uses_tcp, sent.by_path());
+        for (rail, Traffic { sent, .. }) in self.wiring.rails.iter().zip(&self.traffic) {
+            counters.add_sent(rail.interface.kind, rail.uses_tcp, sent.by_path());
         }
         for (index, stats) in self.flow_stats() {
-            counters.add_flow(self.members[self.wiring.channels[index].peer].world_rank, stats);
+            counters.add_flow(self.members[self.wiring.endpoints[index].peer].world_rank, stats);
         }
         counters
     }
 
-    /// For each peer on a network, by its place among the channels.
+    /// For each peer on a network, by its place among the endpoints.
     fn flow_stats(&self) -> impl Iterator<Item = (usize, PeerStats)> {
-        let channels = self.wiring.channels.iter().enumerate().filter(|(_, it)| !it.is_mapped);
-        channels.map(|(index, channel)| (index, self.traffic[channel.route].pacer.stats(index)))
+        let endpoints = self.wiring.endpoints.iter().enumerate().filter(|(_, it)| !it.is_mapped);
+        endpoints.map(|(index, endpoint)| (index, self.traffic[endpoint.rail].pacer.stats(index)))
     }
 
     unsafe fn advance(&mut self) -> std::result::Result<Progress, Cause> {
@@ -338,7 +332,7 @@ impl Engine {
             }
         }
         let is_round_over = self.pending.is_empty()
-            && self.wiring.routes.iter().all(|route| route.in_flight.is_empty());
+            && self.wiring.rails.iter().all(|rail| rail.in_flight.is_empty());
         if is_round_over && self.rounds.relay.is_some() {
             self.give_back_supplies();
             self.meter.end_round();
@@ -366,14 +360,14 @@ impl Engine {
         let (pair, mut site) = self.site(index);
         // SAFETY: the caller's promise.
         let changed = unsafe { pair.advance(&mut site) }?;
-        let route = site.channel.route;
+        let rail = site.endpoint.rail;
         let is_done = pair.is_done();
         self.pending.pop_front();
         if !is_done {
             self.pending.push_back(index);
         }
         if changed && self.call.placement == Placement::InPlace {
-            let order = &mut self.traffic[route].supplies.swap_order;
+            let order = &mut self.traffic[rail].supplies.swap_order;
             while order.front().is_some_and(|&earliest| self.pairs[earliest].has_received()) {
                 order.pop_front();
             }
@@ -383,11 +377,11 @@ impl Engine {
 
     #[inline]
     fn give_back_supplies(&mut self) {
-        for (route, traffic) in self.wiring.routes.iter().zip(&mut self.traffic) {
+        for (rail, traffic) in self.wiring.rails.iter().zip(&mut self.traffic) {
             if traffic.supplies.is_needed() {
-                traffic.supplies.give_back(&route.port);
-                if !route.port.is_mapped() {
-                    route.port.remember(traffic.pacer.flow.path());
+                traffic.supplies.give_back(&rail.interface);
+                if !rail.interface.is_mapped() {
+                    rail.interface.remember(traffic.pacer.flow.path());
                 }
             }
         }
@@ -395,13 +389,13 @@ impl Engine {
 
     #[inline]
     fn site(&mut self, index: usize) -> (&mut Pair, Site<'_>) {
-        let channel = &mut self.wiring.channels[index];
-        let Traffic { supplies, pacer, sent } = &mut self.traffic[channel.route];
-        let route = &mut self.wiring.routes[channel.route];
+        let endpoint = &mut self.wiring.endpoints[index];
+        let Traffic { supplies, pacer, sent } = &mut self.traffic[endpoint.rail];
+        let rail = &mut self.wiring.rails[endpoint.rail];
         let (context, call, observer) = (&self.context, &self.call, &mut self.observer);
         (
             &mut self.pairs[index],
-            Site { context, call, index, channel, route, supplies, pacer, sent, observer },
+            Site { context, call, index, endpoint, rail, supplies, pacer, sent, observer },
         )
     }
 }

@@ -1,61 +1,61 @@
-//! Drives the routes that post: completions feed flow control, which hands out the next turns.
+//! Drives the rails that post: completions feed flow control, which hands out the next turns.
 
 use sidestep_transport::flow::Nanos;
 use sidestep_transport::{Completion, Direction};
 
 use super::Engine;
 use super::failure::Cause;
-use super::route::{Posted, Purpose};
-use super::wiring::index_of;
+use crate::protocol::rail::{Posted, Purpose};
+use crate::protocol::wiring::index_of;
 
 /// Bounds what is posted between two polls when nothing else does.
 const SEGMENTS_PER_POLL: usize = 64;
 
 impl Engine {
     /// Says whether anything completed or was posted.
-    pub(super) unsafe fn drive_network(&mut self) -> Result<bool, Cause> {
+    pub(crate) unsafe fn drive_network(&mut self) -> Result<bool, Cause> {
         let mut changed = false;
-        for route in 0..self.wiring.routes.len() {
-            if self.wiring.routes[route].port.is_mapped() {
+        for rail in 0..self.wiring.rails.len() {
+            if self.wiring.rails[rail].interface.is_mapped() {
                 continue;
             }
             let mut completions = std::mem::take(&mut self.completions);
-            self.wiring.routes[route].poll(&mut completions);
+            self.wiring.rails[rail].poll(&mut completions);
             changed |= !completions.is_empty();
             let now = self.context.now();
             // Every completion is retired, or winding down would wait for it.
             let mut outcome = Ok(());
             for completion in completions.drain(..) {
-                outcome = outcome.and(self.complete(route, completion, now));
+                outcome = outcome.and(self.complete(rail, completion, now));
             }
             self.completions = completions;
             outcome?;
-            self.watch_for_loss(route, now);
+            self.watch_for_loss(rail, now);
             // SAFETY: the caller's promise.
-            changed |= unsafe { self.post_segments(route, now) };
+            changed |= unsafe { self.post_segments(rail, now) };
         }
         Ok(changed)
     }
 
-    fn complete(&mut self, route: usize, completion: Completion, now: Nanos) -> Result<(), Cause> {
-        let Posted { peer, purpose } = self.wiring.routes[route].retire(&completion);
+    fn complete(&mut self, rail: usize, completion: Completion, now: Nanos) -> Result<(), Cause> {
+        let Posted { peer, purpose } = self.wiring.rails[rail].retire(&completion);
         let index = index_of(peer, self.call.rank);
         if let Purpose::Segment { sent_at, .. } = purpose
-            && self.traffic[route].pacer.is_paced()
+            && self.traffic[rail].pacer.is_paced()
         {
             self.meter.round_trip(index, now - sent_at);
         }
         let (pair, mut site) = self.site(index);
         if let Err(cause) = completion.result {
             // A peer that has finished the call got everything, and only its answer was lost.
-            if site.channel.farewell().is_none_or(|last| last.finished < site.call.number) {
-                return Err(Cause::lost(site.channel, cause));
+            if site.endpoint.farewell().is_none_or(|last| last.finished < site.call.number) {
+                return Err(Cause::lost(site.endpoint, cause));
             }
         }
         let direction = match purpose {
             Purpose::Message => {
                 // The header is a pair's first message, and an eager block has gone with it.
-                if pair.send.len() <= site.channel.eager_limit {
+                if pair.send.len() <= site.endpoint.eager_limit {
                     site.step_ended(Direction::Put);
                 }
                 return Ok(());
@@ -82,13 +82,13 @@ impl Engine {
         Ok(())
     }
 
-    fn watch_for_loss(&mut self, route: usize, now: Nanos) {
-        let flow = &mut self.traffic[route].pacer.flow;
-        let port = &self.wiring.routes[route].port;
-        if flow.take_suspicion() && port.with(|transport| transport.has_seen_loss()) {
+    fn watch_for_loss(&mut self, rail: usize, now: Nanos) {
+        let flow = &mut self.traffic[rail].pacer.flow;
+        let interface = &self.wiring.rails[rail].interface;
+        if flow.take_suspicion() && interface.with(|transport| transport.has_seen_loss()) {
             flow.lost();
         }
-        while let Some(index) = self.traffic[route].pacer.flow.overdue(now) {
+        while let Some(index) = self.traffic[rail].pacer.flow.overdue(now) {
             let (pair, mut site) = self.site(index);
             for direction in [Direction::Put, Direction::Get] {
                 if let Some(mover) = pair.mover(direction).filter(|mover| mover.in_flight > 0) {
@@ -99,15 +99,15 @@ impl Engine {
         }
     }
 
-    unsafe fn post_segments(&mut self, route: usize, now: Nanos) -> bool {
+    unsafe fn post_segments(&mut self, rail: usize, now: Nanos) -> bool {
         let mut posted = false;
         for _ in 0..SEGMENTS_PER_POLL {
-            let Some(turn) = self.traffic[route].pacer.flow.next(now) else { break };
+            let Some(turn) = self.traffic[rail].pacer.flow.next(now) else { break };
             let (pair, mut site) = self.site(turn.peer);
-            let Some(mover) = pair.movable(site.channel) else { continue };
+            let Some(mover) = pair.movable(site.endpoint) else { continue };
             // SAFETY: the caller's promise.
             let had_buffer = unsafe { mover.post_segment(&mut site, turn, now) };
-            if pair.movable(site.channel).is_some() {
+            if pair.movable(site.endpoint).is_some() {
                 site.pacer.ready(turn.peer);
             }
             if !had_buffer {

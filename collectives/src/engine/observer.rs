@@ -11,14 +11,14 @@ use sidestep_transport::Direction;
 use sidestep_transport::flow::PeerStats;
 
 use super::Engine;
-use super::mover::LONGEST_COPY;
-use super::pair::Site;
-use crate::data::Block;
-use crate::plan::Plan;
+use crate::args::Block;
+use crate::protocol::pair::Site;
+use crate::protocol::transfer::LONGEST_COPY;
+use crate::schedule::Schedule;
 use crate::{Context, Member};
 
 #[derive(Default)]
-pub(super) struct Observer {
+pub(crate) struct Observer {
     observed: Option<Box<Observed>>,
     paused: Option<Box<Observed>>,
 }
@@ -27,12 +27,12 @@ struct Observed {
     communicator: Communicator,
     recorder: Recorder,
     calls: u64,
-    /// What flow control had done about each peer at its last segment, beside the channels.
+    /// What flow control had done about each peer at its last segment, beside the endpoints.
     stats: Vec<PeerStats>,
 }
 
 impl Observer {
-    pub(super) fn new(context: &Context, hash: u64, rank: usize, members: &[Member]) -> Self {
+    pub(crate) fn new(context: &Context, hash: u64, rank: usize, members: &[Member]) -> Self {
         if context.simulated_host().is_some() {
             return Self::default();
         }
@@ -54,7 +54,7 @@ impl Observer {
     }
 
     #[inline]
-    pub(super) fn is_on(&self) -> bool {
+    pub(crate) fn is_on(&self) -> bool {
         self.observed.is_some()
     }
 
@@ -85,11 +85,11 @@ impl Observer {
     }
 
     /// What moves until [`resume`](Self::resume) is no part of the program's call.
-    pub(super) fn pause(&mut self) {
+    pub(crate) fn pause(&mut self) {
         self.paused = self.observed.take();
     }
 
-    pub(super) fn resume(&mut self) {
+    pub(crate) fn resume(&mut self) {
         self.observed = self.paused.take();
     }
 }
@@ -115,24 +115,24 @@ impl Engine {
 
     /// Called once every pair has its blocks, and before any byte moves.
     #[inline]
-    pub(super) fn observe_start(&mut self, blocks: &mut impl FnMut(usize) -> (Block, Block)) {
+    pub(crate) fn observe_start(&mut self, blocks: &mut impl FnMut(usize) -> (Block, Block)) {
         if self.observer.is_on() {
             self.report_start(blocks(0), blocks(self.call.rank).0.len());
         }
     }
 
     #[inline]
-    pub(super) fn observe_end(&mut self) {
+    pub(crate) fn observe_end(&mut self) {
         if self.observer.is_on() {
             self.report_end();
         }
     }
 
-    /// In a relayed call a peer's transfer is all that the plan moves to it, or from it.
-    pub(super) fn observe_relay(&mut self, plan: &Plan, block_len: usize) {
+    /// In a relayed call a peer's transfer is all that the schedule moves to it, or from it.
+    pub(crate) fn observe_relay(&mut self, schedule: &Schedule, block_len: usize) {
         if self.observer.is_on() {
             let mut totals = BTreeMap::<_, [usize; 2]>::new();
-            for transfer in plan.rounds.iter().flat_map(|round| &round.transfers) {
+            for transfer in schedule.rounds.iter().flat_map(|round| &round.transfers) {
                 let [sent, received] = totals.entry(transfer.peer).or_default();
                 *sent += transfer.send.len() * block_len;
                 *received += transfer.recv.len() * block_len;
@@ -149,7 +149,7 @@ impl Engine {
     #[inline(never)]
     fn report_start(&mut self, first: (Block, Block), own_len: usize) {
         let lengths = self.pending.iter().map(|&index| {
-            let (pair, peer) = (&self.pairs[index], self.wiring.channels[index].peer);
+            let (pair, peer) = (&self.pairs[index], self.wiring.endpoints[index].peer);
             (peer, [pair.send.len(), pair.recv.len()])
         });
         let bytes = own_len + lengths.clone().map(|(_, [sent, _])| sent).sum::<usize>();
@@ -159,9 +159,9 @@ impl Engine {
     #[inline(never)]
     fn report_end(&mut self) {
         let Some(observed) = &mut self.observer.observed else { return };
-        let mut routes = self.wiring.routes.iter().zip(&self.traffic);
-        if let Some((_, traffic)) = routes.find(|(route, traffic)| {
-            !route.port.is_mapped() && traffic.pacer.is_paced() && traffic.supplies.is_needed()
+        let mut rails = self.wiring.rails.iter().zip(&self.traffic);
+        if let Some((_, traffic)) = rails.find(|(rail, traffic)| {
+            !rail.interface.is_mapped() && traffic.pacer.is_paced() && traffic.supplies.is_needed()
         }) {
             observed.recorder.note_budget(traffic.pacer.flow.budget() as u64);
         }
@@ -180,18 +180,18 @@ fn side(direction: Direction) -> Side {
 impl Site<'_> {
     /// `len` bytes of the block start to move, by this rank's hand or the peer's.
     #[inline]
-    pub(super) fn step_began(&mut self, direction: Direction, len: usize) {
+    pub(crate) fn step_began(&mut self, direction: Direction, len: usize) {
         if let Some(observed) = &mut self.observer.observed
             && len > 0
         {
             let segment = Segment { bytes: len as u64, ..Segment::default() };
-            observed.recorder.post(self.channel.peer, side(direction), segment);
+            observed.recorder.post(self.endpoint.peer, side(direction), segment);
         }
     }
 
     /// Like [`step_began`](Self::step_began), for a segment that flow control has let go.
     #[inline]
-    pub(super) fn paced_step_began(&mut self, direction: Direction, len: usize) {
+    pub(crate) fn paced_step_began(&mut self, direction: Direction, len: usize) {
         if let Some(observed) = &mut self.observer.observed {
             let stats = self.pacer.stats(self.index);
             let earlier = std::mem::replace(&mut observed.stats[self.index], stats);
@@ -201,15 +201,15 @@ impl Site<'_> {
                 skips: (stats.skips - earlier.skips) as u32,
                 is_forced: stats.forced_sends > earlier.forced_sends,
             };
-            observed.recorder.post(self.channel.peer, side(direction), segment);
+            observed.recorder.post(self.endpoint.peer, side(direction), segment);
         }
     }
 
     /// The block's oldest step, if it has one, is over.
     #[inline]
-    pub(super) fn step_ended(&mut self, direction: Direction) {
+    pub(crate) fn step_ended(&mut self, direction: Direction) {
         if let Some(observed) = &mut self.observer.observed {
-            observed.recorder.complete(self.channel.peer, side(direction));
+            observed.recorder.complete(self.endpoint.peer, side(direction));
         }
     }
 }

@@ -2,19 +2,19 @@
 
 use super::failure::Cause;
 use super::{Call, Placement};
-use crate::data::{Block, Stores};
+use crate::args::{Block, Stores};
 
-pub(super) struct Own {
+pub(crate) struct Own {
     send: Block,
     recv: Block,
     copied: usize,
 }
 
 impl Own {
-    pub(super) const NONE: Self = Self { send: Block::EMPTY, recv: Block::EMPTY, copied: 0 };
+    pub(crate) const NONE: Self = Self { send: Block::EMPTY, recv: Block::EMPTY, copied: 0 };
 
     #[inline(always)]
-    pub(super) fn new(
+    pub(crate) fn new(
         &Call { rank, placement, takes_less, .. }: &Call,
         (send, recv): (Block, Block),
     ) -> Result<Self, Cause> {
@@ -24,7 +24,7 @@ impl Own {
     }
 
     #[inline(always)]
-    pub(super) fn left(&self) -> usize {
+    pub(crate) fn left(&self) -> usize {
         self.send.len() - self.copied
     }
 
@@ -33,7 +33,7 @@ impl Own {
     /// # Safety
     /// The blocks must be valid.
     #[inline(always)]
-    pub(super) unsafe fn copy(&mut self, most: usize, stores: Stores) -> bool {
+    pub(crate) unsafe fn copy(&mut self, most: usize, stores: Stores) -> bool {
         let piece = self.copied..self.copied + most.min(self.left());
         if piece.is_empty() {
             return false;

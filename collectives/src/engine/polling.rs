@@ -5,8 +5,8 @@ use std::sync::Arc;
 use sidestep_transport::flow::Nanos;
 
 use super::failure::Cause;
-use super::{Crowding, Engine};
-use crate::context::Registration;
+use super::{Engine, Oversubscription};
+use crate::memory::Registration;
 
 const LOOKS_PER_CLOCK_READ: u32 = 8;
 
@@ -38,7 +38,7 @@ impl Spin {
 
     /// Nothing has moved. Says whether to look again at once.
     pub(crate) fn goes_on(&mut self, engine: &Engine) -> bool {
-        self.is_on &= engine.crowding == Crowding::OwnCores;
+        self.is_on &= engine.oversubscription == Oversubscription::OwnCores;
         self.looks = self.looks.wrapping_add(1);
         if self.is_on && self.looks.is_multiple_of(LOOKS_PER_CLOCK_READ) {
             let now = engine.context.now();

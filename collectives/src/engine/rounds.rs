@@ -1,24 +1,25 @@
-//! Takes a call through its rounds: one for direct exchange, and a plan's for a relayed call.
+//! Takes a call through its rounds: one for direct exchange, and a schedule's for a relayed call.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::area::Scheme;
 use super::failure::Cause;
 use super::own::Own;
 use super::scratch::Scratch;
-use super::wiring::index_of;
 use super::{Engine, Placement, Progress};
-use crate::data::{Block, Stores};
-use crate::plan::{Move, Plan, Relaying, Round, Source, Way};
+use crate::args::{Block, Stores};
+use crate::protocol::mailbox::Scheme;
+use crate::protocol::wiring::index_of;
+use crate::schedule::{Move, Relaying, Round, Schedule, Source};
+use crate::select::Way;
 
 /// What a team keeps for calls of several rounds. It holds no memory until there is one.
 #[derive(Default)]
-pub(super) struct Rounds {
+pub(crate) struct Rounds {
     /// The user's blocks in such a call, by rank.
     pub blocks: Vec<(Block, Block)>,
     /// By [`Relaying`].
-    plans: [Option<Arc<Plan>>; 2],
+    schedules: [Option<Arc<Schedule>>; 2],
     pub scratch: Scratch,
     pub relay: Option<Relay>,
     pub shuffled: Shuffled,
@@ -26,16 +27,16 @@ pub(super) struct Rounds {
     pub relayed: u64,
 }
 
-/// What plans have copied within this rank.
+/// What schedules have copied within this rank.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Shuffled {
     pub copies: u64,
     pub bytes: u64,
 }
 
-/// A plan that is being run.
-pub(super) struct Relay {
-    plan: Arc<Plan>,
+/// A schedule that is being run.
+pub(crate) struct Relay {
+    schedule: Arc<Schedule>,
     scheme: Scheme,
     block_len: usize,
     /// The part of every block that is on its way.
@@ -52,7 +53,7 @@ enum Next {
 
 impl Relay {
     /// Whether a peer's header comes as soon as it enters the call.
-    pub(super) fn is_in_first_round(&self) -> bool {
+    pub(crate) fn is_in_first_round(&self) -> bool {
         self.slice.start == 0 && self.next == Next::Gather(1)
     }
 }
@@ -63,7 +64,7 @@ impl Engine {
     /// # Safety
     /// As for [`start`](Self::start).
     #[inline(never)]
-    pub(super) unsafe fn enter_rounds(
+    pub(crate) unsafe fn enter_rounds(
         &mut self,
         way: Way,
         blocks: impl FnMut(usize) -> (Block, Block),
@@ -78,7 +79,7 @@ impl Engine {
     }
 
     /// Starts to move the user's blocks.
-    pub(super) unsafe fn begin_way(&mut self, way: Way) -> Result<(), Cause> {
+    pub(crate) unsafe fn begin_way(&mut self, way: Way) -> Result<(), Cause> {
         let relaying = match way {
             Way::Relayed(relaying) => relaying,
             Way::Direct(direction) => {
@@ -89,48 +90,48 @@ impl Engine {
         };
         self.own = Own::new(&self.call, self.rounds.blocks[self.rank()])?;
         let block_len = self.rounds.blocks[self.rank()].0.len();
-        let plan = self.begin_relay(relaying, Scheme::of(relaying), block_len)?;
+        let schedule = self.begin_relay(relaying, Scheme::of(relaying), block_len)?;
         self.rounds.relayed += 1;
-        self.observe_relay(&plan, block_len);
+        self.observe_relay(&schedule, block_len);
         Ok(())
     }
 
-    pub(super) fn begin_relay(
+    pub(crate) fn begin_relay(
         &mut self,
         relaying: Relaying,
         scheme: Scheme,
         block_len: usize,
-    ) -> Result<Arc<Plan>, Cause> {
-        let Rounds { plans, scratch, relay, .. } = &mut self.rounds;
-        let plan = plans[relaying as usize]
-            .get_or_insert_with(|| Arc::new(relaying.plan(self.call.rank, &self.nodes)));
-        let slice_len = block_len.min(plan.longest_slice);
-        scratch.fit(&self.context, plan.scratch * slice_len)?;
+    ) -> Result<Arc<Schedule>, Cause> {
+        let Rounds { schedules, scratch, relay, .. } = &mut self.rounds;
+        let schedule = schedules[relaying as usize]
+            .get_or_insert_with(|| Arc::new(relaying.schedule(self.call.rank, &self.nodes)));
+        let slice_len = block_len.min(schedule.longest_slice);
+        scratch.fit(&self.context, schedule.scratch * slice_len)?;
         let (slice, next) = (0..slice_len, Next::Gather(0));
-        *relay = Some(Relay { plan: plan.clone(), scheme, block_len, slice, next });
-        Ok(plan.clone())
+        *relay = Some(Relay { schedule: schedule.clone(), scheme, block_len, slice, next });
+        Ok(schedule.clone())
     }
 
     /// Goes on once no round is open. Copying and posting are separate steps, so that a simulation
     /// can let the time for the copies pass.
-    pub(super) unsafe fn advance_relay(&mut self) -> Result<Progress, Cause> {
+    pub(crate) unsafe fn advance_relay(&mut self) -> Result<Progress, Cause> {
         let relay = self.rounds.relay.as_mut().expect("the caller has looked");
-        let (plan, slice, scheme) = (relay.plan.clone(), relay.slice.clone(), relay.scheme);
-        // SAFETY: the caller's promise for the user's blocks, and the scratch has room for the plan.
+        let (schedule, slice, scheme) = (relay.schedule.clone(), relay.slice.clone(), relay.scheme);
+        // SAFETY: the caller's promise for the user's blocks, and the scratch has room for the schedule.
         unsafe {
             match relay.next {
-                Next::Gather(round) if round < plan.rounds.len() => {
+                Next::Gather(round) if round < schedule.rounds.len() => {
                     relay.next = Next::Transfer(round);
-                    self.shuffle(&plan.rounds[round].gathering, Target::Scratch, &slice);
+                    self.shuffle(&schedule.rounds[round].gathering, Target::Scratch, &slice);
                 }
                 Next::Transfer(round) => {
                     relay.next = Next::Gather(round + 1);
-                    self.enter_round(&plan.rounds[round], scheme, slice.len())?;
+                    self.enter_round(&schedule.rounds[round], scheme, slice.len())?;
                 }
                 Next::Gather(_) => {
                     relay.slice = slice.end..relay.block_len.min(slice.end + slice.len());
                     relay.next = if relay.slice.is_empty() { Next::End } else { Next::Gather(0) };
-                    self.shuffle(&plan.delivery, Target::User, &slice);
+                    self.shuffle(&schedule.delivery, Target::User, &slice);
                 }
                 Next::End => {
                     self.rounds.relay = None;

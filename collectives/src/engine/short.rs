@@ -7,12 +7,12 @@
 //!
 //! It uses no floating point, as guarding the program's traps and flags would add a tenth.
 
-use super::area::{Header, Notes};
 use super::failure::Cause;
 use super::own::Own;
 use super::wait::{Pause, YIELDS_PER_HOST_CALL};
-use super::{Crowding, Engine, Progress};
-use crate::data::{Block, Stores};
+use super::{Engine, Oversubscription, Progress};
+use crate::args::{Block, Stores};
+use crate::protocol::mailbox::{Header, Notes};
 
 /// How often a call looks for headers before it counts as waiting: a few microseconds.
 const LOOKS: u32 = 256;
@@ -21,20 +21,20 @@ const CLAIMED: usize = 1024;
 
 /// Whether the caller has anything else to do until the call is over.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Caller {
+pub(crate) enum Caller {
     Blocks,
     GoesOn,
 }
 
 impl Engine {
     #[inline(always)]
-    pub(super) unsafe fn enter_short(
+    pub(crate) unsafe fn enter_short(
         &mut self,
         caller: Caller,
         mut blocks: impl FnMut(usize) -> (Block, Block),
     ) -> Result<Progress, Cause> {
-        let (call, channels) = (self.call, &mut self.wiring.channels[..]);
-        let peers = channels.len();
+        let (call, endpoints) = (self.call, &mut self.wiring.endpoints[..]);
+        let peers = endpoints.len();
         let notes = Notes { takes_less: call.takes_less, ..Notes::default() };
         let header_for = |(send, recv): (Block, Block)| Header::new(send.len(), recv.len(), notes);
         let mut own = Own::new(&call, blocks(call.rank))?;
@@ -44,22 +44,22 @@ impl Engine {
             if index < peers { index } else { index - peers }
         };
 
-        let is_crowded = self.crowding == Crowding::SharedCores;
+        let is_crowded = self.oversubscription == Oversubscription::SharedCores;
         if is_crowded {
             // Each peer's area is on a page of its own. This way the misses overlap.
-            for channel in &*channels {
-                let slot = channel.next_header_slot();
-                channel.outgoing.claim(slot, 0);
-                channel.incoming.warm(slot);
+            for endpoint in &*endpoints {
+                let slot = endpoint.next_header_slot();
+                endpoint.outgoing.claim(slot, 0);
+                endpoint.incoming.warm(slot);
             }
         }
         let mut sent = 0;
         for nth in 0..peers {
-            let channel = &mut channels[index_at(nth)];
-            let pair = blocks(channel.peer);
+            let endpoint = &mut endpoints[index_at(nth)];
+            let pair = blocks(endpoint.peer);
             // SAFETY: the caller's promise.
-            let (slot, len) = unsafe { channel.write_header(header_for(pair), pair.0) };
-            channel.outgoing.show(slot, channel.turn);
+            let (slot, len) = unsafe { endpoint.write_header(header_for(pair), pair.0) };
+            endpoint.outgoing.show(slot, endpoint.turn);
             sent += len;
         }
         if let Some(traffic) = self.traffic.first_mut() {
@@ -75,20 +75,20 @@ impl Engine {
         };
         let mut progress = Progress::Done;
         for index in (0..peers).rev().map(index_at) {
-            let pair = blocks(self.wiring.channels[index].peer);
+            let pair = blocks(self.wiring.endpoints[index].peer);
             loop {
-                let channel = &self.wiring.channels[index];
+                let endpoint = &self.wiring.endpoints[index];
                 let mut recv = pair.1;
-                if channel.read_header((call.rank, header_for(pair)), &mut recv)?.is_some() {
+                if endpoint.read_header((call.rank, header_for(pair)), &mut recv)?.is_some() {
                     // SAFETY: the call is short. In place, the block has gone out with our header.
-                    unsafe { channel.read_payload(&recv) };
+                    unsafe { endpoint.read_payload(&recv) };
                     if !is_crowded {
                         let payload = match pair.0.len() {
                             len @ ..=CLAIMED => len,
-                            _ if channel.slot_filler.streams() => 0,
+                            _ if endpoint.slot_filler.streams() => 0,
                             _ => CLAIMED,
                         };
-                        channel.outgoing.claim(channel.next_header_slot(), payload);
+                        endpoint.outgoing.claim(endpoint.next_header_slot(), payload);
                     }
                     break;
                 } else if looks == 0 {

@@ -7,25 +7,25 @@ use sidestep_transport::flow::Nanos;
 use super::Engine;
 use super::failure::Cause;
 use crate::Member;
-use crate::report::{Awaited, Due, Vigil, Waiting, say};
+use crate::observe::{Awaited, Due, Waiting, Watchdog, say};
 
 /// What a peer that is in the call gets at least to answer a farewell, on a busy machine too.
 const LEAST_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(super) struct Stall {
+pub(crate) struct Stall {
     /// The team's name in messages.
     name: String,
-    /// The call in which nothing has moved since the vigil began, or 0.
+    /// The call in which nothing has moved since the watchdog began, or 0.
     call: u64,
-    vigil: Vigil,
+    watchdog: Watchdog,
     /// Whether the report shows a wait.
     is_noted: bool,
 }
 
 impl Stall {
     #[inline]
-    pub(super) fn restart(&mut self) {
+    pub(crate) fn restart(&mut self) {
         self.call = 0;
     }
 }
@@ -33,12 +33,12 @@ impl Stall {
 impl Engine {
     pub(crate) fn set_name(&mut self, name: &str) {
         name.clone_into(&mut self.stall.name);
-        self.meter.ledger().inspect(|ledger| ledger.set_name(name));
+        self.meter.stats().inspect(|stats| stats.set_name(name));
     }
 
     /// The open call has moved, or ended well.
     #[inline]
-    pub(super) fn note_movement(&mut self) {
+    pub(crate) fn note_movement(&mut self) {
         self.stall.restart();
         if self.stall.is_noted {
             self.note(None);
@@ -46,11 +46,11 @@ impl Engine {
     }
 
     /// `needed` are the peers that the open call is not through with.
-    pub(super) fn check_stall(&mut self, needed: &[usize], now: Nanos) {
+    pub(crate) fn check_stall(&mut self, needed: &[usize], now: Nanos) {
         if std::mem::replace(&mut self.stall.call, self.call.number) != self.call.number {
-            self.stall.vigil = Vigil::default();
+            self.stall.watchdog = Watchdog::default();
         }
-        let due = self.stall.vigil.check(now, self.context.settings());
+        let due = self.stall.watchdog.check(now, self.context.settings());
         let has_failed = self.health.has_failed();
         let awaited = if has_failed { &self.holders() } else { needed };
         if due == Due::Nothing || awaited.is_empty() {
@@ -71,14 +71,14 @@ impl Engine {
             }
             Due::TimeOut if !has_failed => {
                 let indices = if absent.is_empty() { unfinished } else { absent };
-                let awaited = indices.iter().map(|&it| self.wiring.channels[it].peer).collect();
+                let awaited = indices.iter().map(|&it| self.wiring.endpoints[it].peer).collect();
                 self.fail(Cause::TimedOut {
                     rank: self.call.rank,
                     awaited,
                     account: Some(account.into()),
                 });
             }
-            Due::TimeOut if self.stall.vigil.waited < LEAST_GRACE || self.forsake_windows() => {}
+            Due::TimeOut if self.stall.watchdog.waited < LEAST_GRACE || self.forsake_windows() => {}
             Due::TimeOut => {
                 let last_words = format!(
                     "{}; the process aborts, because the call's buffers cannot be taken back: \
@@ -95,14 +95,14 @@ impl Engine {
     fn waiting(&self, absent: &[usize], unfinished: &[usize]) -> Waiting {
         let awaited = |&index: &usize| {
             let Member { world_rank, host, pid, .. } =
-                &self.members[self.wiring.channels[index].peer];
+                &self.members[self.wiring.endpoints[index].peer];
             Awaited { rank: *world_rank, host: host.to_string(), pid: *pid }
         };
         Waiting {
             communicator: self.stall.name.clone(),
             size: self.size(),
             call: self.programs_call(),
-            seconds: self.stall.vigil.waited.as_secs_f64(),
+            seconds: self.stall.watchdog.waited.as_secs_f64(),
             absent: absent.iter().map(awaited).collect(),
             unfinished: unfinished.iter().map(awaited).collect(),
         }
@@ -111,7 +111,7 @@ impl Engine {
     #[cold]
     fn note(&mut self, waiting: Option<Waiting>) {
         self.stall.is_noted = waiting.is_some();
-        self.meter.ledger().inspect(|ledger| ledger.set_waiting(waiting));
+        self.meter.stats().inspect(|stats| stats.set_waiting(waiting));
         self.publish_counters();
     }
 }

@@ -4,9 +4,9 @@ use sidestep_transport::Kind;
 use sidestep_transport::flow::Flow;
 
 use super::failure::Cause;
-use super::wiring::index_of;
 use super::{Engine, Progress, Shuffled};
 use crate::Result;
+use crate::protocol::wiring::index_of;
 
 impl Engine {
     /// Like [`progress`](Self::progress), for a caller that knows which peers have written or
@@ -29,10 +29,10 @@ impl Engine {
         self.rounds.shuffled
     }
 
-    /// The flow control of the route between nodes.
+    /// The flow control of the rail between nodes.
     pub(crate) fn flow(&self) -> Option<&Flow> {
-        let route = self.wiring.routes.iter().position(|route| route.port.kind != Kind::Shm)?;
-        Some(&self.traffic[route].pacer.flow)
+        let rail = self.wiring.rails.iter().position(|rail| rail.interface.kind != Kind::Shm)?;
+        Some(&self.traffic[rail].pacer.flow)
     }
 
     unsafe fn advance_with(&mut self, peers: &[usize]) -> std::result::Result<(), Cause> {

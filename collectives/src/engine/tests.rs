@@ -5,7 +5,7 @@ use std::time::Duration;
 use sidestep_transport::flow::Nanos;
 
 use super::{Engine, Form, Placement, Progress};
-use crate::data::Block;
+use crate::args::Block;
 use crate::{Algorithm, Context, Error, Settings, Transports, setup};
 
 fn settle(engine: &mut Engine) {

@@ -5,15 +5,15 @@ use std::time::Duration;
 use sidestep_transport::flow::Nanos;
 
 use super::short::Caller;
-use super::{Crowding, Engine, Form, Placement, Progress};
+use super::{Engine, Form, Oversubscription, Placement, Progress};
 use crate::Result;
-use crate::data::Block;
+use crate::args::Block;
 
 /// How long a rank with a core of its own waits without a system call.
 const SPIN: Nanos = Nanos::micros(50);
 const LOOKS_PER_CLOCK_READ: u32 = 64;
 /// The host MPI may yield too, so driving it at every look would double the context switches.
-pub(super) const YIELDS_PER_HOST_CALL: u32 = 8;
+pub(crate) const YIELDS_PER_HOST_CALL: u32 = 8;
 const NAP: Duration = Duration::from_micros(100);
 const LONG_BESIDE_NAP: Nanos = Nanos::millis(5);
 const CHECK_INTERVAL: Nanos = Nanos::millis(50);
@@ -69,17 +69,17 @@ impl Engine {
 
     #[inline(never)]
     fn wait(&mut self, drive_host: &mut dyn FnMut()) -> Result<()> {
-        let _quiet = sidestep_guest::QuietFloats::enter();
+        let _quiet = sidestep_util::QuietFloats::enter();
         let mut looks = 0u32;
         let (mut idle_since, mut first_yield) = (None, None);
-        let mut is_spinning = self.crowding == Crowding::OwnCores;
+        let mut is_spinning = self.oversubscription == Oversubscription::OwnCores;
         let mut next_check = None;
         loop {
             match self.progress()? {
                 Progress::Done => return Ok(()),
                 Progress::Busy => {
                     idle_since = None;
-                    is_spinning = self.crowding == Crowding::OwnCores;
+                    is_spinning = self.oversubscription == Oversubscription::OwnCores;
                     continue;
                 }
                 Progress::Idle => looks = looks.wrapping_add(1),
@@ -104,9 +104,9 @@ impl Engine {
     /// Ranks that only yield look busy to the kernel, which then moves no work to their core. So
     /// they nap, where that is short beside both the call and what the network has queued.
     pub(crate) fn pause(&self, first_yield: &mut Option<Nanos>) -> Pause {
-        if self.has_network && self.crowding == Crowding::SharedCores {
+        if self.has_network && self.oversubscription == Oversubscription::SharedCores {
             let now = self.context.now();
-            let mut estimates = self.traffic.iter().filter_map(|route| route.pacer.flow.estimate());
+            let mut estimates = self.traffic.iter().filter_map(|rail| rail.pacer.flow.estimate());
             if now - *first_yield.get_or_insert(now) >= LONG_BESIDE_NAP
                 && estimates.any(|estimate| estimate >= LONG_BESIDE_NAP)
             {
@@ -116,7 +116,7 @@ impl Engine {
         Pause::Yield
     }
 
-    pub(super) fn check_peers_when_due(&mut self, next_check: &mut Option<Nanos>, now: Nanos) {
+    pub(crate) fn check_peers_when_due(&mut self, next_check: &mut Option<Nanos>, now: Nanos) {
         if now >= *next_check.get_or_insert(now + CHECK_INTERVAL) {
             *next_check = Some(now + CHECK_INTERVAL);
             self.check_peers();

@@ -1,4 +1,4 @@
-//! Tries one transport on the peers that have no channel yet.
+//! Tries one transport on the peers that have no endpoint yet.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,10 +8,10 @@ use sidestep_transport::{self as transport, Kind};
 use super::Fallback;
 use super::mailbox::eager_limits;
 use super::messages::{Approach, Obstacle, encode};
-use crate::context::{Port, Region};
-use crate::engine::{Area, Channel, Route, Stage};
-use crate::plan::Partners;
-use crate::roster::Roster;
+use crate::memory::{Interface, Region};
+use crate::protocol::{Area, Endpoint, Rail, Stage};
+use crate::schedule::Partners;
+use crate::select::Roster;
 use crate::{Context, Reason};
 
 /// How long knocks may take where the host MPI could serve instead. An adapter retries for seconds.
@@ -24,7 +24,7 @@ type Outcome<T> = Result<T, String>;
 
 /// One peer's part in an attempt. It has this rank in the same state.
 struct Trial {
-    channel: Channel,
+    endpoint: Endpoint,
     /// `None` for a peer that is left until a call needs it.
     link: Option<Outcome<()>>,
 }
@@ -38,17 +38,17 @@ pub(super) struct Attempt {
     fallback: Fallback,
     /// The last look at the knocks, and the patience that was left then.
     looked: Option<(Instant, Duration)>,
-    /// In rank order. Declared first, as they point into the route.
+    /// In rank order. Declared first, as they point into the rail.
     trials: Vec<Trial>,
-    route: Outcome<Route>,
+    rail: Outcome<Rail>,
 }
 
 impl Attempt {
-    /// Gives each of `peers` a channel, on what would be the team's route number `route_index`.
+    /// Gives each of `peers` an endpoint, on what would be the team's rail number `rail_index`.
     pub(super) fn new(
         (context, fallback): (&Context, Fallback),
         (roster, partners): (&Roster, &Partners),
-        (kind, route_index): (Kind, usize),
+        (kind, rail_index): (Kind, usize),
         peers: &[usize],
     ) -> Self {
         let limits = |peer| eager_limits(roster, partners, (kind, peers.len()), peer);
@@ -59,19 +59,19 @@ impl Attempt {
             false => Ok(()),
         };
         let mut obstacle = None;
-        let route = match peers.iter().map(|&peer| area_len(peer)).sum() {
+        let rail = match peers.iter().map(|&peer| area_len(peer)).sum() {
             0 => Err("not needed".into()),
             len => {
                 let mut reason = Reason::CannotSetUp;
-                let route = room().and_then(|()| {
-                    let port = context.port(kind).inspect_err(|cause| {
+                let rail = room().and_then(|()| {
+                    let interface = context.interface(kind).inspect_err(|cause| {
                         if kind != Kind::Shm && matches!(cause, transport::Error::Unavailable(_)) {
                             reason = Reason::OnlyTcp;
                         }
                     })?;
-                    new_route(context, port, len)
+                    new_rail(context, interface, len)
                 });
-                route.map_err(|cause| {
+                rail.map_err(|cause| {
                     obstacle =
                         as_obstacle(kind, fallback, &cause).map(|it| Obstacle { reason, ..it });
                     cause.to_string()
@@ -79,25 +79,25 @@ impl Attempt {
             }
         };
         let (mut trials, mut offset) = (Vec::new(), 0);
-        if let Ok(route) = &route {
+        if let Ok(rail) = &rail {
             for &peer in peers {
-                let channel = Channel::new(peer, (route_index, route), offset, limits(peer));
-                trials.push(Trial { channel, link: None });
+                let endpoint = Endpoint::new(peer, (rail_index, rail), offset, limits(peer));
+                trials.push(Trial { endpoint, link: None });
                 offset += area_len(peer);
             }
         }
-        Self { kind, invite_len: 0, obstacle, fallback, looked: None, trials, route }
+        Self { kind, invite_len: 0, obstacle, fallback, looked: None, trials, rail }
     }
 
     /// What `peer` is told. If it `is_due`, the pair connects now.
     pub(super) fn approach(&mut self, roster: &Roster, peer: usize, is_due: bool) -> Approach {
-        let route = self.route.as_ref();
-        let adapter = route.ok().filter(|_| roster.on_machine[peer]);
+        let rail = self.rail.as_ref();
+        let adapter = rail.ok().filter(|_| roster.on_machine[peer]);
         let index = self.index_of(peer);
         let invite = is_due.then(|| {
-            let (route, index) = (route.map_err(Clone::clone)?, index.ok_or("it is not tried")?);
-            let Trial { channel, link } = &mut self.trials[index];
-            let invite = channel.invite(route, roster.ids[peer]).map_err(|cause| {
+            let (rail, index) = (rail.map_err(Clone::clone)?, index.ok_or("it is not tried")?);
+            let Trial { endpoint, link } = &mut self.trials[index];
+            let invite = endpoint.invite(rail, roster.ids[peer]).map_err(|cause| {
                 self.obstacle =
                     self.obstacle.take().or(as_obstacle(self.kind, self.fallback, &cause));
                 cause.to_string()
@@ -109,7 +109,7 @@ impl Attempt {
             self.invite_len = self.invite_len.max(encode(invite).len());
         }
         Approach {
-            adapter: adapter.map(|route| route.port.adapter.clone()),
+            adapter: adapter.map(|rail| rail.interface.adapter.clone()),
             invite,
             obstacle: None,
         }
@@ -117,18 +117,18 @@ impl Attempt {
 
     /// Connects by the peers' invitations.
     pub(super) fn connect(&mut self, roster: &Roster, approaches: &[Approach]) {
-        let Ok(route) = &mut self.route else { return };
-        let is_sharer = |it: &&Approach| it.adapter.as_ref() == Some(&route.port.adapter);
-        route.adapter_sharers = approaches.iter().filter(is_sharer).count().max(1) as u32;
-        for Trial { channel, link } in &mut self.trials {
-            match &approaches[channel.peer].invite {
+        let Ok(rail) = &mut self.rail else { return };
+        let is_sharer = |it: &&Approach| it.adapter.as_ref() == Some(&rail.interface.adapter);
+        rail.adapter_sharers = approaches.iter().filter(is_sharer).count().max(1) as u32;
+        for Trial { endpoint, link } in &mut self.trials {
+            match &approaches[endpoint.peer].invite {
                 // Each failure may take a second, and one is enough.
                 _ if self.obstacle.is_some() => break,
-                _ if channel.stage != Stage::Invited => {}
+                _ if endpoint.stage != Stage::Invited => {}
                 None => {}
                 Some(Err(cause)) => *link = Some(Err(format!("on its side, {cause}"))),
                 Some(Ok(invite)) => {
-                    let connected = channel.connect(route, roster.ids[channel.peer], invite);
+                    let connected = endpoint.connect(rail, roster.ids[endpoint.peer], invite);
                     *link = Some(connected.map(drop).map_err(|cause| {
                         self.obstacle = as_obstacle(self.kind, self.fallback, &cause);
                         cause.to_string()
@@ -140,18 +140,18 @@ impl Attempt {
 
     /// Sends an empty put down every link.
     pub(super) fn knock(&mut self) {
-        if let Ok(route) = &mut self.route {
+        if let Ok(rail) = &mut self.rail {
             let linked = self.trials.iter().filter(|trial| matches!(trial.link, Some(Ok(_))));
-            linked.for_each(|trial| route.knock(&trial.channel));
+            linked.for_each(|trial| rail.knock(&trial.endpoint));
         }
         self.looked = (self.fallback == Fallback::HostMpi).then(|| (Instant::now(), PATIENCE));
     }
 
     /// Whether every knock has been answered or has failed.
     pub(super) fn has_knocked(&mut self) -> bool {
-        let Ok(route) = &mut self.route else { return true };
-        let is_over = route.drain(|peer, result| {
-            let index = self.trials.binary_search_by_key(&peer, |trial| trial.channel.peer);
+        let Ok(rail) = &mut self.rail else { return true };
+        let is_over = rail.drain(|peer, result| {
+            let index = self.trials.binary_search_by_key(&peer, |trial| trial.endpoint.peer);
             if let (Err(cause), Ok(index)) = (result, index) {
                 self.trials[index].link = Some(Err(cause.to_string()));
             }
@@ -159,7 +159,7 @@ impl Attempt {
         if let Some((looked, left)) = self.looked.take().filter(|_| !is_over) {
             match left.checked_sub(looked.elapsed().min(LONGEST_GAP)) {
                 Some(left) => self.looked = Some((Instant::now(), left)),
-                None => self.trials.iter().for_each(|trial| trial.channel.lose_if_unanswered()),
+                None => self.trials.iter().for_each(|trial| trial.endpoint.lose_if_unanswered()),
             }
         }
         is_over
@@ -167,41 +167,41 @@ impl Attempt {
 
     /// This rank's side of the link to one of its peers, or `None` if that is left for later.
     pub(super) fn outcome(&self, peer: usize) -> Option<Result<(), &str>> {
-        let link = match &self.route {
+        let link = match &self.rail {
             Ok(_) => self.trials[self.index_of(peer)?].link.as_ref()?.as_ref().copied(),
             Err(cause) => Err(cause),
         };
         Some(link.map_err(String::as_str))
     }
 
-    /// The route, and the channels that the other side has too, unless there are none. The peers
+    /// The rail, and the endpoints that the other side has too, unless there are none. The peers
     /// that were left for later stay with the transport that `is_last`.
     pub(super) fn conclude(
         self,
         is_linked: impl Fn(usize) -> bool,
         is_last: bool,
-    ) -> Option<(Route, Vec<Channel>)> {
-        let keep = |Trial { mut channel, link }| match link {
-            Some(Ok(_)) if is_linked(channel.peer) => {
-                channel.stage = Stage::Open;
-                Some(channel)
+    ) -> Option<(Rail, Vec<Endpoint>)> {
+        let keep = |Trial { mut endpoint, link }| match link {
+            Some(Ok(_)) if is_linked(endpoint.peer) => {
+                endpoint.stage = Stage::Open;
+                Some(endpoint)
             }
             Some(_) => None,
-            None => is_last.then_some(channel),
+            None => is_last.then_some(endpoint),
         };
-        let channels: Vec<_> = self.trials.into_iter().filter_map(keep).collect();
-        self.route.ok().filter(|_| !channels.is_empty()).map(|route| (route, channels))
+        let endpoints: Vec<_> = self.trials.into_iter().filter_map(keep).collect();
+        self.rail.ok().filter(|_| !endpoints.is_empty()).map(|rail| (rail, endpoints))
     }
 
     fn index_of(&self, peer: usize) -> Option<usize> {
-        self.trials.binary_search_by_key(&peer, |trial| trial.channel.peer).ok()
+        self.trials.binary_search_by_key(&peer, |trial| trial.endpoint.peer).ok()
     }
 }
 
-fn new_route(context: &Context, port: Arc<Port>, areas: usize) -> transport::Result<Route> {
-    let len = if port.is_mapped() { areas } else { 2 * areas };
-    let mailbox = Region::new(&context.heap()?, &port, len)?;
-    Ok(Route::new(port, mailbox))
+fn new_rail(context: &Context, interface: Arc<Interface>, areas: usize) -> transport::Result<Rail> {
+    let len = if interface.is_mapped() { areas } else { 2 * areas };
+    let mailbox = Region::new(&context.heap()?, &interface, len)?;
+    Ok(Rail::new(interface, mailbox))
 }
 
 /// A process that cannot afford shared memory cannot afford a network, and UCX would abort it.

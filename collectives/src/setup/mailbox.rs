@@ -2,11 +2,11 @@
 
 use sidestep_transport::Kind;
 
-use crate::engine::EagerLimits;
-use crate::plan::{Partners, slots};
-use crate::roster::Roster;
+use crate::protocol::EagerLimits;
+use crate::schedule::{Partners, slots};
+use crate::select::Roster;
 
-/// The limits of `peer`, which is one of `peers` on a route.
+/// The limits of `peer`, which is one of `peers` on a rail.
 pub(super) fn eager_limits(
     roster: &Roster,
     partners: &Partners,
@@ -14,7 +14,7 @@ pub(super) fn eager_limits(
     peer: usize,
 ) -> EagerLimits {
     if kind == Kind::Shm {
-        let limit = slots::on_node(peers).min(roster.machine_crowding.longest_eager());
+        let limit = slots::on_node(peers).min(roster.machine_oversubscription.longest_eager());
         return EagerLimits { direct: limit, relayed: limit };
     }
     // A mailbox is about four times what its slots hold, and so pins a sixteenth of what it may.

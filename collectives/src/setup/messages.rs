@@ -3,8 +3,8 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Stance;
-use crate::engine::Invite;
+use super::Vote;
+use crate::protocol::Invite;
 use crate::{Error, Reason, Result};
 
 /// Changes whenever these messages or the mailbox do. It is the first byte of every message.
@@ -13,7 +13,7 @@ const PROTOCOL: u8 = 4;
 /// Who a rank is, and its vote.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
-    pub stance: Stance,
+    pub vote: Vote,
     /// The variable and value of each setting that ranks must share.
     pub shared: Vec<(String, String)>,
     pub id: u128,

@@ -1,6 +1,6 @@
-//! Forms a team: one vote, then each transport in turn until every pair has a channel.
+//! Forms a team: one vote, then each transport in turn until every pair has an endpoint.
 //!
-//! In a large team only partners connect here. The other channels stay dormant, on the last
+//! In a large team only partners connect here. The other endpoints stay dormant, on the last
 //! transport that was needed, until a call needs them.
 //!
 //! Where a host MPI could serve the calls, UCX is never opened: without RDMA it would use TCP, and
@@ -14,6 +14,8 @@ mod mailbox;
 mod messages;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
+#[cfg(feature = "rendezvous")]
+pub(crate) mod rendezvous;
 #[cfg(test)]
 mod tests;
 mod vote;
@@ -21,17 +23,18 @@ mod vote;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use sidestep_guest::StdioGuard;
 use sidestep_transport::Kind;
+use sidestep_util::StdioGuard;
 
 use self::attempt::Attempt;
 use self::messages::{Approach, Hello, Obstacle, Verdict, decode_all, encode};
 pub use self::vote::missing_transports;
 use crate::context::Forming;
-use crate::engine::{Engine, Wiring};
-use crate::plan::Partners;
-use crate::report::Place;
-use crate::roster::Roster;
+use crate::engine::Engine;
+use crate::observe::Place;
+use crate::protocol::Wiring;
+use crate::schedule::Partners;
+use crate::select::Roster;
 use crate::{Context, Error, Reason, Result};
 
 /// What a later invitation may be longer than those seen here, as numbers are encoded by size.
@@ -51,7 +54,7 @@ pub trait Bootstrap {
 
 /// A rank's vote.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Stance {
+pub enum Vote {
     /// It wants a team.
     Join,
     /// Every rank is to leave its calls to the host MPI.
@@ -94,7 +97,7 @@ pub(crate) struct Setup {
     untried: Vec<Kind>,
     attempt: Option<Attempt>,
     wiring: Wiring,
-    /// The peers without a channel, each with what this rank has seen fail.
+    /// The peers without an endpoint, each with what this rank has seen fail.
     unreached: BTreeMap<usize, Vec<String>>,
     context: Context,
     /// Dropped last, as it may close the transports.
@@ -107,7 +110,7 @@ impl Setup {
         context: &Context,
         (rank, size): (usize, usize),
         world_rank: usize,
-        stance: Stance,
+        vote: Vote,
         fallback: Fallback,
     ) -> (Self, Vec<Vec<u8>>) {
         let transports = context.settings().transports();
@@ -130,7 +133,7 @@ impl Setup {
             context: context.clone(),
             _forming: context.forming(),
         };
-        (setup, vec![encode(&vote::hello(context, world_rank, stance)); size])
+        (setup, vec![encode(&vote::hello(context, world_rank, vote)); size])
     }
 
     pub(crate) fn step(&mut self, incoming: &[Vec<u8>]) -> Result<Step> {
@@ -246,7 +249,7 @@ impl Setup {
         let peers = self.unreached.keys().copied();
         let peers: Vec<_> =
             peers.filter(|&peer| kind != Kind::Shm || roster.is_on_node(peer)).collect();
-        let place = (kind, self.wiring.routes.len());
+        let place = (kind, self.wiring.rails.len());
         let mut attempt =
             Attempt::new((&self.context, self.fallback), (roster, partners), place, &peers);
         let connects_all = !self.connects_on_demand();
@@ -307,12 +310,12 @@ impl Setup {
         let longest_invite = verdicts.iter().map(|verdict| verdict.invite_len).max();
         self.wiring.invite_len =
             longest_invite.filter(|_| self.connects_on_demand()).map(|len| len + INVITE_SLACK);
-        if let Some((route, channels)) = linked {
-            for channel in channels {
-                self.unreached.remove(&channel.peer);
-                self.wiring.channels.push(channel);
+        if let Some((rail, endpoints)) = linked {
+            for endpoint in endpoints {
+                self.unreached.remove(&endpoint.peer);
+                self.wiring.endpoints.push(endpoint);
             }
-            self.wiring.routes.push(route);
+            self.wiring.rails.push(rail);
         }
         if is_last {
             return Ok(self.finish());
@@ -329,7 +332,7 @@ impl Setup {
         self.context.recorder().begin(place);
         let mut wiring = std::mem::take(&mut self.wiring);
         wiring.has_host = self.fallback == Fallback::HostMpi;
-        wiring.channels.sort_by_key(|channel| channel.peer);
+        wiring.endpoints.sort_by_key(|endpoint| endpoint.peer);
         Step::Done(Box::new(Engine::new(&self.context, roster, wiring)))
     }
 }
@@ -339,13 +342,13 @@ pub(crate) fn join(
     context: &Context,
     bootstrap: &mut dyn Bootstrap,
     world_rank: usize,
-    stance: Stance,
+    vote: Vote,
     fallback: Fallback,
 ) -> Result<Box<Engine>> {
     // Transports open their descriptors from here on, on threads of their own too.
     let guard = StdioGuard::hold();
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
-    let (mut setup, hellos) = Setup::begin(context, (rank, size), world_rank, stance, fallback);
+    let (mut setup, hellos) = Setup::begin(context, (rank, size), world_rank, vote, fallback);
     let mut step = Step::Exchange(hellos);
     loop {
         step = match step {
@@ -385,8 +388,7 @@ pub(crate) fn join(
 pub(crate) fn join_all(contexts: &[Context], mut wait: impl FnMut()) -> Result<Vec<Engine>> {
     let (size, _guard) = (contexts.len(), StdioGuard::hold());
     let begin = |(rank, context)| {
-        let (setup, hellos) =
-            Setup::begin(context, (rank, size), rank, Stance::Join, Fallback::None);
+        let (setup, hellos) = Setup::begin(context, (rank, size), rank, Vote::Join, Fallback::None);
         (setup, Step::Exchange(hellos))
     };
     let (mut setups, mut steps): (Vec<_>, Vec<_>) = contexts.iter().enumerate().map(begin).unzip();

@@ -5,9 +5,9 @@ use mpi::environment::{self, Threading};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Source};
 
-use super::{Bootstrap, Fallback, Stance};
+use super::{Bootstrap, Fallback, Vote};
 use crate::engine::Engine;
-use crate::report::Place;
+use crate::observe::Place;
 use crate::{Context, Error, Result};
 
 /// A probe that finds a message at once need not make progress. Every MPI has this tag.
@@ -46,7 +46,7 @@ pub(crate) fn join(comm: &impl Communicator, context: &Context) -> Result<Box<En
     let (world_rank, size) = (world.rank() as usize, world.size() as usize);
     let place = Place { rank: world_rank, size, job: None, folder: None, outlasts_teams: false };
     context.recorder().begin(place);
-    super::join(context, &mut MpiBootstrap(comm), world_rank, Stance::Join, Fallback::None)
+    super::join(context, &mut MpiBootstrap(comm), world_rank, Vote::Join, Fallback::None)
 }
 
 /// Lets MPI move its other messages, where the thread level makes that safe on this thread.

@@ -10,14 +10,14 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use sidestep_transport::{Kind, ProcessId};
 
-use super::Stance;
+use super::Vote;
 use super::messages::{Hello, Obstacle};
-use crate::engine::Crowding;
-use crate::plan::Nodes;
-use crate::roster::Roster;
+use crate::schedule::Nodes;
+use crate::select::Oversubscription;
+use crate::select::Roster;
 use crate::{Context, Error, Member, Reason, Result};
 
-pub(super) fn hello(context: &Context, world_rank: usize, stance: Stance) -> Hello {
+pub(super) fn hello(context: &Context, world_rank: usize, vote: Vote) -> Hello {
     static VOTES: AtomicU64 = AtomicU64::new(0);
     let settings = context.settings();
     let id = context.id();
@@ -38,12 +38,12 @@ pub(super) fn hello(context: &Context, world_rank: usize, stance: Stance) -> Hel
     };
     let memlock =
         getrlimit(Resource::Memlock).current.filter(|_| context.simulated_host().is_none());
-    let stance = match stance {
-        Stance::Join => missing_transports(context).next().map_or(Stance::Join, Stance::Fail),
-        stance => stance,
+    let vote = match vote {
+        Vote::Join => missing_transports(context).next().map_or(Vote::Join, Vote::Fail),
+        vote => vote,
     };
     Hello {
-        stance,
+        vote,
         shared: settings.shared().into_iter().map(|(name, value)| (name.into(), value)).collect(),
         id: id.map_or(0, |id| id.0),
         serial: VOTES.fetch_add(1, Ordering::Relaxed),
@@ -63,8 +63,8 @@ pub(super) fn hello(context: &Context, world_rank: usize, stance: Stance) -> Hel
 pub(super) fn count(rank: usize, hellos: &[Hello]) -> Result<Roster> {
     let members: Vec<_> = hellos.iter().enumerate().map(member).collect();
     let declined = || {
-        hellos.iter().filter_map(|hello| match hello.stance {
-            Stance::Decline(reason) => Some(reason),
+        hellos.iter().filter_map(|hello| match hello.vote {
+            Vote::Decline(reason) => Some(reason),
             _ => None,
         })
     };
@@ -73,7 +73,7 @@ pub(super) fn count(rank: usize, hellos: &[Hello]) -> Result<Roster> {
         return Err(Error::Declined(Reason::Disabled));
     }
     for (hello, member) in hellos.iter().zip(&members) {
-        if let Stance::Fail(cause) = &hello.stance {
+        if let Vote::Fail(cause) = &hello.vote {
             return Err(Error::Setup { member: member.clone(), cause: cause.clone() });
         }
     }
@@ -107,7 +107,7 @@ pub(super) fn count(rank: usize, hellos: &[Hello]) -> Result<Roster> {
         on_machine: hellos.iter().map(is_on_machine).collect(),
         nodes: Nodes::new(hellos.iter().map(|hello| (&hello.machine, &hello.node))),
         ranks_per_core: rivals,
-        machine_crowding: Crowding::of(on_machine),
+        machine_oversubscription: Oversubscription::of(on_machine),
         least_memlock: hellos.iter().filter_map(|hello| hello.memlock).min(),
         rdma_objection: hellos.iter().find_map(|hello| hello.rdma_objection),
         needs_all_links: hellos.iter().any(|hello| hello.needs_all_links),
@@ -125,7 +125,7 @@ pub fn missing_transports(context: &Context) -> impl Iterator<Item = String> {
     let named =
         Kind::ALL.into_iter().filter(move |&kind| !transports.is_auto() && transports.allows(kind));
     named.filter_map(|kind| {
-        let cause = context.port(kind).err()?;
+        let cause = context.interface(kind).err()?;
         Some(format!("SIDESTEP_TRANSPORT names {kind}, which is not available: {cause}"))
     })
 }

@@ -65,7 +65,7 @@ fn matrix(output: &str, gpus: usize) -> Option<String> {
 }
 
 fn nvidia_smi(arguments: &[&str]) -> io::Result<String> {
-    let program = sidestep_guest::search::program("nvidia-smi".as_ref());
+    let program = sidestep_util::search::program("nvidia-smi".as_ref());
     let mut command = Command::new(program.ok_or(io::ErrorKind::NotFound)?);
     command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = command.spawn()?;

@@ -100,7 +100,7 @@ fn nccl_version() -> Option<String> {
     // SAFETY: that is `ncclGetVersion`'s signature, and it needs no GPU. The library stays loaded,
     // as the CUDA runtime inside it registers work for the process's exit.
     let status = unsafe {
-        let file = sidestep_guest::search::library("libnccl.so.2");
+        let file = sidestep_util::search::library("libnccl.so.2");
         let library = Box::leak(Box::new(libloading::Library::new(file).ok()?));
         library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"ncclGetVersion").ok()?(&mut code)
     };

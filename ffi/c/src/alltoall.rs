@@ -75,7 +75,7 @@ pub unsafe extern "C" fn sidestep_alltoall(
         with_team(team, |rank| {
             let args = rank.read(args)?;
             if args.flags & SIDESTEP_CUDA != 0 {
-                let _quiet = raw::guest::QuietFloats::enter();
+                let _quiet = raw::util::QuietFloats::enter();
                 return rank.enqueue(&args);
             }
             let Rank { team, blocks, .. } = rank;

@@ -82,7 +82,7 @@ pub extern "C" fn sidestep_last_error() -> *const c_char {
 /// Runs the body of a function, and lets no panic or floating-point exception reach C.
 #[inline(always)]
 pub(crate) fn report(body: impl FnOnce() -> Result<()>) -> sidestep_status_t {
-    let _quiet = sidestep::raw::guest::QuietFloats::enter();
+    let _quiet = sidestep::raw::util::QuietFloats::enter();
     report_call(body)
 }
 

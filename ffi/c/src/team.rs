@@ -247,7 +247,7 @@ fn handle_of(team: Team) -> *mut sidestep_team_t {
 /// On a thread of its own: Rust would leave a handle on the caller's, which valgrind reports.
 fn meet(rendezvous: Rendezvous, context: Context) -> Result<Team> {
     let meeting =
-        raw::guest::spawn("sidestep-join", move || Team::from_rendezvous(&rendezvous, &context));
+        raw::util::spawn("sidestep-join", move || Team::from_rendezvous(&rendezvous, &context));
     let meeting =
         meeting.map_err(|cause| Error::Bootstrap(format!("no thread starts: {cause}")))?;
     meeting.join().unwrap_or_else(|panic| panic::resume_unwind(panic))

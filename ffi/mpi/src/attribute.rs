@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
-use sidestep::raw::guest::QuietFloats;
+use sidestep::raw::util::QuietFloats;
 
 use crate::error::HostError;
 use crate::host::abi::{Handle, SUCCESS};

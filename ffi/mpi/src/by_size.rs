@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use std::time::Instant;
 
 use sidestep::Team;
-use sidestep::raw::guest::QuietFloats;
+use sidestep::raw::util::QuietFloats;
 use sidestep::raw::{self, Block, Stores};
 
 use crate::bootstrap::Collectives;

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sidestep::raw::guest::QuietFloats;
+use sidestep::raw::util::QuietFloats;
 use sidestep::raw::{self, Awareness, Block, Placement, Reason};
 use sidestep::{Error, Team};
 
@@ -261,7 +261,7 @@ impl Communicator {
         let mut bootstrap = self.ranks(run);
         let (start, name) = (Instant::now(), bootstrap.name());
         let joined = (bootstrap.call_the_roll(run, &name))
-            .and_then(|()| raw::join(&run.context, &mut bootstrap, run.world_rank, run.stance()))
+            .and_then(|()| raw::join(&run.context, &mut bootstrap, run.world_rank, run.vote()))
             .and_then(|mut team| {
                 raw::report::name(&mut team, &name);
                 Ok((cuda::agree(run, &bootstrap, &team)?, Box::new(team)))

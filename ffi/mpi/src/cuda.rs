@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use sidestep::raw::guest::QuietFloats;
+use sidestep::raw::util::QuietFloats;
 use sidestep::raw::{self, Awareness, Memory, Reason};
 use sidestep::{Error, Team};
 

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use sidestep::raw::Reason;
-use sidestep::raw::guest::QuietFloats;
+use sidestep::raw::util::QuietFloats;
 
 use crate::host::abi::{Integers, SUCCESS};
 
@@ -116,7 +116,7 @@ pub(crate) fn say(message: impl Display) {
 }
 
 pub(crate) fn print_line(line: &str) {
-    sidestep::raw::guest::print(&format!("{line}\n"));
+    sidestep::raw::util::print(&format!("{line}\n"));
 }
 
 /// Runs `work`, and gives `None` in place of a panic, which must not reach C. Nor must its arithmetic.

@@ -6,7 +6,7 @@ use std::sync::{Once, OnceLock};
 use std::time::Instant;
 
 use sidestep::raw::report::{self, Place, Recorder, Report};
-use sidestep::raw::{self, Environment, Reason, Stance};
+use sidestep::raw::{self, Environment, Reason, Vote};
 use sidestep::{Context, SettingError};
 
 use crate::attribute::Key;
@@ -159,17 +159,17 @@ impl Run {
     }
 
     /// How this rank votes on a new communicator.
-    pub(crate) fn stance(&self) -> Stance {
+    pub(crate) fn vote(&self) -> Vote {
         self.has_voted.store(true, Ordering::Relaxed);
         let settings = self.context.settings();
         if settings.disable() {
-            Stance::Decline(Reason::Disabled)
+            Vote::Decline(Reason::Disabled)
         } else if let Some(error) = &self.bad_setting {
-            Stance::Fail(error.to_string())
+            Vote::Fail(error.to_string())
         } else if settings.transports().is_auto() && self.gpu.loaded().other {
-            Stance::Decline(Reason::GpuRuntime)
+            Vote::Decline(Reason::GpuRuntime)
         } else {
-            Stance::Join
+            Vote::Join
         }
     }
 

@@ -253,5 +253,5 @@ impl fmt::Debug for Scope<'_> {
 }
 
 fn warn(message: impl fmt::Display) {
-    sidestep_guest::say(message);
+    sidestep_util::say(message);
 }

@@ -87,7 +87,7 @@ impl Trace {
     pub fn load(path: impl AsRef<Path>) -> Result<Self, TraceError> {
         let path = path.as_ref();
         let mut bytes = Vec::new();
-        sidestep_guest::open(path)
+        sidestep_util::open(path)
             .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
             .map_err(|cause| TraceProblem::Unreadable(cause).into())
             .and_then(|_| Self::parse(bytes))

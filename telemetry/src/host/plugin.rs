@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-use sidestep_guest::search;
+use sidestep_util::search;
 
 use super::logger;
 use crate::abi::{self, Code, DescriptorV5, Handle, InitV4, InitV5, Logger, Table};

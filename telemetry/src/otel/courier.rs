@@ -50,7 +50,7 @@ impl Courier {
     pub(super) fn start(signal: &'static str, collector: Collector) -> std::io::Result<Self> {
         let ((jobs, inbox), counts) = (mpsc::channel(), Arc::<Counts>::default());
         let courier = Self { jobs, counts: counts.clone() };
-        sidestep_guest::spawn_apart(&format!("sidestep-{signal}"), move || {
+        sidestep_util::spawn_apart(&format!("sidestep-{signal}"), move || {
             let (backlog, pace) = (VecDeque::new(), Pace::new(Instant::now()));
             Route { signal, collector, tls: None, inbox, backlog, pace }.run(&counts);
         })?;

@@ -31,7 +31,7 @@ pub(super) struct Tls {
 impl Tls {
     /// Reads the files.
     pub(super) fn load(&self) -> Result<ClientConfig, String> {
-        let _guard = sidestep_guest::StdioGuard::hold();
+        let _guard = sidestep_util::StdioGuard::hold();
         let trusted = match &self.trusted {
             Some(file) => file.read_all()?,
             None => rustls_native_certs::load_native_certs().certs,

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
-use sidestep_guest::spawn_apart;
+use sidestep_util::spawn_apart;
 
 pub use self::queue::Queue;
 pub(crate) use self::queue::{Batch, Source};

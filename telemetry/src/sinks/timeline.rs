@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use sidestep_guest::{Kept, StdioGuard};
+use sidestep_util::{Kept, StdioGuard};
 
 use super::Batch;
 use crate::event::{Identity, Mark, Operation, Shape, Side, Time, hex};

@@ -121,7 +121,7 @@ pub fn attach_policy() -> Result<()> {
         return refused("this process is not dumpable".into());
     }
     let scope =
-        sidestep_guest::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+        sidestep_util::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     yama_objection(scope.trim(), may_trace).map_or(Ok(()), refused)
 }
 

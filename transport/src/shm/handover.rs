@@ -20,7 +20,7 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use sidestep_guest::{BareThread, Kept, StdioGuard};
+use sidestep_util::{BareThread, Kept, StdioGuard};
 
 use super::Heap;
 use crate::{Error, Result, os};

@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode};
 use rustix::process::{self, Pid, Resource};
-use sidestep_guest::{Kept, StdioGuard};
+use sidestep_util::{Kept, StdioGuard};
 
 use super::free_list::FreeList;
 use super::life;

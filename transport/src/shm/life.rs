@@ -27,7 +27,7 @@ pub(super) fn announce(file: BorrowedFd<'_>) -> io::Result<Option<Mapped>> {
 
 fn anchor(file: BorrowedFd<'_>) -> io::Result<Mapped> {
     // Peers share the first open file description, so a lock on that would outlive this process.
-    let own = sidestep_guest::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    let own = sidestep_util::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
     control(own.as_fd(), libc::F_OFD_SETLK, libc::F_RDLCK, (ANCHORED, 1))?;
     let len = rustix::param::page_size();
     // SAFETY: the kernel picks the address, and nothing touches the page.

@@ -25,8 +25,8 @@ pub use self::heap::Heap;
 use self::peer::Peer;
 pub use self::room::check_room;
 use crate::{
-    Access, Completion, Direction, Error, Export, Import, Key, Limits, Link, LinkId, LocalId,
-    Mapping, Medium, Operation, ProcessId, RemoteId, Result, Transport,
+    Access, Completion, Direction, Error, Import, Key, Limits, Link, LinkId, LocalId, Mapping,
+    Medium, MemoryHandle, Operation, ProcessId, RemoteId, Result, Transport,
 };
 
 /// The shared-memory transport. It exports only memory of its [`Heap`].
@@ -106,14 +106,19 @@ impl Transport for Shm {
         self.links.contains_key(&peer)
     }
 
-    unsafe fn export(&mut self, start: NonNull<u8>, len: usize, _: Access) -> Result<Export> {
+    unsafe fn register(
+        &mut self,
+        start: NonNull<u8>,
+        len: usize,
+        _: Access,
+    ) -> Result<MemoryHandle> {
         let key = self.heap.key(start.as_ptr(), len).ok_or_else(|| {
             Error::Unavailable("peers can map only memory that Sidestep allocated".into())
         })?;
-        Ok(Export { id: LocalId(0), key: *key })
+        Ok(MemoryHandle { id: LocalId(0), key: *key })
     }
 
-    fn unexport(&mut self, _: LocalId) {}
+    fn deregister(&mut self, _: LocalId) {}
 
     fn import(&mut self, link: LinkId, key: &Key) -> Result<Import> {
         let mapping = self.peers[link.0].map(key)?;

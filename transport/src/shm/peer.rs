@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 
 use rustix::process::getpid;
-use sidestep_guest::Kept;
+use sidestep_util::Kept;
 
 use super::handover::{Invitation, Offer};
 use super::mapped::{Extent, Mapped};

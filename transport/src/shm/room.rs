@@ -45,7 +45,7 @@ pub fn check_room(new_peers: usize, opens: bool) -> Result<()> {
 
 /// The bytes in a field of `statm`.
 fn used(field: usize) -> Option<u64> {
-    let pages = sidestep_guest::read_to_string("/proc/self/statm").ok()?;
+    let pages = sidestep_util::read_to_string("/proc/self/statm").ok()?;
     Some(pages.split(' ').nth(field)?.parse::<u64>().ok()? * rustix::param::page_size() as u64)
 }
 

@@ -9,8 +9,8 @@ use super::hosts::{Flight, Stage, Transfer, Via, loss};
 use super::memory::{Handle, Misuse, Spot};
 use super::model::{Recovery, Sharing, Target};
 use crate::{
-    Access, Await, Completion, Direction, Error, Export, Import, Key, Limits, Link, LinkId,
-    LocalId, Mapping, Medium, Operation, ProcessId, RemoteId, Result, Token, Transport,
+    Access, Await, Completion, Direction, Error, Import, Key, Limits, Link, LinkId, LocalId,
+    Mapping, Medium, MemoryHandle, Operation, ProcessId, RemoteId, Result, Token, Transport,
 };
 
 /// One rank's transport on a [`Network`]. Dropping it is that rank's death.
@@ -80,19 +80,24 @@ impl Transport for Endpoint {
         Ok(Link { id: LinkId(peer), medium })
     }
 
-    unsafe fn export(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<Export> {
+    unsafe fn register(
+        &mut self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<MemoryHandle> {
         let mut hosts = self.network.hosts();
         let limit = hosts.fabric.model().quirks.largest_export;
         if len > limit && self.via == Via::Adapter {
             return Err(Error::Memlock { bytes: len, limit: limit as u64 });
         }
         let start = start.as_ptr().expose_provenance();
-        let handle = hosts.hosts[self.rank].memory.export(start..start + len, access)?;
-        Ok(Export { id: LocalId(handle.slot as usize), key: handle.to_key() })
+        let handle = hosts.hosts[self.rank].memory.register(start..start + len, access)?;
+        Ok(MemoryHandle { id: LocalId(handle.slot as usize), key: handle.to_key() })
     }
 
-    fn unexport(&mut self, local: LocalId) {
-        self.network.hosts().hosts[self.rank].memory.unexport(local.0);
+    fn deregister(&mut self, local: LocalId) {
+        self.network.hosts().hosts[self.rank].memory.deregister(local.0);
     }
 
     fn import(&mut self, _link: LinkId, key: &Key) -> Result<Import> {

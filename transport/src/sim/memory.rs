@@ -85,7 +85,7 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub(super) fn export(&mut self, addresses: Range<usize>, access: Access) -> Result<Handle> {
+    pub(super) fn register(&mut self, addresses: Range<usize>, access: Access) -> Result<Handle> {
         let holder = match self.user.addresses.contains(&addresses.start) {
             false => Holder::Library,
             true if self.user.is_refused => {
@@ -99,7 +99,7 @@ impl Memory {
         Ok(self.handle(slot))
     }
 
-    pub(super) fn unexport(&mut self, slot: usize) {
+    pub(super) fn deregister(&mut self, slot: usize) {
         self.exports.remove(slot);
     }
 

@@ -43,10 +43,10 @@ fn time_puts(model: Model, puts: &[(usize, usize, usize)]) -> (Vec<u64>, u64) {
         let (here, there) = (NonNull::from(&*source).cast(), NonNull::from(&mut **target).cast());
         // SAFETY: the buffers outlive the endpoints, and are left alone until the puts complete.
         unsafe {
-            let key = endpoints[to].export(there, len, Access::ReadWrite).unwrap().key;
+            let key = endpoints[to].register(there, len, Access::ReadWrite).unwrap().key;
             let payload = Payload {
                 direction: Direction::Put,
-                local: endpoints[from].export(here, len, Access::Read).unwrap().id,
+                local: endpoints[from].register(here, len, Access::Read).unwrap().id,
                 local_address: here.as_ptr(),
                 remote: endpoints[from].import(link, &key).unwrap().id,
                 remote_address: there.as_ptr().expose_provenance() as u64,

@@ -30,7 +30,7 @@ impl Lifeline {
     /// # Safety
     /// `address` must be a whole worker address.
     pub(super) unsafe fn new(anchor: &mut Anchor, address: &[u8]) -> Option<Self> {
-        let _guards = (sidestep_guest::Shelter::enter(), sidestep_guest::StdioGuard::hold());
+        let _guards = (sidestep_util::Shelter::enter(), sidestep_util::StdioGuard::hold());
         let _trying = Caller::Trying.enter();
         let fresh = || Some(Rc::new(RefCell::new(Worker::new(&config::LIFELINES).ok()?)));
         let worker = anchor.0.upgrade().or_else(fresh)?;

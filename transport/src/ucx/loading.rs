@@ -29,10 +29,10 @@ struct MemoryOptions {
 
 pub(super) fn load() -> Result<Api, libloading::Error> {
     // Some builds of UCX start a thread as they load.
-    let _shelter = sidestep_guest::Shelter::enter();
+    let _shelter = sidestep_util::Shelter::enter();
     let (had_ucp, had_ucs) = (loaded(LIBRARY).is_some(), loaded("libucs.so.0").is_some());
     // SAFETY: UCX's initialisers are restrained or have run, and the bindings come from its headers.
-    let open = || unsafe { Api::new(sidestep_guest::search::library(LIBRARY)) };
+    let open = || unsafe { Api::new(sidestep_util::search::library(LIBRARY)) };
     let api = if had_ucs { open() } else { with_restraints(open) }?;
 
     let ucx = loaded(LIBRARY).ok_or(libloading::Error::DlOpenUnknown)?;

@@ -111,7 +111,7 @@ unsafe extern "C" fn divert(
     let (file, pid) = (file.to_string_lossy(), process::id());
     let file = file.rsplit('/').next().unwrap_or_default();
     let level = LEVELS.get(level as usize).unwrap_or(&"TRACE");
-    sidestep_guest::print(&format!(
+    sidestep_util::print(&format!(
         "[sidestep:{pid}] {file}:{line} UCX {level} {}\n",
         text.trim_end()
     ));

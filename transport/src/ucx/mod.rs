@@ -41,8 +41,8 @@ use self::standby::Standby;
 pub use self::standby::unless_exiting;
 use crate::losses::LossMeter;
 use crate::{
-    Access, Completion, Export, Import, Key, Limits, Link, LinkId, LocalId, Medium, Operation,
-    ProcessId, RemoteId, Result, Transport,
+    Access, Completion, Import, Key, Limits, Link, LinkId, LocalId, Medium, MemoryHandle,
+    Operation, ProcessId, RemoteId, Result, Transport,
 };
 
 /// The UCX transport. It has a UCP context of its own, whether or not the host MPI uses UCX.
@@ -101,13 +101,18 @@ impl Transport for Ucx {
         Ok(link)
     }
 
-    unsafe fn export(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<Export> {
+    unsafe fn register(
+        &mut self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<MemoryHandle> {
         // SAFETY: the caller's duties are the same.
-        unsafe { self.standby.state().export(start, len, access) }
+        unsafe { self.standby.state().register(start, len, access) }
     }
 
-    fn unexport(&mut self, local: LocalId) {
-        self.standby.state().unexport(local);
+    fn deregister(&mut self, local: LocalId) {
+        self.standby.state().deregister(local);
     }
 
     fn import(&mut self, link: LinkId, key: &Key) -> Result<Import> {

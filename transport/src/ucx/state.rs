@@ -22,8 +22,8 @@ use super::seal::{self, Content};
 use super::steps::Work;
 use super::worker::{Region, Worker};
 use crate::{
-    Access, Completion, Error, Export, Import, Key, Link, LinkId, LocalId, Operation, ProcessId,
-    RemoteId, Result,
+    Access, Completion, Error, Import, Key, Link, LinkId, LocalId, MemoryHandle, Operation,
+    ProcessId, RemoteId, Result,
 };
 
 /// Peers beyond this many share word 0, so their goodbyes go unheard and leaving is slower.
@@ -147,13 +147,13 @@ impl State {
 
     /// # Safety
     /// As for [`Transport::export`](crate::Transport::export).
-    pub(super) unsafe fn export(
+    pub(super) unsafe fn register(
         &mut self,
         start: NonNull<u8>,
         len: usize,
         access: Access,
-    ) -> Result<Export> {
-        // SAFETY: the memory stays mapped until `unexport`, which ends the ticket.
+    ) -> Result<MemoryHandle> {
+        // SAFETY: the memory stays mapped until `deregister`, which ends the ticket.
         let ticket = unsafe { self.switchboard.exports().add(start, len, access) }?;
         // SAFETY: it ends the region too.
         let (region, mut packed) = unsafe { self.worker.register(start, len, access) }
@@ -161,16 +161,16 @@ impl State {
         let id = LocalId(self.exports.insert((ticket, region)));
         packed.extend(ticket.to_le_bytes());
         let Some(key) = Key::new(&seal::seal(Content::Key { owner: self.identity }, packed)) else {
-            self.unexport(id);
+            self.deregister(id);
             return Err(Error::Unavailable(
                 "UCX's keys are too long with so many devices; name fewer in UCX_NET_DEVICES"
                     .into(),
             ));
         };
-        Ok(Export { id, key })
+        Ok(MemoryHandle { id, key })
     }
 
-    pub(super) fn unexport(&mut self, local: LocalId) {
+    pub(super) fn deregister(&mut self, local: LocalId) {
         if let Some((ticket, region)) = self.exports.try_remove(local.0) {
             self.switchboard.exports().remove(ticket);
             for &index in &self.busy {
@@ -283,7 +283,7 @@ impl State {
 impl Drop for State {
     fn drop(&mut self) {
         // UCX opens descriptors even as it closes.
-        let (_ours, _guard) = (Caller::Sidestep.enter(), sidestep_guest::StdioGuard::hold());
+        let (_ours, _guard) = (Caller::Sidestep.enter(), sidestep_util::StdioGuard::hold());
         self.settle(DRAIN_TIMEOUT, Connection::say_goodbye);
         self.settle(GOODBYE_TIMEOUT, Connection::flush_adapter);
         // A closing link has its own deadline.

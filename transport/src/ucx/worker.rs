@@ -266,7 +266,7 @@ fn memlock_limit() -> Option<u64> {
 }
 
 fn pinned_bytes() -> Option<u64> {
-    let status = sidestep_guest::read_to_string("/proc/self/status").ok()?;
+    let status = sidestep_util::read_to_string("/proc/self/status").ok()?;
     let kib = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
     Some(kib.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }

@@ -30,8 +30,8 @@ use self::links::Links;
 use self::request::{Place, Request, Transfer, Word};
 use crate::losses::LossMeter;
 use crate::{
-    Access, Await, Completion, Direction, Error, Export, Import, Key, Limits, Link, LinkId,
-    LocalId, Medium, Operation, Payload, ProcessId, RemoteId, Result, Transport,
+    Access, Await, Completion, Direction, Error, Import, Key, Limits, Link, LinkId, LocalId,
+    Medium, MemoryHandle, Operation, Payload, ProcessId, RemoteId, Result, Transport,
 };
 
 /// Registering and deregistering take system calls and firmware commands: on the order of the time
@@ -122,14 +122,19 @@ impl Transport for Verbs {
         self.links.lose_if_unanswered(link);
     }
 
-    unsafe fn export(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<Export> {
-        // SAFETY: the caller offers the memory to peers until `unexport`, which drops the region.
+    unsafe fn register(
+        &mut self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<MemoryHandle> {
+        // SAFETY: the caller offers the memory to peers until `deregister`, which drops the region.
         let region = unsafe { Region::new(&self.links.adapter.domain, start, len, access) }?;
         let key = Key::new(&region.remote_key.to_be_bytes()).expect("four bytes fit in a key");
-        Ok(Export { id: LocalId(self.exports.insert(region)), key })
+        Ok(MemoryHandle { id: LocalId(self.exports.insert(region)), key })
     }
 
-    fn unexport(&mut self, local: LocalId) {
+    fn deregister(&mut self, local: LocalId) {
         self.exports.try_remove(local.0);
     }
 

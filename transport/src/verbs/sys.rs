@@ -64,7 +64,7 @@ macro_rules! functions {
                 // SAFETY: the library has no harmful initialiser, each signature is the header's,
                 // and it is never unloaded, so the functions stay valid.
                 unsafe {
-                    let file = sidestep_guest::search::library(file);
+                    let file = sidestep_util::search::library(file);
                     let library = Box::leak(Box::new(libloading::Library::new(file)?));
                     Ok(Self {
                         $($name: *library.get(stringify!($name).as_bytes())?,)*

@@ -93,8 +93,8 @@ pub(crate) fn exports_may_overlap(subject: &Subject) {
     let outer = (whole.local, whole.remote, whole.window);
     // The same range, an odd one inside it, and one that is ended while the others live on.
     for (seed, (offset, len)) in (0..).zip([(0, LEN), (4099, LEN / 2), (1, 1)]) {
-        whole.local = whole.origin.export(outer.0.at(offset), len, Access::Read);
-        whole.remote = whole.target.export(outer.1.at(offset), len, Access::ReadWrite);
+        whole.local = whole.origin.register(outer.0.at(offset), len, Access::Read);
+        whole.remote = whole.target.register(outer.1.at(offset), len, Access::ReadWrite);
         whole.window = whole.origin.window(outer.2.link, &whole.remote);
         assert_works(&mut whole, seed);
     }
@@ -105,13 +105,13 @@ pub(crate) fn exports_may_overlap(subject: &Subject) {
 
 fn end_areas(pair: &mut Pair) {
     pair.origin.transport.unimport(pair.window.import.id);
-    pair.origin.transport.unexport(pair.local.export.id);
-    pair.target.transport.unexport(pair.remote.export.id);
+    pair.origin.transport.deregister(pair.local.export.id);
+    pair.target.transport.deregister(pair.remote.export.id);
 }
 
 fn export_areas(pair: &mut Pair, local: *mut u8, remote: *mut u8) {
-    pair.local = pair.origin.export(local, pair.local.len, Access::ReadWrite);
-    pair.remote = pair.target.export(remote, pair.remote.len, Access::ReadWrite);
+    pair.local = pair.origin.register(local, pair.local.len, Access::ReadWrite);
+    pair.remote = pair.target.register(remote, pair.remote.len, Access::ReadWrite);
     pair.window = pair.origin.window(pair.window.link, &pair.remote);
 }
 
@@ -163,7 +163,7 @@ pub(crate) fn read_only_memory_can_be_sent(subject: &Subject) {
         start.copy_from(bytes.as_ptr(), LEN);
         mprotect(start.cast(), LEN, MprotectFlags::READ).unwrap();
     }
-    let constant = origin.export(start, LEN, Access::Read);
+    let constant = origin.register(start, LEN, Access::Read);
     origin.post(window.link, window.put(0, &constant, 0, LEN), None, Await::Remote);
     origin.finish_with(&mut target);
     assert!(remote.holds(0, &bytes));
@@ -185,7 +185,7 @@ pub(crate) fn a_memlock_refusal_is_named(subject: &Subject) {
     let start = NonNull::new(map(ptr::null_mut(), LARGE)).unwrap();
     for _ in 0..2 {
         // SAFETY: the mapping is never removed.
-        let outcome = unsafe { pair.origin.transport.export(start, LARGE, Access::ReadWrite) };
+        let outcome = unsafe { pair.origin.transport.register(start, LARGE, Access::ReadWrite) };
         assert!(
             matches!(outcome, Err(Error::Memlock { bytes: LARGE, limit: LIMIT })),
             "{outcome:?}"
@@ -195,6 +195,6 @@ pub(crate) fn a_memlock_refusal_is_named(subject: &Subject) {
 
     setrlimit(Resource::Memlock, limit_before).unwrap();
 
-    pair.local = pair.origin.export(start.as_ptr(), LARGE, Access::ReadWrite);
+    pair.local = pair.origin.register(start.as_ptr(), LARGE, Access::ReadWrite);
     assert_works(&mut pair, 3);
 }

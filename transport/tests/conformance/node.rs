@@ -66,12 +66,12 @@ impl Node {
 
     /// New zeroed memory, exported.
     pub(crate) fn area(&mut self, len: usize) -> Area {
-        self.export((self.allocate)(len).as_ptr(), len, Access::ReadWrite)
+        self.register((self.allocate)(len).as_ptr(), len, Access::ReadWrite)
     }
 
-    pub(crate) fn export(&mut self, start: *mut u8, len: usize, access: Access) -> Area {
+    pub(crate) fn register(&mut self, start: *mut u8, len: usize, access: Access) -> Area {
         // SAFETY: tests keep their memory mapped for as long as it is exported.
-        let export = unsafe { self.transport.export(NonNull::new(start).unwrap(), len, access) };
+        let export = unsafe { self.transport.register(NonNull::new(start).unwrap(), len, access) };
         Area { address: start.expose_provenance(), len, export: export.unwrap() }
     }
 
@@ -143,7 +143,7 @@ impl Node {
 pub(crate) struct Area {
     pub(crate) address: usize,
     pub(crate) len: usize,
-    pub(crate) export: Export,
+    pub(crate) export: MemoryHandle,
 }
 
 impl Area {

@@ -176,10 +176,10 @@ fn assert_cut_off(node: &mut Node, link: LinkId) {
 pub(crate) fn a_peer_reaches_only_what_is_exported_to_it(subject: &Subject) {
     let (mut node, mut peer) = (Node::open(subject), Node::open(subject));
     let whole = node.area(3 * LEN);
-    let middle = node.export(whole.at(LEN), LEN, Access::ReadWrite);
-    let constant = node.export(whole.at(0), LEN, Access::Read);
-    let ended = node.export(whole.at(2 * LEN), LEN, Access::ReadWrite);
-    node.transport.unexport(ended.export.id);
+    let middle = node.register(whole.at(LEN), LEN, Access::ReadWrite);
+    let constant = node.register(whole.at(0), LEN, Access::Read);
+    let ended = node.register(whole.at(2 * LEN), LEN, Access::ReadWrite);
+    node.transport.deregister(ended.export.id);
 
     let put = |place| (Header { place, ..Header::default() }, 8);
     let get = |place| (Header { place, flags: WANTS_ANSWER, wanted: 8, ..Header::default() }, 0);
@@ -222,6 +222,6 @@ pub(crate) fn an_export_that_ends_is_read_no_more(subject: &Subject) {
     (0..2000).for_each(|_| stranger.send(get, &[]));
     stranger.catch_up(&mut node);
     node.transport.check(window.link).unwrap();
-    node.transport.unexport(area.export.id);
+    node.transport.deregister(area.export.id);
     assert_cut_off(&mut node, window.link);
 }

@@ -220,7 +220,7 @@ pub(crate) fn a_tiny_memlock_limit_suffices_and_a_refusal_is_named(subject: &Sub
     let mut pair = Pair::new(subject, 8192);
     let large = ordinary_memory()(1 << 20);
     // SAFETY: the memory is never freed.
-    let outcome = unsafe { pair.origin.transport.export(large, 1 << 20, Access::ReadWrite) };
+    let outcome = unsafe { pair.origin.transport.register(large, 1 << 20, Access::ReadWrite) };
     assert!(
         matches!(outcome, Err(Error::Memlock { bytes: 0x10_0000, limit: 65536 })),
         "{outcome:?}"

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use sidestep::Algorithm;
 use sidestep::raw::Form;
-use sidestep::raw::simulation::{Cost, Scenario, Sweep, Violation, automatic_choice};
+use sidestep::raw::sim::{Cost, Scenario, Sweep, Violation, automatic_choice};
 use sidestep_transport::flow::Nanos;
 
 use super::fields::{self, Field};

@@ -1,7 +1,7 @@
 //! The sweep, as a table or as JSON.
 
 use serde_json::{Map, Value, json};
-use sidestep::raw::simulation::{Cost, Scenario};
+use sidestep::raw::sim::{Cost, Scenario};
 
 use super::{Contender, Row};
 use crate::sim::fields::{self, ALGORITHMS, Field};

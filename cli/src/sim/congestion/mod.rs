@@ -5,7 +5,7 @@ mod output;
 use std::path::PathBuf;
 
 use sidestep::FlowMode;
-use sidestep::raw::simulation::{Scenario, Violation, measure};
+use sidestep::raw::sim::{Scenario, Violation, measure};
 
 use self::output::Row;
 use super::fields::{self, FieldError};

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::json;
-use sidestep::raw::simulation::{Measurement, Scenario};
+use sidestep::raw::sim::{Measurement, Scenario};
 use sidestep_transport::flow::Nanos;
 
 use crate::sim::fields::{self, Field};

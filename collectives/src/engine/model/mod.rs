@@ -12,10 +12,11 @@ use std::panic::{self, AssertUnwindSafe};
 use loom::thread;
 
 use self::shadow::Access;
-use super::area::{MAX_CHUNKS, SIGNAL, Slot};
-use super::{Channel, Crowding, Engine, Form, Placement, Progress};
-use crate::context::Region;
-use crate::data::Block;
+use super::{Engine, Form, Oversubscription, Placement, Progress};
+use crate::args::Block;
+use crate::memory::Region;
+use crate::protocol::Endpoint;
+use crate::protocol::mailbox::{MAX_CHUNKS, SIGNAL, Slot};
 use crate::{Algorithm, CmaMode, Context, Error, Result, Settings, Transports, setup};
 
 const STACK: usize = 64 << 10;
@@ -23,9 +24,9 @@ const STACK: usize = 64 << 10;
 const LONG: usize = 40 << 10;
 
 /// The signals of one kind.
-type Signals = fn(&Channel) -> Vec<Slot>;
+type Signals = fn(&Endpoint) -> Vec<Slot>;
 
-const HEADERS: Signals = |channel| vec![channel.header_slot(0), channel.header_slot(1)];
+const HEADERS: Signals = |endpoint| vec![endpoint.header_slot(0), endpoint.header_slot(1)];
 const GRANT: Signals = |_| vec![Slot::GRANT];
 const OFFER: Signals = |_| vec![Slot::OFFER];
 const READ: Signals = |_| vec![Slot::READ];
@@ -84,9 +85,9 @@ impl Scenario {
     fn run(self, contexts: &[Context], relaxed: Signals, access: Access) {
         let engines = setup::join_all(contexts, std::thread::yield_now).unwrap();
         let signals = engines.iter().flat_map(|engine| {
-            let channel = &engine.wiring.channels[0];
-            let word = |slot| (channel.incoming.body(slot).addr() - SIGNAL, access);
-            relaxed(channel).into_iter().map(word)
+            let endpoint = &engine.wiring.endpoints[0];
+            let word = |slot| (endpoint.incoming.body(slot).addr() - SIGNAL, access);
+            relaxed(endpoint).into_iter().map(word)
         });
         shadow::begin(signals.collect());
         // A model that has failed must not be called again by a destructor.
@@ -120,11 +121,12 @@ struct Rank {
 impl Rank {
     fn new(mut engine: Engine, scenario: Scenario) -> Self {
         // Loom needs a yield between two looks.
-        engine.crowding = Crowding::SharedCores;
-        let (context, port) = (&engine.context, &engine.wiring.routes[0].port);
-        if port.spare_staging.is_empty() {
-            let staging = Region::new(&context.heap().unwrap(), port, scenario.staging).unwrap();
-            drop(port.spare_staging.push(staging));
+        engine.oversubscription = Oversubscription::SharedCores;
+        let (context, interface) = (&engine.context, &engine.wiring.rails[0].interface);
+        if interface.spare_staging.is_empty() {
+            let staging =
+                Region::new(&context.heap().unwrap(), interface, scenario.staging).unwrap();
+            drop(interface.spare_staging.push(staging));
         }
         let [send, recv] = [(); 2].map(|()| -> Memory {
             match scenario.is_shared {

@@ -129,6 +129,6 @@ fn bytes_of(path: &Path) -> io::Result<Vec<u8>> {
         return Err(io::Error::other("it is not a regular file"));
     }
     let mut bytes = Vec::new();
-    sidestep_guest::open(path)?.take(LONGEST + 1).read_to_end(&mut bytes)?;
+    sidestep_util::open(path)?.take(LONGEST + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
 }

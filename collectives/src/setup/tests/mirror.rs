@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use sidestep_transport::shm::Heap;
 use sidestep_transport::sim::{Model, Network};
 
-use crate::data::Block;
+use crate::args::Block;
 use crate::engine::{Engine, Form, Placement};
 use crate::setup::messages::{Hello, decode_all, encode};
-use crate::setup::{Bootstrap, Fallback, Stance, join};
+use crate::setup::{Bootstrap, Fallback, Vote, join};
 use crate::{Context, Result, Settings};
 
 struct Mirror {
@@ -55,7 +55,7 @@ impl Rank {
         let network = Network::new(Model { ranks: 1, ..Model::default() }, 1);
         let context = Context::simulated(settings, &network, 0, &Arc::new(Heap::new().unwrap()));
         let mirror = &mut Mirror { size, has_voted: false };
-        Self { engine: join(&context, mirror, 0, Stance::Join, Fallback::None).unwrap(), network }
+        Self { engine: join(&context, mirror, 0, Vote::Join, Fallback::None).unwrap(), network }
     }
 
     /// Makes a call with the start of `memory`, checks its bytes, and says how long it took.

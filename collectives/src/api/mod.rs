@@ -1,0 +1,14 @@
+//! The calls that programs make.
+
+mod gpu;
+mod owned;
+mod plan;
+pub mod raw;
+mod request;
+mod start;
+pub(crate) mod team;
+
+pub use self::owned::OwnedSlice;
+pub use self::plan::Plan;
+pub use self::request::Request;
+pub use self::team::Team;

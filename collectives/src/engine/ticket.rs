@@ -1,0 +1,101 @@
+//! Names one started call, without its buffers.
+
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use super::queue::Queue;
+use super::thread::ProgressThread;
+use crate::engine::Spin;
+use crate::{Error, Result};
+
+/// A call that has been started. Dropping this neither waits for the call nor stops it.
+pub struct Ticket(State);
+
+enum State {
+    Done,
+    Failed(Box<Error>),
+    Queued(Arc<Queue>, u64),
+}
+
+impl Ticket {
+    /// A call that has ended well.
+    pub const DONE: Self = Self(State::Done);
+
+    pub(crate) fn failed(error: Error) -> Self {
+        Self(State::Failed(Box::new(error)))
+    }
+
+    pub(crate) fn queued(queue: &Arc<Queue>, number: u64) -> Self {
+        queue.thread.notice_job();
+        Self(State::Queued(queue.clone(), number))
+    }
+
+    /// Does what can be done without waiting, and gives the outcome if the call is over.
+    #[inline]
+    pub fn test(&mut self) -> Option<Result<()>> {
+        self.settle(|queue, number| queue.look(number, Spin::NONE))
+    }
+
+    /// Waits for the outcome.
+    #[inline]
+    pub fn wait(&mut self) -> Result<()> {
+        self.settle(|queue, number| Some(queue.wait(number))).expect("waiting ends with an outcome")
+    }
+
+    /// Like [`wait`](Self::wait), but a forked child leaves its parent's call alone.
+    pub fn see_out(&mut self) -> Result<()> {
+        if matches!(&self.0, State::Queued(queue, _) if queue.is_inherited()) {
+            return Err(Error::InvalidArgument("the request is the parent process's".into()));
+        }
+        self.wait()
+    }
+
+    /// Leaves the work to the progress thread, so that no executor is held up by a long copy.
+    pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
+        let outcome = self.settle(|queue, number| {
+            let waker = waker.clone();
+            if ProgressThread::start(queue).is_err() {
+                // The executor stands in for the thread.
+                waker.wake();
+                return queue.look(number, Spin::NONE);
+            }
+            let mut locked = queue.lock();
+            let outcome = locked.outcome(number);
+            if outcome.is_none() {
+                locked.wake_at_end(number, waker);
+                queue.thread.set_awaited(true);
+            }
+            outcome
+        });
+        outcome.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Drops `buffers` once the call is over, without waiting for that.
+    pub(crate) fn abandon(&self, buffers: impl Send + 'static) {
+        let State::Queued(queue, number) = &self.0 else { return };
+        if queue.is_inherited() {
+            // The lock may have been held at the fork.
+            return std::mem::forget(buffers);
+        }
+        let mut locked = queue.lock();
+        if locked.outcome(*number).is_none() {
+            locked.keep_until_end(*number, Box::new(buffers));
+        }
+    }
+
+    #[inline]
+    fn settle(
+        &mut self,
+        ask: impl FnOnce(&Arc<Queue>, u64) -> Option<Result<()>>,
+    ) -> Option<Result<()>> {
+        match &self.0 {
+            State::Done => Some(Ok(())),
+            State::Failed(error) => Some(Err(Error::clone(error))),
+            State::Queued(queue, number) => {
+                let outcome = ask(queue, *number)?;
+                *self = outcome.clone().map_or_else(Self::failed, |()| Self::DONE);
+                Some(outcome)
+            }
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Opens each kind of transport as the settings ask.
+
+use std::sync::Arc;
+
+use sidestep_transport::shm::{Heap, Shm};
+use sidestep_transport::ucx::Ucx;
+use sidestep_transport::verbs::{Options, Verbs};
+use sidestep_transport::{Kind, Result, Transport};
+
+use crate::Settings;
+
+pub(crate) fn open(
+    kind: Kind,
+    settings: &Settings,
+    heap: &Arc<Heap>,
+) -> Result<Box<dyn Transport>> {
+    Ok(match kind {
+        Kind::Shm => Box::new(Shm::open(heap.clone())?),
+        Kind::Verbs => Box::new(Verbs::open(&verbs_options(settings))?),
+        Kind::Ucx => Box::new(Ucx::open()?),
+    })
+}
+
+fn verbs_options(settings: &Settings) -> Options {
+    Options {
+        device: settings.device().map(|device| device.name().to_owned()),
+        port: settings.device().and_then(|device| device.port()),
+        gid_index: settings.gid_index(),
+        service_level: settings.service_level(),
+        traffic_class: settings.traffic_class(),
+    }
+}

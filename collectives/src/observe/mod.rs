@@ -1,0 +1,33 @@
+//! What a rank says about its run: a JSON file, a closing line, and a line when it is stuck.
+//!
+//! Each team's engine writes a `stats`. The context's `recorder` adds them up in a [`Report`] at
+//! any moment, and on any thread, which the `writer` puts in a `file`.
+
+mod counters;
+mod file;
+mod format;
+mod process;
+mod recorder;
+mod stats;
+mod summary;
+mod watchdog;
+mod words;
+mod writer;
+
+pub(crate) use sidestep_util::say;
+
+pub use self::counters::Counters;
+pub use self::file::Places;
+pub use self::format::{
+    Awaited, Communicator, FORMAT, Identity, Peer, Report, Size, State, Waiting,
+};
+pub use self::recorder::{Place, Recorder};
+pub(crate) use self::stats::{PeerTotals, RailTotals, Stats};
+pub use self::watchdog::await_joiners;
+pub(crate) use self::watchdog::{Due, Watchdog};
+pub use self::words::{Seconds, some_of};
+
+/// No update under this module's locks can be left half done, so poison means nothing.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

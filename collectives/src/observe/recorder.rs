@@ -1,0 +1,281 @@
+//! Adds up all that one rank's teams have done, and says when a report is due.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use sidestep_transport::flow::Nanos;
+use slab::Slab;
+
+use super::format::{Identity, Report, State, Waiting};
+use super::lock;
+use super::process::CoreWait;
+use super::stats::Stats;
+use super::writer::Writer;
+use crate::{Counters, Settings};
+
+const MOST_ERRORS: usize = 8;
+/// Beyond this a report lists a sample, or a job's reports would grow with the square of its ranks.
+const MOST_PEERS: usize = 512;
+/// How long an open call waits for the file system.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// A rank's place in its job.
+pub struct Place {
+    /// The world rank.
+    pub rank: usize,
+    /// The number of ranks in the world.
+    pub size: usize,
+    /// What tells the job from others, where the launcher's name for it does not.
+    pub job: Option<String>,
+    /// A folder within the report directory.
+    pub folder: Option<&'static str>,
+    /// Whether the run lasts until [`Recorder::finish`], and not only while there is a team.
+    pub outlasts_teams: bool,
+}
+
+/// The books of one context.
+pub struct Recorder {
+    directory: Option<PathBuf>,
+    interval: Option<Duration>,
+    books: Arc<Mutex<Books>>,
+    writer: OnceLock<Option<Writer>>,
+}
+
+#[derive(Default)]
+struct Books {
+    /// All but the live teams.
+    past: Report,
+    /// Likewise.
+    times: Times,
+    live: Slab<Arc<Stats>>,
+    joining: Slab<Waiting>,
+    outlasts_teams: bool,
+    start: Option<Instant>,
+    end: Option<Instant>,
+    first_call: Option<Nanos>,
+    core_wait: Option<CoreWait>,
+}
+
+/// What the report's times are derived from.
+#[derive(Clone, Copy, Default)]
+struct Times {
+    last_end: Nanos,
+    gaps: f64,
+    squared_gaps: f64,
+}
+
+impl Times {
+    fn add(&mut self, stats: &Stats) {
+        self.last_end = self.last_end.max(Nanos(stats.last_end.get()));
+        self.gaps += stats.gaps.seconds();
+        self.squared_gaps += f64::from_bits(stats.squared_gaps.get());
+    }
+}
+
+impl Recorder {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        Self {
+            directory: settings.report().map(Into::into),
+            interval: settings.report_interval(),
+            books: Arc::default(),
+            writer: OnceLock::new(),
+        }
+    }
+
+    /// Starts the run, unless it has started.
+    pub fn begin(&self, place: Place) {
+        self.writer.get_or_init(|| {
+            let Place { rank, size, job, folder, outlasts_teams } = place;
+            let mut books = lock(&self.books);
+            books.past.identity = Identity::new(rank, size, job);
+            (books.start, books.outlasts_teams) = (Some(Instant::now()), outlasts_teams);
+            drop(books);
+
+            let (mut directory, books) = (self.directory.clone()?, self.books.clone());
+            // In a shared directory, another user may have made that name a link.
+            directory.extend(folder.filter(|it| !directory.join(it).is_symlink()));
+            Some(Writer::start(directory, self.interval, move || lock(&books).report()))
+        });
+    }
+
+    /// What tells this job's files from those of others.
+    pub(crate) fn job(&self) -> String {
+        let Identity { size, job, .. } = &lock(&self.books).past.identity;
+        format!("{} of {size} ranks", job.as_deref().unwrap_or("a job"))
+    }
+
+    /// Ends the run, and gives the report that it has written.
+    pub fn finish(&self) -> Report {
+        self.writer().inspect(|writer| writer.stop());
+        lock(&self.books).end.get_or_insert_with(Instant::now);
+        self.write();
+        lock(&self.books).report()
+    }
+
+    /// Counts a call that goes to the host MPI.
+    pub fn pass(&self, reason: &str) {
+        let mut books = lock(&self.books);
+        let Report { calls_passed, passed_reasons, .. } = &mut books.past;
+        *calls_passed += 1;
+        match passed_reasons.get_mut(reason) {
+            Some(calls) => *calls += 1,
+            None => drop(passed_reasons.insert(reason.into(), 1)),
+        }
+        // A late attribute callback may call after the last report.
+        let is_after_end = books.end.is_some();
+        drop(books);
+        if is_after_end {
+            self.write();
+        }
+    }
+
+    /// Counts a call that had nothing to do, and so needed no team.
+    pub fn take_empty(&self) {
+        lock(&self.books).past.calls_taken += 1;
+    }
+
+    /// Keeps the first cause for which ranks could not set up, for the summary.
+    pub(crate) fn note_obstacle(&self, cause: &dyn Display) {
+        lock(&self.books).past.obstacle.get_or_insert_with(|| cause.to_string());
+    }
+
+    /// Adds the time of a call that the host MPI served.
+    pub fn add_passed_time(&self, time: Duration) {
+        lock(&self.books).past.passed_seconds += time.as_secs_f64();
+    }
+
+    /// Adds the time that a call spent on forming a team.
+    pub fn add_setup_time(&self, time: Duration) {
+        lock(&self.books).past.setup_seconds += time.as_secs_f64();
+    }
+
+    /// Writes a report with `error` at once, since the job may be about to be killed.
+    pub fn fail(&self, error: &dyn Display) {
+        let (mut books, error) = (lock(&self.books), error.to_string());
+        let errors = &mut books.past.errors;
+        if errors.len() < MOST_ERRORS && !errors.contains(&error) {
+            errors.push(error);
+            drop(books);
+            self.write_in_call();
+        }
+    }
+
+    pub(crate) fn write_in_call(&self) {
+        self.writer().inspect(|writer| writer.write_within(PATIENCE));
+    }
+
+    fn write(&self) {
+        self.writer().inspect(|writer| writer.write());
+    }
+
+    fn writer(&self) -> Option<&Writer> {
+        self.writer.get()?.as_ref()
+    }
+
+    /// The sum over the teams that have been dropped.
+    pub(crate) fn counters(&self) -> Counters {
+        lock(&self.books).past.counters.clone()
+    }
+
+    pub(crate) fn count(&self, counters: &Counters) {
+        lock(&self.books).past.counters.add(counters);
+    }
+
+    /// Returns the key for [`close`](Self::close).
+    pub(crate) fn open(&self, stats: Arc<Stats>) -> usize {
+        let mut books = lock(&self.books);
+        books.end = None;
+        books.live.insert(stats)
+    }
+
+    /// A team is gone, whose stats had `key` if it kept one.
+    pub(crate) fn close(&self, key: Option<usize>, counters: &Counters) {
+        let mut books = lock(&self.books);
+        books.past.counters.add(counters);
+        let Some(stats) = key.map(|key| books.live.remove(key)) else { return };
+        stats.add_to(&mut books.past);
+        books.times.add(&stats);
+        if books.live.is_empty() && !books.outlasts_teams {
+            books.end = Some(Instant::now());
+            drop(books);
+            self.write();
+        }
+    }
+
+    /// A team's first call begins, on this thread.
+    pub(crate) fn first_call(&self, now: Nanos) {
+        let mut books = lock(&self.books);
+        if books.first_call.is_none() {
+            books.first_call = Some(now);
+            books.core_wait = self.directory.as_ref().and_then(|_| CoreWait::start());
+        }
+    }
+
+    /// Replaces the wait for a team to form that has `key`, and returns its new key.
+    pub(super) fn joining(&self, key: Option<usize>, waiting: Option<Waiting>) -> Option<usize> {
+        let joining = &mut lock(&self.books).joining;
+        key.map(|key| joining.remove(key));
+        waiting.map(|waiting| joining.insert(waiting))
+    }
+}
+
+impl Books {
+    fn report(&mut self) -> Report {
+        let (mut report, mut times) = (self.past.clone(), self.times);
+        for (_, stats) in &self.live {
+            stats.add_to(&mut report);
+            times.add(stats);
+            report.counters.add(&stats.counters());
+            report.waiting.extend(lock(&stats.waiting).clone());
+        }
+        report.waiting.extend(self.joining.iter().map(|(_, waiting)| waiting.clone()));
+        thin_out(&mut report);
+
+        let end = self.end.unwrap_or_else(Instant::now);
+        let active = self.first_call.map_or(Nanos(0), |first| times.last_end - first);
+        Report {
+            state: if self.end.is_some() { State::Finished } else { State::Running },
+            run_seconds: self.start.map_or(0.0, |start| (end - start).as_secs_f64()),
+            active_seconds: active.0 as f64 / 1e9,
+            alltoall_seconds: report.alltoall_seconds
+                + report.setup_seconds
+                + report.passed_seconds,
+            core_wait_seconds: self.core_wait.as_mut().map(CoreWait::seconds),
+            // What arrives at a random moment falls into a gap by its length, and waits for half.
+            reaction_seconds: (times.gaps > 0.0).then(|| times.squared_gaps / times.gaps / 2.0),
+            ..report
+        }
+    }
+}
+
+/// Both ranks of a pair make the same choice, so that their figures can be compared.
+fn thin_out(report: &mut Report) {
+    let (rank, one_in) = (report.identity.rank, report.peers.len().div_ceil(MOST_PEERS) as u64);
+    // Scrambled, as a communicator's ranks are often a fixed step apart.
+    let scrambled = |sum: usize| (sum as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+    report.peers.retain(|peer| scrambled(rank + peer.rank).is_multiple_of(one_in));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::format::Peer;
+    use super::*;
+
+    #[test]
+    fn a_large_job_lists_the_same_sample_of_pairs_from_both_sides() {
+        let listed = |rank: usize, size: usize| {
+            let peers = (0..size).filter(|&peer| peer != rank);
+            let mut report = Report::default();
+            report.peers.extend(peers.map(|rank| Peer { rank, ..Peer::default() }));
+            report.identity.rank = rank;
+            thin_out(&mut report);
+            report.peers.iter().map(|peer| peer.rank).collect::<Vec<_>>()
+        };
+        assert_eq!(listed(7, MOST_PEERS + 1).len(), MOST_PEERS);
+        let sample = listed(7, 5600);
+        assert!((400..600).contains(&sample.len()), "{}", sample.len());
+        assert!(sample.iter().step_by(50).all(|&peer| listed(peer, 5600).contains(&7)));
+    }
+}

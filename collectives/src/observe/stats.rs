@@ -1,0 +1,220 @@
+//! One team's figures, which its engine writes without a lock while another thread reads them.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use sidestep_transport::Kind;
+use sidestep_transport::flow::{Nanos, PeerStats};
+
+use super::format::{Communicator, Peer, Report, Size, Waiting, row};
+use super::lock;
+use crate::Counters;
+
+/// A program may make any number of communicators. Those with further names are counted as unnamed.
+const MOST_COMMUNICATORS: usize = 64;
+
+/// A number with one writer, which therefore needs no atomic addition.
+#[derive(Default)]
+pub(crate) struct Figure(AtomicU64);
+
+impl Figure {
+    #[inline]
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn set(&self, value: u64) {
+        self.0.store(value, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn add(&self, more: u64) {
+        self.set(self.get().wrapping_add(more));
+    }
+
+    pub(super) fn seconds(&self) -> f64 {
+        self.get() as f64 / 1e9
+    }
+}
+
+/// Times are in nanoseconds.
+pub(crate) struct Stats {
+    size: usize,
+    pub name: Mutex<String>,
+    pub waiting: Mutex<Option<Waiting>>,
+    /// Class `k` has the calls whose longest block is up to 2^k bytes.
+    pub classes: [Class; u64::BITS as usize],
+    /// When the last timed call ended.
+    pub last_end: Figure,
+    /// Each call's longest wait for a peer to enter.
+    pub wait: Figure,
+    /// The sum of the gaps between two looks at the network, and the bits of that of their squares.
+    pub gaps: Figure,
+    pub squared_gaps: Figure,
+    pub rails: Vec<RailTotals>,
+    /// Beside the endpoints, or empty if nobody will read them.
+    pub peers: Vec<PeerTotals>,
+}
+
+#[derive(Default)]
+pub(crate) struct Class {
+    pub calls: Figure,
+    pub time: Figure,
+}
+
+pub(crate) struct RailTotals {
+    pub kind: Kind,
+    pub uses_tcp: bool,
+    pub device: String,
+    /// Eager, staged, direct and attached.
+    pub sent: [Figure; 4],
+}
+
+#[derive(Default)]
+pub(crate) struct PeerTotals {
+    pub world_rank: usize,
+    pub wait: Figure,
+    pub longest_wait: Figure,
+    pub round_trips: Figure,
+    pub round_trip_time: Figure,
+    pub segments: Figure,
+    pub skips: Figure,
+    pub forced_sends: Figure,
+}
+
+impl Stats {
+    pub(crate) fn new(size: usize, rails: Vec<RailTotals>, peers: Vec<PeerTotals>) -> Self {
+        Self {
+            size,
+            name: Mutex::default(),
+            waiting: Mutex::default(),
+            classes: std::array::from_fn(|_| Class::default()),
+            last_end: Figure::default(),
+            wait: Figure::default(),
+            gaps: Figure::default(),
+            squared_gaps: Figure::default(),
+            rails,
+            peers,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn class_of(longest_block: usize) -> usize {
+        (usize::BITS - longest_block.saturating_sub(1).leading_zeros()).min(u64::BITS - 1) as usize
+    }
+
+    pub(crate) fn set_name(&self, name: &str) {
+        name.clone_into(&mut lock(&self.name));
+    }
+
+    pub(crate) fn set_waiting(&self, waiting: Option<Waiting>) {
+        *lock(&self.waiting) = waiting;
+    }
+
+    pub(crate) fn add_gap(&self, gap: Nanos) {
+        self.gaps.add(gap.0);
+        let squares = f64::from_bits(self.squared_gaps.get());
+        self.squared_gaps.set((squares + (gap.0 as f64 / 1e9).powi(2)).to_bits());
+    }
+
+    /// The counters as of the last timed call.
+    pub(super) fn counters(&self) -> Counters {
+        let mut counters = Counters::default();
+        for RailTotals { kind, uses_tcp, sent, .. } in &self.rails {
+            counters.add_sent(*kind, *uses_tcp, sent.each_ref().map(Figure::get));
+        }
+        self.peers.iter().for_each(|peer| counters.add_flow(peer.world_rank, peer.flow()));
+        counters
+    }
+
+    /// Adds all but the counters and the open call.
+    pub(super) fn add_to(&self, report: &mut Report) {
+        let (mut calls, mut seconds) = (0, 0.0);
+        for (power, class) in self.classes.iter().enumerate().filter(|(_, it)| it.calls.get() > 0) {
+            let (more, longer) = (class.calls.get(), class.time.seconds());
+            let new = Size { up_to: 1 << power, ..Size::default() };
+            let size = row(&mut report.sizes, new, |size| size.up_to);
+            (size.calls, size.seconds) = (size.calls + more, size.seconds + longer);
+            (calls, seconds) = (calls + more, seconds + longer);
+        }
+        report.calls_taken += calls;
+        report.alltoall_seconds += seconds;
+        report.wait_seconds += self.wait.seconds();
+        if calls > 0 {
+            let communicator = self.communicator_in(&mut report.communicators);
+            communicator.calls += calls;
+            communicator.seconds += seconds;
+        }
+        for rail in self.rails.iter().filter(|rail| rail.kind != Kind::Shm) {
+            report.devices.insert(rail.kind.name().into(), rail.device.clone());
+        }
+        self.peers.iter().for_each(|peer| peer.add_to(&mut report.peers, calls));
+    }
+
+    fn communicator_in<'a>(&self, rows: &'a mut Vec<Communicator>) -> &'a mut Communicator {
+        let mut name = lock(&self.name).clone();
+        if rows.len() >= MOST_COMMUNICATORS && rows.iter().all(|row| row.name != name) {
+            name.clear();
+        }
+        let new = Communicator { name, size: self.size, ..Communicator::default() };
+        row(rows, new, |row| (row.name.clone(), row.size))
+    }
+}
+
+impl PeerTotals {
+    pub(crate) fn add_wait(&self, wait: Nanos) {
+        self.wait.add(wait.0);
+        self.longest_wait.set(self.longest_wait.get().max(wait.0));
+    }
+
+    pub(crate) fn set_flow(&self, stats: PeerStats) {
+        self.segments.set(stats.segments);
+        self.skips.set(stats.skips);
+        self.forced_sends.set(stats.forced_sends);
+    }
+
+    fn flow(&self) -> PeerStats {
+        PeerStats {
+            segments: self.segments.get(),
+            rtt_samples: self.round_trips.get(),
+            skips: self.skips.get(),
+            forced_sends: self.forced_sends.get(),
+        }
+    }
+
+    fn add_to(&self, rows: &mut Vec<Peer>, calls: u64) {
+        let peer = row(rows, Peer { rank: self.world_rank, ..Peer::default() }, |peer| peer.rank);
+        peer.calls += calls;
+        peer.wait_seconds += self.wait.seconds();
+        peer.longest_wait_seconds = peer.longest_wait_seconds.max(self.longest_wait.seconds());
+        peer.rtt_samples += self.round_trips.get();
+        peer.rtt_total_seconds += self.round_trip_time.seconds();
+        peer.skips += self.skips.get();
+        peer.forced_sends += self.forced_sends.get();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_class_ends_at_its_power_of_two() {
+        let classes = [0, 1, 2, 3, 4, 5, 1 << 20, (1 << 20) + 1, usize::MAX].map(Stats::class_of);
+        assert_eq!(classes, [0, 0, 1, 2, 2, 3, 20, 21, 63]);
+    }
+
+    #[test]
+    fn any_number_of_names_makes_a_short_list() {
+        let mut report = Report::default();
+        for number in 0..1000 {
+            let stats = Stats::new(2, Vec::new(), Vec::new());
+            stats.set_name(&format!("step {number}"));
+            stats.classes[3].calls.add(1);
+            stats.add_to(&mut report);
+        }
+        assert_eq!(report.communicators.len(), MOST_COMMUNICATORS + 1);
+        assert_eq!(report.communicators.iter().map(|it| it.calls).sum::<u64>(), 1000);
+    }
+}

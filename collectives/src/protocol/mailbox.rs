@@ -1,0 +1,363 @@
+//! The part of a rank's mailbox that one peer writes, and the messages in it.
+//!
+//! Each message has a fixed place and starts with its signal word, which is set last. A reader
+//! waits for one exact value, so a signal that arrives torn or stale is never taken for news.
+
+use std::mem::offset_of;
+use std::num::NonZeroU8;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use sidestep_transport::Key;
+use sidestep_transport::flow::Ceiling;
+
+use crate::args::{prefetch, prefetch_for_write};
+#[cfg(test)]
+use crate::engine::model::shadow::{self, Word};
+use crate::schedule::Relaying;
+
+/// The most chunks in a staging ring.
+pub(crate) const MAX_CHUNKS: usize = 8;
+const LINE: usize = 64;
+pub(crate) const SIGNAL: usize = size_of::<u64>();
+
+/// What each side of a pair says on entering a round. A payload within the eager limit follows it.
+///
+/// Its lengths are those of the user's blocks, in a relayed call too: with the scheme they decide
+/// how long the round's messages are.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Header {
+    /// The bytes that it sends, with the flags in the top byte.
+    sends: u64,
+    /// The bytes that it expects, with its ceiling, or 0, in the top byte.
+    expects: u64,
+}
+
+/// What a round is part of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Scheme {
+    #[default]
+    Direct,
+    Bruck,
+    Node,
+    Connect,
+}
+
+impl Scheme {
+    pub(crate) fn of(relaying: Relaying) -> Self {
+        match relaying {
+            Relaying::Bruck => Self::Bruck,
+            Relaying::Node => Self::Node,
+        }
+    }
+}
+
+/// What a header says beside the lengths.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Notes {
+    pub scheme: Scheme,
+    pub takes_less: bool,
+    pub flags: u64,
+    pub ceiling: Option<Ceiling>,
+}
+
+impl Header {
+    /// The sender would rather have its block read.
+    pub(crate) const OFFERS: u64 = 1 << 62;
+    /// The sender can read the block that it expects.
+    pub(crate) const READS: u64 = 1 << 61;
+    /// The sender's block may be read by cross-memory attach.
+    pub(crate) const LENDS: u64 = 1 << 60;
+    /// The sender expects at most the length that it gives.
+    const TAKES_LESS: u64 = 1 << 59;
+    pub(crate) const MAX_LEN: u64 = (1 << 56) - 1;
+    const SCHEME: u64 = 3 << 56;
+
+    #[inline]
+    pub(crate) fn new(sends: usize, expects: usize, notes: Notes) -> Self {
+        let ceiling = u64::from(notes.ceiling.map_or(0, |ceiling| ceiling.0.get()));
+        let flags = notes.flags | (Self::TAKES_LESS * u64::from(notes.takes_less));
+        Self {
+            sends: sends as u64 | flags | (notes.scheme as u64) << 56,
+            expects: expects as u64 | ceiling << 56,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn expects(self) -> u64 {
+        self.expects & Self::MAX_LEN
+    }
+
+    pub(crate) fn ceiling(self) -> Option<Ceiling> {
+        NonZeroU8::new((self.expects >> 56) as u8).map(Ceiling)
+    }
+
+    pub(crate) fn sends(self) -> u64 {
+        self.sends & Self::MAX_LEN
+    }
+
+    #[inline]
+    pub(crate) fn has_scheme_of(self, other: Self) -> bool {
+        (self.sends ^ other.sends) & Self::SCHEME == 0
+    }
+
+    pub(crate) fn takes_less(self) -> bool {
+        self.has(Self::TAKES_LESS)
+    }
+
+    pub(crate) fn is_direct(self) -> bool {
+        !self.has(Self::SCHEME)
+    }
+
+    pub(crate) fn has(self, flag: u64) -> bool {
+        self.sends & flag != 0
+    }
+}
+
+/// Memory that a peer may use for one block: chunk `i` is at `address + i % chunks * chunk_len`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Window {
+    pub address: u64,
+    pub chunk_len: u64,
+    pub chunks: u16,
+    /// 1 for a ring of the library's, 0 for the user's own buffer.
+    pub is_staged: u16,
+    /// 1 if the block is strided. Its grid then ends the slot, and starts at `address`.
+    pub has_grid: u16,
+    /// The length of the key that follows.
+    pub key_len: u16,
+}
+
+impl Window {
+    /// The user's own block, as one chunk.
+    pub(crate) fn direct(start: *mut u8, len: usize) -> Self {
+        Self { is_staged: 0, ..Self::ring(start, len, 1) }
+    }
+
+    pub(crate) fn ring(start: *mut u8, chunk_len: usize, chunks: usize) -> Self {
+        Self {
+            address: start.expose_provenance() as u64,
+            chunk_len: chunk_len as u64,
+            chunks: chunks as u16,
+            is_staged: 1,
+            has_grid: 0,
+            key_len: 0,
+        }
+    }
+}
+
+/// Which of a turn's grants is meant. A sender that cannot map one refuses it, and gets another.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Grant {
+    refused: u8,
+}
+
+impl Grant {
+    pub(crate) fn next(self) -> Self {
+        Self { refused: self.refused + 1 }
+    }
+
+    #[inline]
+    pub(crate) fn signal(self, turn: u64) -> u64 {
+        turn | u64::from(self.refused) << 60
+    }
+
+    /// What the sender shows in place of the first chunk's signal.
+    #[inline]
+    pub(crate) fn refusal(self, turn: u64) -> u64 {
+        self.signal(turn) | 1 << 63
+    }
+}
+
+/// The last thing that a rank ever writes to a peer in this team.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Farewell {
+    /// The last call that it finished.
+    pub finished: u64,
+    pub cause: [u64; 5],
+}
+
+/// Its writer has left a call to the host MPI.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Aside {
+    pub block_len: u64,
+}
+
+#[repr(C)]
+struct WindowSlot {
+    signal: u64,
+    window: Window,
+    key: [u8; Key::CAPACITY],
+}
+
+/// Everything but the two header slots, which follow it. Only its offsets are used.
+#[repr(C, align(64))]
+struct Control {
+    filled: [u64; MAX_CHUNKS],
+    freed: [u64; MAX_CHUNKS],
+    grant: WindowSlot,
+    aside_signal: u64,
+    aside: Aside,
+    offer: WindowSlot,
+    read: u64,
+    farewell_signal: u64,
+    farewell: Farewell,
+}
+
+// One more line would pin a third page for each team of four under a low locked-memory limit.
+const _: () = assert!(size_of::<Control>() == 11 * LINE);
+
+/// The place of a message within an area.
+#[derive(Clone, Copy)]
+pub(crate) struct Slot(pub usize);
+
+impl Slot {
+    /// The receiver's window for the writer's peer to fill. Its signal is a [`Grant`]'s.
+    pub(crate) const GRANT: Self = Self(offset_of!(Control, grant));
+    /// The sender's window for its peer to read. Its signal is the turn.
+    pub(crate) const OFFER: Self = Self(offset_of!(Control, offer));
+    /// The offered block has been read. Its signal is the turn.
+    pub(crate) const READ: Self = Self(offset_of!(Control, read));
+    /// Its signal is the call's number.
+    pub(crate) const ASIDE: Self = Self(offset_of!(Control, aside_signal));
+    /// Its signal is 1.
+    pub(crate) const FAREWELL: Self = Self(offset_of!(Control, farewell_signal));
+
+    /// A granted chunk holds its bytes. The signal counts the pair's chunks, over all calls.
+    pub(crate) fn filled(chunk: usize) -> Self {
+        Self(offset_of!(Control, filled) + chunk % MAX_CHUNKS * SIGNAL)
+    }
+
+    /// A chunk may be filled again. The signal is the one that said it was filled.
+    pub(crate) fn freed(chunk: usize) -> Self {
+        Self(offset_of!(Control, freed) + chunk % MAX_CHUNKS * SIGNAL)
+    }
+
+    /// Two suffice: a rank cannot finish a turn before its peer has entered it.
+    #[inline]
+    pub(crate) fn header(turn: u64, eager_limit: usize) -> Self {
+        Self(size_of::<Control>() + (turn % 2) as usize * header_slot_len(eager_limit))
+    }
+}
+
+#[inline]
+fn header_slot_len(eager_limit: usize) -> usize {
+    (SIGNAL + size_of::<Header>() + eager_limit).next_multiple_of(LINE)
+}
+
+/// A pointer to an area. Whoever holds one keeps its memory mapped.
+#[derive(Clone, Copy)]
+pub(crate) struct Area(*mut u8);
+
+// SAFETY: the protocol, not the thread, decides who may touch each slot.
+unsafe impl Send for Area {}
+
+impl Area {
+    pub(crate) fn len(eager_limit: usize) -> usize {
+        size_of::<Control>() + 2 * header_slot_len(eager_limit)
+    }
+
+    /// # Safety
+    /// `start` is on a cache line, and has [`len`](Self::len) bytes for as long as this is used.
+    pub(crate) unsafe fn new(start: *mut u8) -> Self {
+        Self(start)
+    }
+
+    pub(crate) fn address(self) -> u64 {
+        self.0.expose_provenance() as u64
+    }
+
+    #[inline]
+    pub(crate) fn shows(self, slot: Slot, value: u64) -> bool {
+        self.signal(slot).load(Ordering::Acquire) == value
+    }
+
+    #[inline]
+    pub(crate) fn show(self, slot: Slot, value: u64) {
+        self.signal(slot).store(value, Ordering::Release);
+    }
+
+    /// The slot's message, if its signal is `value`.
+    #[inline]
+    pub(crate) fn read<T: Message>(self, slot: Slot, value: u64) -> Option<T> {
+        self.shows(slot, value).then(|| self.message(slot))
+    }
+
+    /// Writes a message without its signal.
+    #[inline]
+    pub(crate) fn write<T: Message>(self, slot: Slot, message: T) {
+        #[cfg(test)]
+        shadow::note_write(self.body(slot));
+        // SAFETY: the slot has room for its message, and its last one has been read.
+        unsafe { self.body(slot).cast::<T>().write(message) }
+    }
+
+    /// Writes `extra` where a payload would follow the slot's message. A line has room for both.
+    pub(crate) fn write_after<T: Message, U: Message>(self, slot: Slot, extra: U) {
+        const { assert!(SIGNAL + size_of::<T>() + size_of::<U>() <= LINE) };
+        self.write(Slot(slot.0 + size_of::<T>()), extra);
+    }
+
+    /// The reverse of [`write_after`](Self::write_after), once the slot's signal has shown.
+    pub(crate) fn read_after<T: Message, U: Message>(self, slot: Slot) -> U {
+        const { assert!(SIGNAL + size_of::<T>() + size_of::<U>() <= LINE) };
+        self.message(Slot(slot.0 + size_of::<T>()))
+    }
+
+    /// Starts to take the lines of a header and `payload` bytes from the cache of the peer that
+    /// last read them, so that the next write need not wait for that.
+    #[inline]
+    pub(crate) fn claim(self, slot: Slot, payload: usize) {
+        for offset in (0..SIGNAL + size_of::<Header>() + payload).step_by(LINE) {
+            prefetch_for_write(self.0.wrapping_add(slot.0 + offset));
+        }
+    }
+
+    /// Starts to fetch a slot's signal.
+    #[inline]
+    pub(crate) fn warm(self, slot: Slot) {
+        prefetch(self.0.wrapping_add(slot.0));
+    }
+
+    /// What follows the signal.
+    #[inline]
+    pub(crate) fn body(self, slot: Slot) -> *mut u8 {
+        self.0.wrapping_add(slot.0 + SIGNAL)
+    }
+
+    /// What follows the slot's message: an eager payload, or a key.
+    #[inline]
+    pub(crate) fn after<T: Message>(self, slot: Slot) -> *mut u8 {
+        self.body(slot).wrapping_add(size_of::<T>())
+    }
+
+    #[inline]
+    fn message<T: Message>(self, slot: Slot) -> T {
+        #[cfg(test)]
+        shadow::note_read(self.body(slot));
+        // SAFETY: the slot has room for its message, whose writer is done once the signal shows.
+        unsafe { self.body(slot).cast::<T>().read() }
+    }
+
+    #[inline]
+    fn signal(&self, slot: Slot) -> Word<'_> {
+        // SAFETY: every slot starts with an aligned word inside the area.
+        let word = unsafe { AtomicU64::from_ptr(self.0.add(slot.0).cast()) };
+        #[cfg(test)]
+        let word = shadow::Word(word);
+        word
+    }
+}
+
+#[cfg(not(test))]
+type Word<'a> = &'a AtomicU64;
+
+/// Plain words, for which any bits are a value.
+pub(crate) trait Message: Copy {}
+impl Message for Header {}
+impl Message for Window {}
+impl Message for Farewell {}
+impl Message for Aside {}

@@ -1,0 +1,102 @@
+//! How long each way would take on a cluster of today, from the messages and copies that it makes.
+//!
+//! Only the ratios matter. docs/algorithms.md gives the source of each cost.
+
+use super::{Nodes, Partners, Relaying, bruck, longest_slice, node, slots};
+
+/// Times are in nanoseconds.
+const POST: f64 = 135.0;
+const NOTICE: f64 = 75.0;
+const LATENCY: f64 = 950.0;
+const REACTION: f64 = 300.0;
+const COPY: f64 = 3.0;
+const COPY_PER_BYTE: f64 = 1.0 / 7.34;
+const WIRE_PER_BYTE: f64 = 1.0 / 25.0;
+/// A message's headers and its acknowledgement, in bytes.
+const ENVELOPE: f64 = 204.0;
+
+/// One round, as its busiest rank sees it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Load {
+    /// The blocks that it gathers first.
+    pub gathered: usize,
+    /// Its peers on its node, and elsewhere.
+    pub near: f64,
+    pub far: f64,
+    /// The messages that its node sends.
+    pub crossing: f64,
+    /// The blocks in each message.
+    pub blocks: f64,
+}
+
+/// One way for one team.
+pub(crate) struct Estimate {
+    rounds: Vec<Load>,
+    delivered: usize,
+    longest_slice: usize,
+    near_limit: usize,
+    far_limit: usize,
+}
+
+impl Estimate {
+    pub(crate) fn direct(nodes: &Nodes) -> Self {
+        let (home, far) = (nodes.largest() as f64, (nodes.ranks() - nodes.largest()) as f64);
+        let round = Load { gathered: 0, near: home - 1.0, far, crossing: home * far, blocks: 1.0 };
+        Self {
+            rounds: vec![round],
+            delivered: 0,
+            longest_slice: usize::MAX,
+            near_limit: slots::on_node(nodes.largest() - 1),
+            far_limit: slots::on_network(nodes, usize::MAX),
+        }
+    }
+
+    pub(crate) fn relayed(relaying: Relaying, nodes: &Nodes) -> Self {
+        let rounds = match relaying {
+            Relaying::Bruck => bruck::loads(nodes),
+            Relaying::Node => node::loads(nodes),
+        };
+        let most_scratch = match relaying {
+            Relaying::Bruck => rounds.iter().map(|round| 2 * round.gathered).sum(),
+            Relaying::Node => node::most_scratch(nodes),
+        };
+        Self {
+            rounds,
+            delivered: nodes.ranks() - 1,
+            longest_slice: longest_slice(most_scratch),
+            far_limit: slots::for_partner(nodes, &Partners::of(0, nodes), usize::MAX),
+            ..Self::direct(nodes)
+        }
+    }
+
+    pub(crate) fn time(&self, block_len: usize) -> f64 {
+        let slices = block_len.div_ceil(self.longest_slice).max(1) as f64;
+        let len = block_len as f64 / slices;
+        let copying = |blocks: usize| blocks as f64 * (COPY + len * COPY_PER_BYTE);
+        let round = |load: &Load| {
+            copying(load.gathered) + self.exchange(load, load.blocks * len) + REACTION
+        };
+        slices * (self.rounds.iter().map(round).sum::<f64>() + copying(self.delivered))
+    }
+
+    /// Each step lasts as long as the rank's processor or its node's adapter needs.
+    fn exchange(&self, &Load { near, far, crossing, .. }: &Load, len: f64) -> f64 {
+        let copy = len * COPY_PER_BYTE;
+        // An eager payload is copied into its slot and out. A longer one costs two more messages.
+        let on_node = match len <= self.near_limit as f64 {
+            true => near * (NOTICE + 2.0 * copy),
+            false => near * (3.0 * NOTICE + copy),
+        };
+        if far == 0.0 {
+            return on_node;
+        }
+        let wire = |len: f64| crossing * (ENVELOPE + len) * WIRE_PER_BYTE;
+        let messages = far * (POST + NOTICE);
+        if len <= self.far_limit as f64 {
+            let acknowledged = (far * (POST + copy)).max(wire(len) + 2.0 * copy) + LATENCY;
+            return (on_node + messages + 2.0 * far * copy).max(acknowledged) + LATENCY;
+        }
+        let handshake = 2.0 * (messages.max(wire(0.0)) + LATENCY);
+        handshake + (on_node + messages).max(wire(len)) + 2.0 * LATENCY
+    }
+}

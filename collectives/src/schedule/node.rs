@@ -1,0 +1,105 @@
+//! Gathering by node: all the blocks between two nodes cross the network as one message.
+//!
+//! The ranks of a node take turns to be its envoy to the other nodes. They hand their blocks to the
+//! envoys, the envoys swap them, and then each envoy hands out what it got.
+
+use std::collections::BTreeSet;
+
+use super::estimate::Load;
+use super::{Builder, Nodes, Schedule, Source};
+
+pub(super) fn schedule(rank: usize, nodes: &Nodes) -> Schedule {
+    let (home, size) = (nodes.around(rank), nodes.ranks());
+    let neighbours = || home.iter().copied().enumerate().filter(|&(_, peer)| peer != rank);
+    // For each rank of this node, the ranks elsewhere to whose nodes it is the envoy.
+    let served: Vec<Vec<usize>> = (0..home.len())
+        .map(|seat| missions(nodes, nodes.of(rank), seat).flat_map(|node| nodes.members(node)))
+        .map(|ranks| ranks.copied().collect())
+        .collect();
+    let own_seat = seat_of(rank, nodes);
+    let own = &served[own_seat];
+    let (mut builder, mut arrivals) = (Builder::default(), Vec::with_capacity(size));
+
+    // `outbound[seat][n]` is the block from that seat's rank to `own[n]`.
+    let mut outbound = vec![Vec::new(); home.len()];
+    outbound[own_seat] = own.iter().copied().map(Source::User).collect();
+    for (seat, peer) in neighbours() {
+        let sends = [&peer].into_iter().chain(&served[seat]).copied().map(Source::User);
+        let mut places = builder.transfer(peer, sends, 1 + own.len()).map(Source::Scratch);
+        arrivals.extend(places.next().map(|place| (peer, place)));
+        outbound[seat] = places.collect();
+    }
+    let beside = BTreeSet::from([(rank + 1) % size, (rank + size - 1) % size]);
+    for peer in beside.into_iter().filter(|&peer| nodes.of(peer) != nodes.of(rank)) {
+        builder.transfer(peer, [], 0);
+    }
+    builder.end_round();
+
+    // `inbound[seat][n]` is the block from `own[n]` to that seat's rank.
+    let mut inbound = vec![Vec::new(); home.len()];
+    let mut done = 0;
+    for (node, envoy) in remote_peers(rank, nodes) {
+        let count = nodes.members(node).len();
+        let sends = (done..done + count).flat_map(|n| outbound.iter().map(move |from| from[n]));
+        let mut places = builder.transfer(envoy, sends, home.len() * count).map(Source::Scratch);
+        inbound.iter_mut().for_each(|to| to.extend(places.by_ref().take(count)));
+        done += count;
+    }
+    builder.end_round();
+
+    arrivals.extend(own.iter().copied().zip(inbound[own_seat].iter().copied()));
+    for (seat, peer) in neighbours().filter(|&(seat, _)| own.len() + served[seat].len() > 0) {
+        let places = builder.transfer(peer, inbound[seat].iter().copied(), served[seat].len());
+        arrivals.extend(served[seat].iter().copied().zip(places.map(Source::Scratch)));
+    }
+    builder.end_round();
+
+    builder.finish(arrivals.into_iter(), most_scratch(nodes))
+}
+
+/// Its rounds for the envoy that carries most.
+pub(super) fn loads(nodes: &Nodes) -> Vec<Load> {
+    let (home, others) = (nodes.largest(), nodes.count() - 1);
+    let (missions, near) = (others.div_ceil(home), (home - 1) as f64);
+    let (gathered, blocks) = (missions * home * home, (missions * home) as f64);
+    let handing = Load { gathered, near, blocks, ..Load::default() };
+    // The envoy of the smallest node has the most peers.
+    let (far, crossing) = (most_remote_peers(nodes) as f64, others as f64);
+    let blocks = (home * home) as f64;
+    vec![
+        // The greeting to the next rank, on the next node.
+        Load { far: 1.0, crossing: 2.0, ..Load::default() },
+        Load { gathered: nodes.ranks(), blocks: handing.blocks + 1.0, ..handing },
+        Load { gathered, near: 0.0, far, crossing, blocks },
+        handing,
+    ]
+}
+
+/// A rank's own blocks take two places each, and those that it carries four.
+pub(super) fn most_scratch(nodes: &Nodes) -> usize {
+    let carried = |ranks: usize| (nodes.count() - 1).div_ceil(ranks) * ranks * nodes.largest();
+    let each = (0..nodes.count()).map(|node| carried(nodes.members(node).len()));
+    2 * nodes.ranks() + 4 * each.max().unwrap_or(0)
+}
+
+/// The nodes to which `rank` is the envoy, each with that node's envoy to this one.
+pub(super) fn remote_peers(rank: usize, nodes: &Nodes) -> impl Iterator<Item = (usize, usize)> {
+    let (home, count) = (nodes.of(rank), nodes.count());
+    missions(nodes, home, seat_of(rank, nodes)).map(move |node| {
+        let (there, turn) = (nodes.members(node), (home + count - node) % count - 1);
+        (node, there[turn % there.len()])
+    })
+}
+
+pub(super) fn most_remote_peers(nodes: &Nodes) -> usize {
+    (nodes.count() - 1).div_ceil(nodes.smallest())
+}
+
+fn missions(nodes: &Nodes, home: usize, seat: usize) -> impl Iterator<Item = usize> {
+    let count = nodes.count();
+    (1 + seat..count).step_by(nodes.members(home).len()).map(move |ahead| (home + ahead) % count)
+}
+
+fn seat_of(rank: usize, nodes: &Nodes) -> usize {
+    nodes.around(rank).partition_point(|&other| other < rank)
+}

@@ -1,0 +1,56 @@
+//! What follows from ranks sharing cores, and so caches.
+
+use crate::protocol::ring::SHORTEST_LANE;
+
+/// Whether the team's ranks on this machine have a core each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Oversubscription {
+    OwnCores,
+    /// Spinning would only keep a peer from running.
+    SharedCores,
+}
+
+impl Oversubscription {
+    pub(crate) fn of(ranks_per_core: u32) -> Self {
+        if ranks_per_core > 1 { Self::SharedCores } else { Self::OwnCores }
+    }
+
+    /// About how much of what a call receives is still cached when the program reads it.
+    pub(crate) fn cached_bytes(self) -> usize {
+        match self {
+            Self::OwnCores => 14 << 20,
+            Self::SharedCores => 1 << 20,
+        }
+    }
+
+    /// The longest block that should travel with its header. A longer one is better off in a ring,
+    /// unless asking for that costs a turn on the core.
+    pub(crate) fn longest_eager(self) -> usize {
+        match self {
+            Self::OwnCores => 16 << 10,
+            Self::SharedCores => 32 << 10,
+        }
+    }
+
+    /// Whether each call should put its rings in another part of the staging. Writing lines that
+    /// the peer's own cache still holds takes twice as long.
+    pub(crate) fn moves_rings(self) -> bool {
+        self == Self::OwnCores
+    }
+
+    /// The most that a call's rings in shared memory take. More would only leave the cache.
+    pub(crate) fn mapped_staging(self) -> usize {
+        match self {
+            Self::OwnCores => 1 << 20,
+            Self::SharedCores => 256 << 10,
+        }
+    }
+
+    /// The least that a long block's ring holds. On a shared core each refill waits for a turn.
+    pub(crate) fn shortest_lane(self) -> usize {
+        match self {
+            Self::OwnCores => SHORTEST_LANE,
+            Self::SharedCores => 128 << 10,
+        }
+    }
+}

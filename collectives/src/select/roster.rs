@@ -1,0 +1,36 @@
+//! What a team's ranks learnt about each other when they voted.
+
+use sidestep_transport::ProcessId;
+
+use crate::schedule::Nodes;
+use crate::select::Oversubscription;
+use crate::{Member, Reason};
+
+/// The ranks of a team, as one of them sees them.
+pub(crate) struct Roster {
+    /// The team's name in telemetry: the same on every rank, and never 0.
+    pub hash: u64,
+    pub rank: usize,
+    pub members: Vec<Member>,
+    pub ids: Vec<ProcessId>,
+    /// Under the same kernel as this rank.
+    pub on_machine: Vec<bool>,
+    /// The ranks of a machine that are also allowed to share memory.
+    pub nodes: Nodes,
+    /// Among the ranks that may run where this one does.
+    pub ranks_per_core: u32,
+    /// Among all the ranks of this machine, who therefore agree on it.
+    pub machine_oversubscription: Oversubscription,
+    /// The lowest locked-memory limit of any rank.
+    pub least_memlock: Option<u64>,
+    /// Why some rank will not try RDMA again.
+    pub rdma_objection: Option<Reason>,
+    /// Some rank has had to leave a team for its lack of links.
+    pub needs_all_links: bool,
+}
+
+impl Roster {
+    pub(crate) fn is_on_node(&self, peer: usize) -> bool {
+        self.nodes.of(peer) == self.nodes.of(self.rank)
+    }
+}

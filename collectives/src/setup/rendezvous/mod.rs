@@ -1,0 +1,214 @@
+//! Forms a team over TCP, for programs that have no MPI.
+//!
+//! Every rank calls rank 0, whose hub passes on the set-up's messages round by round. The
+//! connections close once the team is formed, and never carry a call's data.
+
+mod address;
+mod guest;
+mod handshake;
+mod hub;
+mod key;
+mod launcher;
+mod link;
+mod meeting;
+mod session;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use self::address::Address;
+use self::wire::{Card, MOST_RANKS};
+use crate::settings::host_and_port;
+use crate::setup::{self, Bootstrap, Fallback, Vote};
+use crate::{Context, Error, Result, Secret, Settings, Team};
+
+/// Two names fit a refusal, and that fits a frame of the handshake.
+const LONGEST_JOB: usize = 1024;
+
+/// As good as for ever, and still a time that a clock can add.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 30);
+
+/// Where a rank meets the others, and who it is.
+///
+/// ```no_run
+/// use sidestep::{Context, Rendezvous, Settings, Team};
+///
+/// // Started by `torchrun --no-python ./app` or `srun ./app`.
+/// let context = Context::new(Settings::from_env()?);
+/// let mut team = Team::from_rendezvous(&Rendezvous::from_env()?, &context)?;
+///
+/// let mut ranks = vec![team.rank(); team.size()];
+/// team.alltoall_in_place(&mut ranks)?;
+/// assert!(ranks.into_iter().eq(0..team.size()));
+/// # Ok::<(), sidestep::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Rendezvous {
+    rank: usize,
+    size: usize,
+    host: Option<String>,
+    port: Option<u16>,
+    /// A program that names an address may have several, so no setting replaces it.
+    is_address_given: bool,
+    launchers_job: String,
+    job: Option<String>,
+    timeout: Option<Duration>,
+    secret: Option<Secret>,
+}
+
+impl Rendezvous {
+    /// Reads torchrun's `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`, or else what
+    /// Slurm's `srun` sets.
+    ///
+    /// torchrun's own store has `MASTER_PORT`, so rank 0 listens on port
+    /// 20000 + `MASTER_PORT` mod 9000. [`Settings::rendezvous`] names another place.
+    ///
+    /// # Errors
+    /// If neither launcher's rank and size are set, or a value is bad.
+    pub fn from_env() -> Result<Self> {
+        launcher::read(|name| std::env::var_os(name))
+    }
+
+    /// `rank` of `size` ranks, whose rank 0 listens at `address`, such as `node1:25000`.
+    ///
+    /// # Errors
+    /// If the address lacks a host or a port, `rank` is not below `size`, or `size` is above 4096.
+    pub fn new(address: &str, rank: usize, size: usize) -> Result<Self> {
+        let Some((host, port @ Some(_))) = host_and_port(address.trim()) else {
+            return Err(Error::InvalidArgument(format!(
+                "{address:?} is not a host and a port, such as node1:25000 or [fd00::1]:25000"
+            )));
+        };
+        let place = Self::at_no_address(rank, size).map_err(Error::InvalidArgument)?;
+        Ok(Self { host: Some(host.into()), port, is_address_given: true, ..place })
+    }
+
+    fn at_no_address(rank: usize, size: usize) -> std::result::Result<Self, String> {
+        if !(1..=MOST_RANKS).contains(&size) {
+            return Err(format!("a rendezvous has 1 to {MOST_RANKS} ranks, not {size}"));
+        } else if rank >= size {
+            return Err(format!("ranks count from 0, so there is no rank {rank} among {size}"));
+        }
+        Ok(Self {
+            rank,
+            size,
+            host: None,
+            port: None,
+            is_address_given: false,
+            launchers_job: String::new(),
+            job: None,
+            timeout: None,
+            secret: None,
+        })
+    }
+
+    /// Replaces [`Settings::rendezvous_job`], unless `name` is empty.
+    pub fn job(self, name: impl Into<String>) -> Self {
+        Self { job: Some(name.into()).filter(|name| !name.is_empty()), ..self }
+    }
+
+    /// Replaces [`Settings::rendezvous_timeout`].
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout.min(LONGEST_TIMEOUT)), ..self }
+    }
+
+    /// Replaces [`Settings::rendezvous_secret`], unless `secret` is empty.
+    pub fn secret(self, secret: impl Into<Vec<u8>>) -> Self {
+        Self { secret: Some(Secret::new(secret)).filter(|secret| !secret.0.is_empty()), ..self }
+    }
+
+    /// This rank, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    fn plan(&self, settings: &Settings) -> Result<Plan> {
+        let chosen = settings.rendezvous().filter(|_| !self.is_address_given);
+        let (host, port) = chosen.and_then(host_and_port).unzip();
+        let unset = |variable| {
+            Error::InvalidArgument(format!(
+                "{variable} is not set; set it, or SIDESTEP_RENDEZVOUS=HOST:PORT, to say where \
+                 rank 0 listens"
+            ))
+        };
+        let address = Address {
+            host: host.or(self.host.as_deref()).ok_or_else(|| unset("MASTER_ADDR"))?.into(),
+            port: port.flatten().or(self.port).ok_or_else(|| unset("MASTER_PORT"))?,
+        };
+        let job = self.job.as_deref().or(settings.rendezvous_job()).unwrap_or(&self.launchers_job);
+        if job.len() > LONGEST_JOB || job.contains(char::is_control) {
+            return Err(Error::InvalidArgument(format!(
+                "a job's name has up to {LONGEST_JOB} bytes, and no control characters"
+            )));
+        }
+        let secret = self.secret.as_ref().or(settings.rendezvous_secret());
+        let has_met = series().contains(&(address.clone(), job.into(), self.size));
+        Ok(Plan {
+            address,
+            card: Card { job: job.into(), rank: self.rank, size: self.size, has_met },
+            timeout: self.timeout.unwrap_or(settings.rendezvous_timeout()),
+            secret: secret.cloned().map_or_else(key::of_user, Ok)?,
+        })
+    }
+}
+
+impl Team {
+    /// This rank's handle on a team of the ranks that come to `rendezvous`, in any order.
+    /// Collective. Once it has returned, the same rendezvous can form another team of them.
+    ///
+    /// It blocks, and needs no tokio runtime; in one, call it through `spawn_blocking`.
+    ///
+    /// # Errors
+    /// [`Error::RanksMissing`] if time runs out. [`Error::Bootstrap`] if there is neither a secret
+    /// nor a usable `~/.sidestep-key`, rank 0 cannot listen or turns this rank away, or a rank
+    /// leaves. On every rank, if shared settings differ or some pair of ranks cannot connect.
+    pub fn from_rendezvous(rendezvous: &Rendezvous, context: &Context) -> Result<Self> {
+        let join = |bootstrap: &mut dyn Bootstrap| {
+            setup::join(context, bootstrap, rendezvous.rank, Vote::Join, Fallback::None)
+        };
+        if rendezvous.size == 1 {
+            return join(&mut session::Alone).map(Self::new);
+        }
+        let plan = rendezvous.plan(context.settings())?;
+        let engine = session::run(&plan, join)?;
+        series().insert((plan.address, plan.card.job, plan.card.size));
+        Ok(Self::new(engine))
+    }
+}
+
+/// The address, job and size of each team that this process has formed. The next of the same is for
+/// the same processes, and not for one that came too late and is still calling.
+fn series() -> MutexGuard<'static, BTreeSet<(Address, String, usize)>> {
+    static SERIES: Mutex<BTreeSet<(Address, String, usize)>> = Mutex::new(BTreeSet::new());
+    SERIES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A rendezvous with the settings filled in.
+#[derive(Clone)]
+struct Plan {
+    address: Address,
+    card: Card,
+    timeout: Duration,
+    secret: Secret,
+}
+
+impl Plan {
+    fn failure(&self, cause: impl Display) -> Error {
+        Error::Bootstrap(format!("at {}, {cause}", self.address))
+    }
+
+    fn time_out(&self, ranks: Vec<usize>, cause: impl Display) -> Error {
+        Error::RanksMissing { ranks, cause: format!("at {}, {cause}", self.address) }
+    }
+}
