@@ -99,7 +99,7 @@ pub struct Limits {
     /// The most bytes in one operation's payload.
     pub largest_payload: usize,
     /// Below this many bytes, copying a buffer costs less than exporting it for one call.
-    pub worth_exporting: usize,
+    pub zero_copy_threshold: usize,
     /// Whether an operation completes remotely while the peer's process makes no call.
     pub passive_target: bool,
 }

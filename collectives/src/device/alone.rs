@@ -5,7 +5,7 @@
 use std::ptr;
 
 use sidestep_gpu::Stream;
-use sidestep_gpu::raw::{BesideCaptures, Queue, Rows};
+use sidestep_gpu::raw::{Queue, RelaxedCapture, Rows};
 
 use super::gpu::{Located, Pair};
 use super::pinned::HostBuffer;
@@ -46,7 +46,7 @@ impl DeviceSide {
         stream: &Stream,
         exchange: impl FnOnce(&mut Talk<'_>, Blocks<'_>) -> Result<()>,
     ) -> Result<()> {
-        let _mode = BesideCaptures::new()?;
+        let _mode = RelaxedCapture::new()?;
         let mut len = 0usize;
         let mut place = |located: &Located| {
             let offset = located.home.allocation().map(|_| len)?;

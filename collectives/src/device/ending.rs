@@ -1,7 +1,7 @@
 //! How calls end: awaited, failed, or with their team.
 
 use sidestep_gpu::Stream;
-use sidestep_gpu::raw::BesideCaptures;
+use sidestep_gpu::raw::RelaxedCapture;
 
 use super::DeviceSide;
 use super::links::Links;
@@ -15,7 +15,7 @@ impl DeviceSide {
         talk.engine.check()?;
         // After a reset, calls on host memory go on.
         let gpu = self.gpu.as_ref().filter(|gpu| gpu.device.is_intact());
-        let _mode = gpu.map(|_| BesideCaptures::new());
+        let _mode = gpu.map(|_| RelaxedCapture::new());
         let has_ended = || match (gpu, &self.links.desk) {
             _ if !self.relay.as_ref().is_none_or(Relay::is_idle) => Ok(false),
             (Some(_), Some(desk)) if self.was_small => desk.has_ended(),
@@ -52,7 +52,7 @@ impl DeviceSide {
     fn wind_down(&mut self, stream: Option<&Stream>) -> bool {
         self.relay.iter_mut().for_each(Relay::close);
         let gpu = self.gpu.as_ref().filter(|gpu| gpu.device.is_intact());
-        let _mode = gpu.map(|_| BesideCaptures::new());
+        let _mode = gpu.map(|_| RelaxedCapture::new());
         let is_well = gpu.is_some_and(|gpu| {
             gpu.last_call.synchronize().is_ok() & stream.is_none_or(|it| it.synchronize().is_ok())
         });

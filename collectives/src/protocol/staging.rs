@@ -255,7 +255,9 @@ unsafe fn cover(
         Some((start, len)) => unsafe { interface.export_allocation(start, len) }
             .map(|export| Cover { export, owner: Owner::Allocation }),
         // Blocks that lie far apart may have anything between them, and it would all be pinned.
-        None if demand.contiguous < interface.limits.worth_exporting.max(len / 4) => return None,
+        None if demand.contiguous < interface.limits.zero_copy_threshold.max(len / 4) => {
+            return None;
+        }
         None => {
             let start = NonNull::new(low)?;
             // SAFETY: the blocks stay mapped. A gap that is not makes the export fail.

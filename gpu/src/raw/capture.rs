@@ -9,12 +9,12 @@ use crate::driver::sys::CUstreamCaptureMode as Mode;
 /// While it lives this thread may allocate, and ask after events, during a capture. By default
 /// such calls fail, and spoil the capture.
 #[derive(Debug)]
-pub struct BesideCaptures {
+pub struct RelaxedCapture {
     earlier: Mode,
     _thread_bound: PhantomData<*mut ()>,
 }
 
-impl BesideCaptures {
+impl RelaxedCapture {
     /// CUDA must have been started.
     pub fn new() -> Result<Self> {
         let mut mode = Mode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -24,7 +24,7 @@ impl BesideCaptures {
     }
 }
 
-impl Drop for BesideCaptures {
+impl Drop for RelaxedCapture {
     fn drop(&mut self) {
         // SAFETY: as in `new`.
         let _ = unsafe { cuda!(cuThreadExchangeStreamCaptureMode(&raw mut self.earlier)) };

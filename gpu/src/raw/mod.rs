@@ -8,7 +8,7 @@ mod pinned;
 mod queue;
 
 pub use allocation::{Allocation, MemoryKind, is_started};
-pub use capture::BesideCaptures;
+pub use capture::RelaxedCapture;
 pub use ipc::{Export, Import, Importer, ProcessToken, open_peer, time_shared_id};
 pub use pinned::Pinned;
 pub use queue::{Queue, new_event};

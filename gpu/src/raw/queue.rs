@@ -1,6 +1,6 @@
 //! The operations that a collective is made of.
 
-use super::{BesideCaptures, Rows};
+use super::{RelaxedCapture, Rows};
 use crate::context::Context;
 use crate::driver::{cuda, output, sys};
 use crate::{Current, Device, Error, Event, Result, Stream, copy};
@@ -21,7 +21,7 @@ pub fn new_event(device: &Device) -> Result<Event> {
 pub struct Queue<'a> {
     stream: &'a Stream,
     _current: Current,
-    _mode: BesideCaptures,
+    _mode: RelaxedCapture,
 }
 
 impl<'a> Queue<'a> {
@@ -31,7 +31,7 @@ impl<'a> Queue<'a> {
         // SAFETY: the stream is alive, and the other pointer is to the output.
         match unsafe { output(|status| cuda!(cuStreamIsCapturing(stream.handle(), status))) }? {
             sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => {
-                Ok(Self { stream, _current: current, _mode: BesideCaptures::new()? })
+                Ok(Self { stream, _current: current, _mode: RelaxedCapture::new()? })
             }
             _ => Err(Error::Capturing),
         }

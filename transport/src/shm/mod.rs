@@ -78,7 +78,7 @@ impl Shm {
 
 impl Transport for Shm {
     fn limits(&self) -> Limits {
-        Limits { largest_payload: usize::MAX, worth_exporting: 0, passive_target: true }
+        Limits { largest_payload: usize::MAX, zero_copy_threshold: 0, passive_target: true }
     }
 
     fn describe(&self) -> String {

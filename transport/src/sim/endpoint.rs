@@ -41,13 +41,13 @@ impl Transport for Endpoint {
         if self.via == Via::Memory {
             return Limits {
                 largest_payload: usize::MAX,
-                worth_exporting: 0,
+                zero_copy_threshold: 0,
                 passive_target: true,
             };
         }
         Limits {
             largest_payload: model.quirks.largest_payload,
-            worth_exporting: model.quirks.worth_exporting,
+            zero_copy_threshold: model.quirks.zero_copy_threshold,
             passive_target: model.target == Target::Adapter,
         }
     }
@@ -87,7 +87,7 @@ impl Transport for Endpoint {
         access: Access,
     ) -> Result<MemoryHandle> {
         let mut hosts = self.network.hosts();
-        let limit = hosts.fabric.model().quirks.largest_export;
+        let limit = hosts.fabric.model().quirks.largest_registration;
         if len > limit && self.via == Via::Adapter {
             return Err(Error::Memlock { bytes: len, limit: limit as u64 });
         }

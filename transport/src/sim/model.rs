@@ -148,9 +148,9 @@ pub struct Quirks {
     /// As in [`Limits`](crate::Limits).
     pub largest_payload: usize,
     /// As in [`Limits`](crate::Limits).
-    pub worth_exporting: usize,
+    pub zero_copy_threshold: usize,
     /// A longer export fails as under a locked-memory limit.
-    pub largest_export: usize,
+    pub largest_registration: usize,
     /// Each completion is held back for up to this long, so they come in any order.
     pub completion_jitter: Nanos,
     /// A death becomes known after up to this long.
@@ -161,8 +161,8 @@ impl Default for Quirks {
     fn default() -> Self {
         Self {
             largest_payload: 1 << 30,
-            worth_exporting: 0,
-            largest_export: usize::MAX,
+            zero_copy_threshold: 0,
+            largest_registration: usize::MAX,
             completion_jitter: Nanos(0),
             detection: Nanos::millis(500),
         }

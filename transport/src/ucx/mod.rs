@@ -78,7 +78,7 @@ fn adapter(resources: &[Resource]) -> String {
 impl Transport for Ucx {
     fn limits(&self) -> Limits {
         // The standby thread does answer for an absent application, but late.
-        Limits { largest_payload: 1 << 30, worth_exporting: 64 << 10, passive_target: false }
+        Limits { largest_payload: 1 << 30, zero_copy_threshold: 64 << 10, passive_target: false }
     }
 
     fn describe(&self) -> String {

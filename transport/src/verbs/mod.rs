@@ -36,7 +36,7 @@ use crate::{
 
 /// Registering and deregistering take system calls and firmware commands: on the order of the time
 /// in which a core copies this many bytes.
-const WORTH_EXPORTING: usize = 512 << 10;
+const ZERO_COPY_THRESHOLD: usize = 512 << 10;
 
 /// Which port to use, and how to mark its packets.
 #[derive(Clone, Debug, Default)]
@@ -94,7 +94,7 @@ impl Transport for Verbs {
     fn limits(&self) -> Limits {
         Limits {
             largest_payload: self.links.adapter.address.largest_payload as usize,
-            worth_exporting: WORTH_EXPORTING,
+            zero_copy_threshold: ZERO_COPY_THRESHOLD,
             passive_target: true,
         }
     }

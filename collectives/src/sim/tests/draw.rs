@@ -86,8 +86,8 @@ fn model(random: &mut Random) -> Model {
         },
         quirks: Quirks {
             largest_payload: random.pick(&[5000, 1 << 30, 1 << 30]),
-            worth_exporting: random.pick(&[0, 0, 64 << 10]),
-            largest_export: random.pick(&[320 << 10, usize::MAX]),
+            zero_copy_threshold: random.pick(&[0, 0, 64 << 10]),
+            largest_registration: random.pick(&[320 << 10, usize::MAX]),
             completion_jitter: time(random, &[0, 8, 200]),
             detection: Nanos::millis(random.pick(&[0, 1, 300])),
         },
@@ -112,7 +112,7 @@ fn with_nodes(model: Model, random: &mut Random) -> Model {
     // Only among few ranks does a step find a pair that waits for staging.
     let quirks = match ranks {
         ..=32 => model.quirks,
-        _ => Quirks { largest_export: usize::MAX, ..model.quirks },
+        _ => Quirks { largest_registration: usize::MAX, ..model.quirks },
     };
     Model { ranks, ranks_per_node, node, quirks, ..model }
 }
