@@ -19,7 +19,7 @@ mod device;
 mod driver;
 mod error;
 mod kernel;
-mod log;
+
 mod memory;
 mod partition;
 #[doc(hidden)]

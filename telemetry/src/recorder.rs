@@ -10,7 +10,7 @@ use crate::sinks::{Batch, Queue};
 
 /// Queueing is an atomic operation, which waits for the call's stores to land. So when only
 /// metrics are on, calls that end within this many nanoseconds of it go with a later one.
-const GATHERING: u64 = 100_000;
+const BATCHING_NANOSECONDS: u64 = 100_000;
 
 /// A block that a call moves between this rank and another.
 #[derive(Clone, Copy, Debug)]
@@ -180,8 +180,8 @@ impl Recorder {
             end: Time::now(),
             has_failed,
         });
-        self.batch.seal(operation);
-        if operation.is_some() || self.last_step.since(self.last_offer) > GATHERING {
+        self.batch.end_operation(operation);
+        if operation.is_some() || self.last_step.since(self.last_offer) > BATCHING_NANOSECONDS {
             self.last_offer = self.last_step;
             queue.offer(&mut self.batch);
         }

@@ -1,8 +1,8 @@
-//! Names for exported and imported memory.
+//! Names for registered and imported memory.
 
 use std::fmt;
 
-/// Names an export within its transport.
+/// Names a registration within its transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LocalId(pub usize);
 
@@ -10,7 +10,7 @@ pub struct LocalId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteId(pub usize);
 
-/// What operations may do to exported memory.
+/// What operations may do to registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// It is only read, and may be mapped read-only.
@@ -57,7 +57,7 @@ impl Mapping {
     }
 }
 
-/// A transport's own description of exported memory, small enough for a control message.
+/// A transport's own description of registered memory, small enough for a control message.
 #[derive(Clone, Copy)]
 pub struct Key {
     len: u8,

@@ -21,12 +21,12 @@ pub struct Operation {
     pub token: Token,
 }
 
-/// Bytes to move between an export and an import.
+/// Bytes to move between a registration and an import.
 #[derive(Clone, Copy, Debug)]
 pub struct Payload {
     /// Which way they go.
     pub direction: Direction,
-    /// The export that holds `local_address`.
+    /// The registration that holds `local_address`.
     pub local: LocalId,
     /// Their place in this process.
     pub local_address: *mut u8,

@@ -11,7 +11,7 @@ use crate::{Access, Completion, Import, Key, LocalId, MemoryHandle, Operation, R
 /// No method waits for a peer's application. The owner serialises calls, from any thread.
 ///
 /// Dropping a transport first gives what was posted a bounded time to arrive, then closes every
-/// link and ends every export. Afterwards nothing lands in this process's memory.
+/// link and ends every registration. Afterwards nothing lands in this process's memory.
 pub trait Transport: Send {
     /// What this transport can do, and at what cost.
     fn limits(&self) -> Limits;
@@ -41,7 +41,7 @@ pub trait Transport: Send {
 
     /// Makes memory usable in operations, by this process and by peers that get the key.
     ///
-    /// Exports may overlap. None is cached by address.
+    /// Registrations may overlap. None is cached by address.
     ///
     /// # Safety
     /// The memory must stay mapped until [`deregister`](Self::deregister), and `len` must not be 0.
@@ -52,10 +52,10 @@ pub trait Transport: Send {
         access: Access,
     ) -> Result<MemoryHandle>;
 
-    /// Ends an export that no operation uses any more.
+    /// Ends a registration that no operation uses any more.
     fn deregister(&mut self, local: LocalId);
 
-    /// Opens memory that the process behind `link` exported.
+    /// Opens memory that the process behind `link` registered.
     fn import(&mut self, link: LinkId, key: &Key) -> Result<Import>;
 
     /// Ends an import that no operation of this process uses any more.
@@ -66,7 +66,7 @@ pub trait Transport: Send {
     /// What the adapter has no room for waits in order; the caller bounds how much that is.
     ///
     /// # Safety
-    /// Every range must lie inside the export or import that it names, and those must last until
+    /// Every range must lie inside the registration or import that it names, and those must last until
     /// the completion. Until then nothing else may write to the payload's local range.
     unsafe fn post(&mut self, operation: Operation);
 
@@ -87,7 +87,7 @@ pub trait Transport: Send {
         false
     }
 
-    /// The peer's process, if memory that it has not exported might be read from here.
+    /// The peer's process, if memory that it has not registered might be read from here.
     fn neighbour(&self, _link: LinkId) -> Option<Process> {
         None
     }
@@ -98,7 +98,7 @@ pub trait Transport: Send {
 pub struct Limits {
     /// The most bytes in one operation's payload.
     pub largest_payload: usize,
-    /// Below this many bytes, copying a buffer costs less than exporting it for one call.
+    /// Below this many bytes, copying a buffer costs less than registering it for one call.
     pub zero_copy_threshold: usize,
     /// Whether an operation completes remotely while the peer's process makes no call.
     pub passive_target: bool,

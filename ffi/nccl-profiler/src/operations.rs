@@ -127,7 +127,7 @@ impl Operations {
 
 impl Open {
     fn is_stale(&self, now: Time) -> bool {
-        let patience = if self.has_run { LINGER_NANOSECONDS } else { GIVE_UP_NANOSECONDS };
-        self.open_children == 0 && now.since(self.operation.end) > patience
+        let timeout = if self.has_run { LINGER_NANOSECONDS } else { GIVE_UP_NANOSECONDS };
+        self.open_children == 0 && now.since(self.operation.end) > timeout
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 
 use crate::{Clock, Error};
 
-pub(crate) type Result<T> = std::result::Result<T, ControllerError>;
+pub(super) type Result<T> = std::result::Result<T, ControllerError>;
 
 /// What can go wrong with a [`Controller`](super::Controller).
 #[derive(Debug, thiserror::Error)]

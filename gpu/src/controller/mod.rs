@@ -1,6 +1,7 @@
 //! Moves work between partitions as a trace says.
 
 mod error;
+mod log;
 #[cfg(test)]
 mod model;
 mod options;
@@ -16,13 +17,13 @@ use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 pub use error::ControllerError;
-pub(crate) use error::Result;
+use error::Result;
+use log::Lines;
 pub use options::{ControllerOptions, Placement, SwitchSync};
 use schedule::{Moment, Schedule};
 use streams::Bundle;
 use switcher::{Saved, Switcher};
 
-use crate::log::Lines;
 use crate::{Clock, Current, Device, Partition, Role, Share, Stream};
 
 /// Hands out streams whose SM count follows a [`Trace`](crate::Trace).

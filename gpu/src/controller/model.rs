@@ -4,9 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use super::error::{ControllerError, Result};
+use super::log::Mark;
 use super::streams::Streams;
 use crate::Role;
-use crate::log::Mark;
 
 #[derive(Default)]
 pub(super) struct Gpu {

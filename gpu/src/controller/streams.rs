@@ -1,8 +1,8 @@
 //! What the controller needs of a GPU, so that tests can stand in for one.
 
 use super::error::{ControllerError, Result};
+use super::log::Mark;
 use crate::driver::{cuda, output, sys};
-use crate::log::Mark;
 use crate::{Current, Event, Partition, Role, Stream};
 
 /// A stream for each role, at one SM count.

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use super::SwitchSync;
 use super::error::{ControllerError, Result};
+use super::log::{Description, Lines, OperationLog, Switch};
 use super::schedule::{Moment, Schedule};
 use super::streams::Streams;
-use crate::log::{Description, Lines, OperationLog, Switch};
 use crate::{Clock, Error, Role};
 
 /// A *level* is an index into the schedule's SM counts, and into `levels`.

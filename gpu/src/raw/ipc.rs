@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use serde::{Deserialize, Serialize};
 
 use super::Allocation;
-use super::kept::Kept;
+use super::ipc_cache::IpcCache;
 use crate::driver::{cuda, output, sys};
 use crate::{Device, Result, lock};
 
@@ -83,7 +83,7 @@ impl Export {
 pub struct Importer {
     owner: ProcessToken,
     device: Device,
-    kept: Mutex<Kept<Arc<Import>>>,
+    cache: Mutex<IpcCache<Arc<Import>>>,
 }
 
 impl Importer {
@@ -96,8 +96,8 @@ impl Importer {
                 && known.device.is_intact()
         });
         known.unwrap_or_else(|| {
-            let kept = Mutex::new(Kept::new());
-            let new = Arc::new(Self { owner, device: device.clone(), kept });
+            let cache = Mutex::new(IpcCache::new());
+            let new = Arc::new(Self { owner, device: device.clone(), cache });
             importers.push(Arc::downgrade(&new));
             new
         })
@@ -106,12 +106,12 @@ impl Importer {
     /// Maps an allocation. Keep the result until the work that uses it has been enqueued.
     pub fn import(&self, export: &Export) -> Result<Arc<Import>> {
         let Export { start, len, id, generation, .. } = *export;
-        lock(&self.kept).get_or_open((id, generation), start..start + len, || self.open(export))
+        lock(&self.cache).get_or_open((id, generation), start..start + len, || self.open(export))
     }
 
     /// Unmaps what the owner may have freed. If there is any, that waits for this process's work.
     pub fn tidy(&self) {
-        lock(&self.kept).tidy();
+        lock(&self.cache).tidy();
     }
 
     fn open(&self, export: &Export) -> Result<Arc<Import>> {

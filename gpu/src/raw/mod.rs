@@ -3,7 +3,7 @@
 mod allocation;
 mod capture;
 mod ipc;
-mod kept;
+mod ipc_cache;
 mod pinned;
 mod queue;
 

@@ -13,7 +13,7 @@ use prost::Message;
 
 use super::attributes::{flag, number, scope, text};
 use super::config;
-use super::courier::Courier;
+use super::exporter::Exporter;
 use super::histogram::Histogram;
 use super::streams::{Series, Stream, Streams};
 use crate::event::{Identity, Mark, Side, Time, hex};
@@ -28,7 +28,7 @@ const MOST_CLOSED: usize = 1024;
 pub(super) struct Metrics {
     config: &'static config::Metrics,
     resource: Resource,
-    courier: Courier,
+    exporter: Exporter,
     streams: Streams,
     /// By hash and rank.
     communicators: BTreeMap<(u64, usize), Gauges>,
@@ -60,7 +60,7 @@ impl Metrics {
         Ok(Self {
             config,
             resource,
-            courier: Courier::start("metrics", config.collector.clone())?,
+            exporter: Exporter::start("metrics", config.collector.clone())?,
             streams: Streams::new(config.most_streams, config.limits),
             communicators: BTreeMap::new(),
             closed: Vec::new(),
@@ -113,7 +113,7 @@ impl Metrics {
     }
 
     pub(super) fn tick(&mut self, now: Instant, losses: Losses) {
-        let has_room = self.courier.waiting() < MOST_WAITING;
+        let has_room = self.exporter.waiting() < MOST_WAITING;
         let mut ranking = None;
         if has_room && now - self.last_ranking >= self.config.grouping_interval {
             (self.last_ranking, ranking) = (now, self.streams.ranking());
@@ -130,11 +130,11 @@ impl Metrics {
     }
 
     pub(super) fn flush(&mut self, flushing: &Flushing, losses: Losses) {
-        if self.courier.waiting() <= MOST_WAITING {
+        if self.exporter.waiting() <= MOST_WAITING {
             self.export(losses);
             self.forget_closed();
         }
-        self.courier.flush(flushing);
+        self.exporter.flush(flushing);
     }
 
     fn forget_closed(&mut self) {
@@ -149,7 +149,7 @@ impl Metrics {
         let skips = self.counter(now, |series| series.skips);
         let forced = self.counter(now, |series| series.forced_sends);
         let dropped = sum(vec![point(vec![self.host.clone()], self.start, now, dropped)]);
-        let rejected = [("spans", rejected_spans), ("metrics", self.courier.rejected())];
+        let rejected = [("spans", rejected_spans), ("metrics", self.exporter.rejected())];
         let rejected =
             rejected.into_iter().filter(|(_, count)| *count > 0).map(|(signal, count)| {
                 point(
@@ -201,7 +201,7 @@ impl Metrics {
             scope_metrics: scopes.collect(),
             ..Default::default()
         }];
-        self.courier.send(ExportMetricsServiceRequest { resource_metrics }.encode_to_vec(), 1);
+        self.exporter.send(ExportMetricsServiceRequest { resource_metrics }.encode_to_vec(), 1);
     }
 
     fn histogram(&self, now: Time, of: fn(&Series) -> &Histogram) -> Option<Data> {

@@ -1,12 +1,12 @@
 //! Exports over OTLP, to the contract that CoMMA's dashboards read.
 
-mod answer;
 mod attributes;
 mod collector;
 mod config;
-mod courier;
+mod exporter;
 mod histogram;
 mod metrics;
+mod response;
 mod socket;
 mod spans;
 mod streams;
@@ -18,19 +18,19 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub(crate) use self::config::Config;
-pub(crate) use self::courier::trouble;
+pub(crate) use self::exporter::retry_cause;
 use self::metrics::{Losses, Metrics};
 use self::spans::Spans;
 use crate::event::Identity;
 use crate::sinks::{Batch, Flushing, Source};
 
 /// The signals that are on. Only the sinks' thread uses this.
-pub(crate) struct Export {
+pub(crate) struct Pipeline {
     metrics: Option<Metrics>,
     spans: Option<Spans>,
 }
 
-impl Export {
+impl Pipeline {
     pub(crate) fn start(config: &'static Config) -> std::io::Result<Self> {
         let resource = attributes::resource(config.has_service_name);
         let metrics = config.metrics.as_ref().map(|it| Metrics::start(it, resource.clone()));
@@ -66,8 +66,8 @@ impl Export {
     }
 
     fn losses(&self, dropped: u64) -> Losses {
-        let courier = self.spans.as_ref().map(|spans| &spans.courier);
-        let (lost, rejected_spans) = courier.map_or((0, 0), |it| (it.lost(), it.rejected()));
+        let exporter = self.spans.as_ref().map(|spans| &spans.exporter);
+        let (lost, rejected_spans) = exporter.map_or((0, 0), |it| (it.lost(), it.rejected()));
         Losses { dropped: dropped + lost, rejected_spans }
     }
 }

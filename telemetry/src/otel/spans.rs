@@ -11,7 +11,7 @@ use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span, Spa
 use prost::Message;
 
 use super::attributes::{number, scope, text};
-use super::courier::Courier;
+use super::exporter::Exporter;
 use super::{config, random};
 use crate::event::{Identity, Operation, Shape, hex};
 use crate::sinks::Flushing;
@@ -22,7 +22,7 @@ const REMOTE_PARENT: u32 = SpanFlags::ContextIsRemoteMask as u32;
 pub(super) struct Spans {
     config: &'static config::Traces,
     resource: Resource,
-    pub courier: Courier,
+    pub exporter: Exporter,
     batch: Vec<Span>,
     /// How many operations the batch's spans are of.
     operations: usize,
@@ -34,16 +34,16 @@ impl Spans {
         config: &'static config::Traces,
         resource: Resource,
     ) -> std::io::Result<Self> {
-        let courier = Courier::start("spans", config.collector.clone())?;
+        let exporter = Exporter::start("spans", config.collector.clone())?;
         let last_export = Instant::now();
-        Ok(Self { config, resource, courier, batch: Vec::new(), operations: 0, last_export })
+        Ok(Self { config, resource, exporter, batch: Vec::new(), operations: 0, last_export })
     }
 
     /// Returns how many of the operations there was no room for.
     pub(super) fn add(&mut self, identity: &Identity, operations: &[Operation]) -> u64 {
         let (ratio, mut dropped) = (self.config.ratio, 0);
         for operation in operations.iter().filter(|it| is_sampled(identity.hash, it, ratio)) {
-            if self.courier.waiting() + self.operations >= self.config.queue {
+            if self.exporter.waiting() + self.operations >= self.config.queue {
                 dropped += 1;
                 continue;
             }
@@ -65,7 +65,7 @@ impl Spans {
 
     pub(super) fn flush(&mut self, flushing: &Flushing) {
         self.export();
-        self.courier.flush(flushing);
+        self.exporter.flush(flushing);
     }
 
     fn export(&mut self) {
@@ -79,7 +79,7 @@ impl Spans {
             ..Default::default()
         }];
         let body = ExportTraceServiceRequest { resource_spans }.encode_to_vec();
-        self.courier.send(body, std::mem::take(&mut self.operations));
+        self.exporter.send(body, std::mem::take(&mut self.operations));
     }
 }
 

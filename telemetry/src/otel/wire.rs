@@ -15,8 +15,8 @@ use rustls::ClientConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 
-use super::answer::{self, Failure, Outcome};
 use super::collector::{Collector, Protocol};
+use super::response::{self, Failure, Outcome};
 use super::socket::Socket;
 
 const AGENT: &str = concat!("sidestep/", env!("CARGO_PKG_VERSION"));
@@ -27,22 +27,22 @@ type Broken = Box<dyn Error + Send + Sync>;
 /// It keeps no descriptor between requests, as the program may close those that it does not know.
 pub(super) fn send(to: &Collector, tls: Option<&ClientConfig>, body: &Bytes) -> Outcome {
     let deadline = Instant::now() + to.timeout;
-    let late = || passing(format_args!("no answer within {:?}", to.timeout));
+    let late = || retryable(format_args!("no answer within {:?}", to.timeout));
     // Dropping it closes the connection.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
-    runtime.map_err(passing)?.block_on(async {
+    runtime.map_err(retryable)?.block_on(async {
         let stream =
             Socket::connect(&to.address, deadline).map_err(|cause| match cause.kind() {
                 io::ErrorKind::TimedOut => late(),
-                _ => passing(cause),
+                _ => retryable(cause),
             })?;
         let outcome = tokio::time::timeout_at(deadline.into(), secure(to, tls, stream, body)).await;
         outcome.map_err(|_| late())?.unwrap_or_else(|cause| Err(broken(&*cause)))
     })
 }
 
-fn passing(cause: impl ToString) -> Failure {
-    Failure::Passing(cause.to_string(), Duration::ZERO)
+fn retryable(cause: impl ToString) -> Failure {
+    Failure::Retryable(cause.to_string(), Duration::ZERO)
 }
 
 fn broken(mut cause: &(dyn Error + 'static)) -> Failure {
@@ -52,11 +52,13 @@ fn broken(mut cause: &(dyn Error + 'static)) -> Failure {
     let inner = cause.downcast_ref().and_then(io::Error::get_ref);
     match inner.and_then(|it| it.downcast_ref()) {
         Some(rustls::Error::AlertReceived(NoApplicationProtocol)) => {
-            Failure::Garbled("it does not serve that protocol".into())
+            Failure::Protocol("it does not serve that protocol".into())
         }
-        Some(refusal) => Failure::Lasting(format!("TLS failed: {refusal}")),
-        None if cause.is::<LengthLimitError>() => Failure::Lasting("its answer is too long".into()),
-        None => Failure::Garbled(cause.to_string()),
+        Some(refusal) => Failure::Permanent(format!("TLS failed: {refusal}")),
+        None if cause.is::<LengthLimitError>() => {
+            Failure::Permanent("its answer is too long".into())
+        }
+        None => Failure::Protocol(cause.to_string()),
     }
 }
 
@@ -97,7 +99,7 @@ async fn exchange(
             // It broke before the request, and knows why.
             connection.await??;
         }
-        return read(response?, answer::of_http).await;
+        return read(response?, response::of_http).await;
     }
     let scheme = if to.tls.is_some() { "https" } else { "http" };
     let request = Request::post(format!("{scheme}://{}{}", to.address, to.grpc_path))
@@ -107,7 +109,7 @@ async fn exchange(
     let message = [&uncompressed, &(body.len() as u32).to_be_bytes()[..], body].concat();
     let (mut sender, connection) = http2::handshake(TokioExecutor::new(), stream).await?;
     tokio::spawn(connection);
-    read(sender.send_request(finish(request, message.into())?).await?, answer::of_grpc).await
+    read(sender.send_request(finish(request, message.into())?).await?, response::of_grpc).await
 }
 
 async fn read(
@@ -143,7 +145,9 @@ mod tests {
             stream.write_all(WIDE_OPEN).map(|()| stream)
         });
         let outcome = send(&to, None, &vec![0; 16 << 20].into());
-        assert!(matches!(outcome, Err(Failure::Passing(cause, _)) if cause.contains("no answer")));
+        assert!(
+            matches!(outcome, Err(Failure::Retryable(cause, _)) if cause.contains("no answer"))
+        );
         let mut stream = collector.join().unwrap().unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         let end = io::copy(&mut stream, &mut io::sink());

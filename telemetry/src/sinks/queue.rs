@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::{Hub, TimelineFile};
+use super::{SinkThread, TimelineFile};
 use crate::event::{Function, Identity, Mark, Operation};
 use crate::lock;
 
@@ -33,7 +33,7 @@ impl Batch {
 
     /// Ends the open operation. Its own record is left out if no sink wants it.
     #[inline]
-    pub(crate) fn seal(&mut self, operation: Option<Operation>) {
+    pub(crate) fn end_operation(&mut self, operation: Option<Operation>) {
         if self.marks.len() - self.ended_marks > MOST_MARKS {
             self.marks.truncate(self.ended_marks);
             self.oversized += 1;
@@ -87,9 +87,9 @@ pub struct Queue {
 impl Queue {
     /// `None` if neither OpenTelemetry nor a timeline is on.
     pub fn open(identity: Identity, timeline: Option<TimelineFile>) -> Option<Self> {
-        let hub = Hub::get(timeline.is_some())?;
-        let queue = Self::new(Source { identity, timeline, ..Source::default() }, hub.has_spans);
-        hub.watch(queue.source.clone());
+        let thread = SinkThread::get(timeline.is_some())?;
+        let queue = Self::new(Source { identity, timeline, ..Source::default() }, thread.has_spans);
+        thread.watch(queue.source.clone());
         Some(queue)
     }
 
@@ -177,7 +177,7 @@ mod tests {
 
     fn finish(queue: &Queue, batch: &mut Batch, marks: usize) {
         (0..marks).for_each(|_| batch.mark(Mark::Budget { bytes: 1, at: Time(0) }));
-        batch.seal(None);
+        batch.end_operation(None);
         queue.offer(batch);
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::timeline::Timeline;
 use super::{Batch, Flushing, Source, TimelineFile};
-use crate::otel::Export;
+use crate::otel::Pipeline;
 use crate::{lock, warn_once};
 
 /// Waking is a system call for whoever wakes, so this thread looks by itself.
@@ -21,7 +21,7 @@ pub(super) enum Command {
 
 pub(super) struct Worker {
     sources: Vec<Arc<Source>>,
-    export: Option<Export>,
+    otlp: Option<Pipeline>,
     timelines: HashMap<TimelineFile, Timeline>,
     spare: Batch,
     dropped: u64,
@@ -30,9 +30,9 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub(super) fn new(export: Option<Export>) -> Self {
+    pub(super) fn new(otlp: Option<Pipeline>) -> Self {
         let (timelines, spare) = Default::default();
-        Self { sources: Vec::new(), export, timelines, spare, dropped: 0, has_news: false }
+        Self { sources: Vec::new(), otlp, timelines, spare, dropped: 0, has_news: false }
     }
 
     pub(super) fn run(mut self, commands: &Receiver<Command>) {
@@ -49,7 +49,7 @@ impl Worker {
                 next_tick = now + TICK;
                 if self.has_news {
                     self.drain();
-                    self.export.iter_mut().for_each(|export| export.tick(now, self.dropped));
+                    self.otlp.iter_mut().for_each(|otlp| otlp.tick(now, self.dropped));
                 }
             }
         }
@@ -59,7 +59,7 @@ impl Worker {
         if let Some(file) = &source.timeline {
             self.timelines.entry(file.clone()).or_insert_with(|| Timeline::create(file));
         }
-        self.export.iter_mut().for_each(|export| export.open(&source));
+        self.otlp.iter_mut().for_each(|otlp| otlp.open(&source));
         self.sources.push(source);
         self.has_news = true;
     }
@@ -79,10 +79,10 @@ impl Worker {
             {
                 timeline.add(&source.identity, &self.spare);
             }
-            if let Some(export) = &mut self.export {
-                self.dropped += export.add(&source.identity, &self.spare);
+            if let Some(otlp) = &mut self.otlp {
+                self.dropped += otlp.add(&source.identity, &self.spare);
                 if is_closed {
-                    export.close(&source.identity);
+                    otlp.close(&source.identity);
                 }
             }
             self.spare.clear();
@@ -96,7 +96,7 @@ impl Worker {
         }
         self.drain();
         self.has_news = !self.sources.is_empty();
-        self.export.iter_mut().for_each(|export| export.flush(flushing, self.dropped));
+        self.otlp.iter_mut().for_each(|otlp| otlp.flush(flushing, self.dropped));
         if self.dropped > 0 {
             static SAID: Once = Once::new();
             let dropped = self.dropped;

@@ -8,10 +8,10 @@ const SHORT_SEGMENT: usize = 8192;
 const LEAST_SEGMENT: usize = 1024;
 /// Keeps a rank whose processor is the limit from taking its low rate for a slow link.
 const MOST_TOKENS: usize = 32;
-/// After this many estimates without an answer, a peer is prodded.
-const PATIENCE: u64 = 3;
-const LEAST_PATIENCE: Nanos = Nanos::micros(500);
-const FIRST_PATIENCE: Nanos = Nanos::millis(20);
+/// After this many estimates without an answer, a peer gets a tail-loss probe.
+const ESTIMATES_PER_TIMEOUT: u64 = 3;
+const LEAST_PROBE_TIMEOUT: Nanos = Nanos::micros(500);
+const FIRST_PROBE_TIMEOUT: Nanos = Nanos::millis(20);
 
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
@@ -21,7 +21,7 @@ pub(super) struct Limits {
     pub estimate: Option<Nanos>,
     /// A longer round trip is a congested one.
     pub tolerated: Nanos,
-    pub patience: Nanos,
+    pub probe_timeout: Nanos,
 }
 
 impl Limits {
@@ -45,8 +45,8 @@ impl Limits {
             estimate,
             tolerated: percent_of_estimate(100 + u64::from(config.threshold_percent))
                 .unwrap_or(Nanos(u64::MAX)),
-            patience: percent_of_estimate(100 * PATIENCE)
-                .map_or(FIRST_PATIENCE, |patience| patience.max(LEAST_PATIENCE)),
+            probe_timeout: percent_of_estimate(100 * ESTIMATES_PER_TIMEOUT)
+                .map_or(FIRST_PROBE_TIMEOUT, |timeout| timeout.max(LEAST_PROBE_TIMEOUT)),
         }
     }
 

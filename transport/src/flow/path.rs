@@ -28,7 +28,7 @@ const LEAST_QUEUE_BYTES: f64 = 131072.0;
 const EARLY_GROWTH: f64 = 0.08;
 const LATE_GROWTH: f64 = 0.0003;
 /// Early growth passes this in one sample, as does a floor that follows a rising rate.
-const LEAP: f64 = 1.0625;
+const JUMP: f64 = 1.0625;
 /// What a loss leaves of the queue. By the first one, fast growth has overshot.
 const FIRST_BACKOFF: f64 = 0.5;
 const BACKOFF: f64 = 0.65;
@@ -51,7 +51,7 @@ pub struct Path {
     /// The bytes acknowledged since the queue was last cut, if it ever was.
     since_cut: Option<usize>,
     /// The queue at the first loss that the team has not been told of.
-    untold_loss_at: Option<f64>,
+    unannounced_loss_at: Option<f64>,
     sample: Sample,
 }
 
@@ -60,7 +60,7 @@ struct Sample {
     bytes: usize,
     time: Nanos,
     /// The bytes that were acknowledged while at least half of the budget was in use.
-    pressed: usize,
+    saturated: usize,
 }
 
 /// An acknowledgement, as the path sees it.
@@ -74,12 +74,12 @@ pub(super) struct Ack {
 
 /// What an acknowledgement has done to the estimates.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Lesson {
-    Nothing,
+pub(super) enum Update {
+    None,
     /// They may have changed.
     Adjusted,
     /// The queue has grown by so much that it may have overshot.
-    Leapt,
+    Jumped,
 }
 
 /// The bytes that may be in flight.
@@ -120,7 +120,7 @@ impl Path {
         self.base = Some(self.base.map_or(round_trip, |base| base.min(round_trip)));
     }
 
-    /// A post that was descheduled looks dear. A rank that believed it would queue far more than its
+    /// A post that was descheduled looks costly. A rank that believed it would queue far more than its
     /// peers and starve them, so a few posts must agree, and a much quicker one takes the queue back.
     pub(super) fn on_empty_post(&mut self, took: Nanos, config: &Config) {
         let was_misled = self.posts >= POSTS_TO_TRUST && took.0 < self.posting.0 / 2;
@@ -132,20 +132,20 @@ impl Path {
     }
 
     #[inline]
-    pub(super) fn on_ack(&mut self, ack: Ack, budget: usize, config: &Config) -> Lesson {
+    pub(super) fn on_ack(&mut self, ack: Ack, budget: usize, config: &Config) -> Update {
         let sample = &mut self.sample;
         sample.bytes += ack.bytes;
         sample.time += ack.busy;
-        sample.pressed += if 2 * ack.in_flight >= budget { ack.bytes } else { 0 };
+        sample.saturated += if 2 * ack.in_flight >= budget { ack.bytes } else { 0 };
         let is_due = sample.bytes >= BUDGETS_PER_SAMPLE * budget && sample.time.0 > 0;
-        if is_due { self.take_sample(config) } else { Lesson::Nothing }
+        if is_due { self.take_sample(config) } else { Update::None }
     }
 
     /// The network has dropped something.
     pub(super) fn on_loss(&mut self, budget: usize, config: &Config) {
         if self.since_cut.is_none_or(|bytes| bytes >= BUDGETS_PER_CUT * budget) {
             let queue = self.queue(config);
-            self.untold_loss_at.get_or_insert(queue);
+            self.unannounced_loss_at.get_or_insert(queue);
             let kept = if self.since_cut.is_some() { BACKOFF } else { FIRST_BACKOFF };
             self.queue = Some(queue * kept);
             self.since_cut = Some(0);
@@ -155,7 +155,7 @@ impl Path {
     /// What to tell the team, if there has been a loss since the last time.
     pub(super) fn take_ceiling(&mut self, config: &Config) -> Option<Ceiling> {
         // Cuts beyond the second mostly paid for peers that had not cut yet.
-        let least = self.untold_loss_at.take()? * BACKOFF.powi(2);
+        let least = self.unannounced_loss_at.take()? * BACKOFF.powi(2);
         Ceiling::of(self.queue(config).max(least))
     }
 
@@ -192,32 +192,32 @@ impl Path {
         self.rate.unwrap_or(0.0) * time.0 as f64
     }
 
-    fn take_sample(&mut self, config: &Config) -> Lesson {
+    fn take_sample(&mut self, config: &Config) -> Update {
         let before = self.queue(config);
-        let Sample { bytes, time, pressed } = std::mem::take(&mut self.sample);
+        let Sample { bytes, time, saturated } = std::mem::take(&mut self.sample);
         self.since_cut = self.since_cut.map(|before| before.saturating_add(bytes));
         // With few peers left the budget lies idle. The rate then measures those peers, and would
         // make a slow one look normal.
-        let is_pressed = 4 * pressed >= 3 * bytes;
+        let is_saturated = 4 * saturated >= 3 * bytes;
         let sample = bytes as f64 / time.0 as f64;
         self.rate = Some(match self.rate {
             None => sample,
             // On a long path the budget itself holds the rate down, so good news counts more.
             Some(rate) if sample > rate => rate + (sample - rate) / 2.0,
-            Some(rate) if is_pressed => rate + (sample - rate) / 8.0,
+            Some(rate) if is_saturated => rate + (sample - rate) / 8.0,
             Some(rate) => rate,
         });
 
         let most = self.longest_queue(config);
         let growth = if self.since_cut.is_some() { LATE_GROWTH } else { EARLY_GROWTH };
         let queue = self.queue(config);
-        if is_pressed && queue < most {
+        if is_saturated && queue < most {
             self.queue = Some(most.min(queue * (1.0 + growth * BUDGETS_PER_SAMPLE as f64)));
         }
-        if self.queue(config) > before * LEAP { Lesson::Leapt } else { Lesson::Adjusted }
+        if self.queue(config) > before * JUMP { Update::Jumped } else { Update::Adjusted }
     }
 
-    /// Where operations are dear, the queue grows further, until it holds enough cheap segments.
+    /// Where operations are costly, the queue grows further, until it holds enough cheap segments.
     fn longest_queue(&self, config: &Config) -> f64 {
         let ample = self.bytes_in(QUEUE_TIME).min(config.own_part(QUEUE_BYTES));
         ample.max(self.cheap_segment(config) * LEAST_TOKENS as f64) + self.pipe()

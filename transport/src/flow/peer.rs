@@ -16,7 +16,7 @@ pub struct PeerStats {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum State {
     /// It has nothing that can be sent.
     #[default]
     Idle,
@@ -28,7 +28,7 @@ pub(super) enum Standing {
 
 #[derive(Clone, Default)]
 pub(super) struct Peer {
-    pub standing: Standing,
+    pub state: State,
     pub in_flight: usize,
     pub round_trip: Nanos,
     /// The last acknowledgement, or the send that ended a time with nothing in flight.
@@ -36,7 +36,7 @@ pub(super) struct Peer {
     pub skips_in_a_row: u32,
     /// Whether its latest turn came only because it had had all its skips.
     pub is_forced: bool,
-    pub prods: u32,
+    pub tail_probes: u32,
     pub is_watched: bool,
     pub stats: PeerStats,
 }
@@ -50,6 +50,6 @@ impl Peer {
 
     #[inline]
     pub(super) fn is_active(&self) -> bool {
-        self.in_flight > 0 || self.standing != Standing::Idle
+        self.in_flight > 0 || self.state != State::Idle
     }
 }

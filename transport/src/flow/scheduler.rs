@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 
 use super::limits::Limits;
-use super::path::{Ack, Lesson};
-use super::peer::{Peer, PeerStats, Standing};
+use super::path::{Ack, Update};
+use super::peer::{Peer, PeerStats, State};
 use super::{Ceiling, Config, Mode, Nanos, Path};
 
-/// Each prod doubles the wait for the next. After these, the transport's own time-out is near.
-const MOST_PRODS: u32 = 4;
+/// Each tail-loss probe doubles the wait for the next. After these, the transport's own time-out is near.
+const MOST_TAIL_PROBES: u32 = 4;
 
-/// Leave to send one segment. It lapses unless [`Flow::sent`] is the next call.
+/// Permission to send one segment. It lapses unless [`Flow::sent`] is the next call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Turn {
     /// Who gets it.
@@ -77,10 +77,10 @@ impl Flow {
         self.config.mode != Mode::Off
     }
 
-    /// `peer` has granted room, and there are bytes for it. Say so again after each segment.
+    /// `peer` has sent its CTS, and there are bytes for it. Say so again after each segment.
     #[inline]
     pub fn ready(&mut self, peer: usize) {
-        if self.peers[peer].standing == Standing::Idle {
+        if self.peers[peer].state == State::Idle {
             self.active += usize::from(!self.peers[peer].is_active());
             self.enqueue(peer);
         }
@@ -102,7 +102,7 @@ impl Flow {
             match self.skip_for(peer, now) {
                 Some(pause) => self.skipped.push_back((now + pause, peer)),
                 None => {
-                    self.peers[peer].standing = Standing::Idle;
+                    self.peers[peer].state = State::Idle;
                     self.active -= usize::from(!self.peers[peer].is_active());
                     return Some(Turn { peer, most });
                 }
@@ -129,7 +129,7 @@ impl Flow {
                 peer.heard_at = now;
             }
             if !std::mem::replace(&mut peer.is_watched, true) {
-                self.watched.push_back((now + self.limits.patience, turn.peer));
+                self.watched.push_back((now + self.limits.probe_timeout, turn.peer));
             }
             self.in_flight += len;
             peer.in_flight += len;
@@ -144,21 +144,21 @@ impl Flow {
             Ack { bytes: segment.len, busy: now - self.counted_until, in_flight: self.in_flight };
         self.in_flight -= segment.len;
         self.path.on_round_trip(now - segment.sent_at);
-        let lesson = self.path.on_ack(ack, self.budget(), &self.config);
-        if lesson != Lesson::Nothing {
-            self.reconsider();
+        let update = self.path.on_ack(ack, self.budget(), &self.config);
+        if update != Update::None {
+            self.update_limits();
             // While the queue grows fast, a loss must be noticed at once.
-            self.suspects_loss |= lesson == Lesson::Leapt;
+            self.suspects_loss |= update == Update::Jumped;
         }
         self.counted_until = now;
 
         let peer = &mut self.peers[segment.peer];
         peer.in_flight -= segment.len;
-        (peer.round_trip, peer.heard_at, peer.prods) = (now - segment.sent_at, now, 0);
+        (peer.round_trip, peer.heard_at, peer.tail_probes) = (now - segment.sent_at, now, 0);
         peer.stats.rtt_samples += 1;
         self.active -= usize::from(!peer.is_active());
         self.suspects_loss |= peer.round_trip > self.limits.tolerated;
-        if peer.standing == Standing::Full {
+        if peer.state == State::Full {
             self.enqueue(segment.peer);
         }
     }
@@ -166,17 +166,17 @@ impl Flow {
     /// A peer that has been silent for too long, and should be sent an empty operation.
     ///
     /// If the last packet on a link is dropped, nothing follows to show the gap, and the transport
-    /// waits out a time-out of many round trips. A prod is that following packet.
+    /// waits out a time-out of many round trips. A tail-loss probe is that following packet.
     pub fn overdue(&mut self, now: Nanos) -> Option<usize> {
-        let patience = self.limits.patience;
+        let probe_timeout = self.limits.probe_timeout;
         while let Some(&(_, index)) = self.watched.front().filter(|(due, _)| *due <= now) {
             self.watched.pop_front();
             let peer = &mut self.peers[index];
-            peer.is_watched = peer.in_flight > 0 && peer.prods < MOST_PRODS;
+            peer.is_watched = peer.in_flight > 0 && peer.tail_probes < MOST_TAIL_PROBES;
             if peer.is_watched {
-                self.watched.push_back((now + Nanos(patience.0 / 2), index));
-                if (now - peer.heard_at).0 >> peer.prods >= patience.0 {
-                    peer.prods += 1;
+                self.watched.push_back((now + Nanos(probe_timeout.0 / 2), index));
+                if (now - peer.heard_at).0 >> peer.tail_probes >= probe_timeout.0 {
+                    peer.tail_probes += 1;
                     return Some(index);
                 }
             }
@@ -202,7 +202,7 @@ impl Flow {
     }
 
     /// Whether to look for a loss: since the last time of asking, a round trip was long enough to
-    /// hide a resend, or the budget has leapt.
+    /// hide a resend, or the budget has jumped.
     pub fn take_suspicion(&mut self) -> bool {
         std::mem::take(&mut self.suspects_loss)
     }
@@ -210,14 +210,14 @@ impl Flow {
     /// The network has dropped something that this rank's adapter sent.
     pub fn lost(&mut self) {
         self.path.on_loss(self.budget(), &self.config);
-        self.reconsider();
+        self.update_limits();
     }
 
     /// What to tell every peer on entering a call: where this rank has backed off to, if it has.
     pub fn announce(&mut self) -> Option<Ceiling> {
         let ceiling = self.path.take_ceiling(&self.config)?;
         self.path.adopt(ceiling);
-        self.reconsider();
+        self.update_limits();
         Some(ceiling)
     }
 
@@ -225,7 +225,7 @@ impl Flow {
     pub fn heed(&mut self, ceiling: Ceiling) {
         if self.path.exceeds(ceiling, &self.config) {
             self.path.adopt(ceiling);
-            self.reconsider();
+            self.update_limits();
         }
     }
 
@@ -254,9 +254,9 @@ impl Flow {
     fn enqueue(&mut self, index: usize) {
         let peer = &mut self.peers[index];
         if self.limits.is_share_used(peer.in_flight, self.active, self.receivers) {
-            peer.standing = Standing::Full;
+            peer.state = State::Full;
         } else {
-            peer.standing = Standing::Queued;
+            peer.state = State::Queued;
             self.round.push_back(index);
         }
     }
@@ -285,7 +285,7 @@ impl Flow {
         None
     }
 
-    fn reconsider(&mut self) {
+    fn update_limits(&mut self) {
         self.limits = Limits::of(&self.path, &self.config);
     }
 }

@@ -189,18 +189,18 @@ fn a_skip_hands_the_token_on_but_never_wastes_it() {
 }
 
 #[test]
-fn a_silent_peer_is_prodded_a_few_times_ever_more_slowly() {
+fn a_silent_peer_gets_a_few_tail_loss_probes_ever_more_slowly() {
     let (mut flow, start) = warm(Config::default());
     send(&mut flow, 1, start);
-    let (estimate, mut prods) = (flow.estimate().unwrap(), Vec::new());
+    let (estimate, mut tail_probes) = (flow.estimate().unwrap(), Vec::new());
     while let Some(now) = flow.wake_at() {
         if let Some(peer) = flow.overdue(now.max(start)) {
-            prods.push((peer, (now - start).0 / estimate.0));
+            tail_probes.push((peer, (now - start).0 / estimate.0));
         }
     }
-    assert_eq!(prods.len(), 4);
+    assert_eq!(tail_probes.len(), 4);
     assert!(
-        prods
+        tail_probes
             .iter()
             .zip([3, 6, 12, 24])
             .all(|(&(peer, at), due)| peer == 1 && at.abs_diff(due) <= 1)

@@ -11,7 +11,7 @@ use rustix::process::{self, Pid, Resource};
 use sidestep_util::{Kept, StdioGuard};
 
 use super::free_list::FreeList;
-use super::life;
+use super::liveness;
 use super::mapped::{Extent, Mapped};
 use crate::{Error, Key, Result};
 
@@ -29,16 +29,16 @@ const RESERVED_AT_ONCE: usize = 256 << 10;
 /// pages go back to the kernel. The file has no name, so nothing outlives its last user.
 pub struct Heap {
     file: Kept,
-    anchor: Option<Mapped>,
+    lock_mapping: Option<Mapped>,
     owner: Pid,
     /// Under strict overcommit, touching a page that the kernel cannot back is a SIGBUS.
     reserve_pages: bool,
     extents: [OnceLock<(Mapped, Key)>; MAX_EXTENTS],
-    ledger: Mutex<Ledger>,
+    allocator: Mutex<Allocator>,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct Allocator {
     file_len: u64,
     /// Per extent, as neighbours in address need not be neighbours in the file.
     free: Vec<(u64, FreeList)>,
@@ -59,18 +59,18 @@ impl Heap {
         let file = fs::memfd_create("sidestep", MemfdFlags::CLOEXEC);
         let file = (file.map_err(io::Error::from).and_then(Kept::new))
             .map_err(Error::during("create shared memory"))?;
-        let anchor = file.get().and_then(|file| {
+        let lock_mapping = file.get().and_then(|file| {
             fs::fchmod(file, Mode::RUSR | Mode::WUSR)?;
-            life::announce(file.as_fd())
+            liveness::lock(file.as_fd())
         });
         let overcommit = std::fs::read("/proc/sys/vm/overcommit_memory");
         Ok(Self {
-            anchor: anchor.map_err(Error::during("lock shared memory"))?,
+            lock_mapping: lock_mapping.map_err(Error::during("lock shared memory"))?,
             file,
             owner: process::getpid(),
             reserve_pages: overcommit.is_ok_and(|mode| mode.starts_with(b"2")),
             extents: [const { OnceLock::new() }; MAX_EXTENTS],
-            ledger: Mutex::default(),
+            allocator: Mutex::default(),
         })
     }
 
@@ -85,15 +85,15 @@ impl Heap {
             )));
         }
         let len = len.max(1).next_multiple_of(rustix::param::page_size());
-        let mut ledger = self.ledger();
+        let mut allocator = self.allocator();
         let (start, allocation) = loop {
-            match self.take(&mut ledger, len) {
+            match self.take(&mut allocator, len) {
                 Some(found) => break found,
-                None => self.grow(&mut ledger, len)?,
+                None => self.grow(&mut allocator, len)?,
             }
         };
-        ledger.allocations.insert(start, allocation);
-        drop(ledger);
+        allocator.allocations.insert(start, allocation);
+        drop(allocator);
 
         let start = ptr::with_exposed_provenance_mut(start);
         if self.reserve_pages
@@ -118,7 +118,7 @@ impl Heap {
         if self.is_inherited() {
             return true;
         }
-        let Some(allocation) = self.ledger().allocations.remove(&start.addr()) else {
+        let Some(allocation) = self.allocator().allocations.remove(&start.addr()) else {
             return false;
         };
         // A host MPI may have cached a registration of these pages. It cannot see a hole being
@@ -131,7 +131,9 @@ impl Heap {
             // SAFETY: the allocation is mapped and unused.
             unsafe { start.write_bytes(0, allocation.len) };
         }
-        self.ledger().free[allocation.extent].1.give(start.addr()..start.addr() + allocation.len);
+        self.allocator().free[allocation.extent]
+            .1
+            .give(start.addr()..start.addr() + allocation.len);
         true
     }
 
@@ -147,8 +149,8 @@ impl Heap {
     /// The start and length of the live allocation that holds these bytes.
     pub fn allocation_around(&self, start: *const u8, len: usize) -> Option<(NonNull<u8>, usize)> {
         self.key(start, len)?;
-        let ledger = self.ledger();
-        let (&first, allocation) = ledger.allocations.range(..=start.addr()).next_back()?;
+        let allocator = self.allocator();
+        let (&first, allocation) = allocator.allocations.range(..=start.addr()).next_back()?;
         let first_byte = NonNull::new(ptr::with_exposed_provenance_mut(first))?;
         (start.addr() + len <= first + allocation.len).then_some((first_byte, allocation.len))
     }
@@ -162,8 +164,8 @@ impl Heap {
         self.file.get()
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    fn allocator(&self) -> MutexGuard<'_, Allocator> {
+        self.allocator.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn reserve(&self, pages: Allocation) -> io::Result<()> {
@@ -179,28 +181,28 @@ impl Heap {
         Ok(rustix::io::retry_on_intr(|| fs::fallocate(file, mode, pages.file_offset, len))?)
     }
 
-    fn take(&self, ledger: &mut Ledger, len: usize) -> Option<(usize, Allocation)> {
-        ledger.free.iter_mut().enumerate().find_map(|(extent, (extent_offset, free))| {
+    fn take(&self, allocator: &mut Allocator, len: usize) -> Option<(usize, Allocation)> {
+        allocator.free.iter_mut().enumerate().find_map(|(extent, (extent_offset, free))| {
             let start = free.take(len)?;
             let file_offset = *extent_offset + (start - self.extents[extent].get()?.0.start) as u64;
             Some((start, Allocation { extent, file_offset, len }))
         })
     }
 
-    fn grow(&self, ledger: &mut Ledger, needed: usize) -> Result<()> {
+    fn grow(&self, allocator: &mut Allocator, needed: usize) -> Result<()> {
         // Growing a file past this limit would end the process with SIGXFSZ.
         let limit = process::getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
         let page = rustix::param::page_size() as u64;
-        let room = limit.saturating_sub(ledger.file_len) / page * page;
-        let usual = FIRST_EXTENT << ledger.free.len().saturating_sub(1);
+        let room = limit.saturating_sub(allocator.file_len) / page * page;
+        let usual = FIRST_EXTENT << allocator.free.len().saturating_sub(1);
         let len = (needed as u64).max(usual).min(room) as usize;
-        let Some(slot) = self.extents.get(ledger.free.len()).filter(|_| len >= needed) else {
+        let Some(slot) = self.extents.get(allocator.free.len()).filter(|_| len >= needed) else {
             return Err(Error::Unavailable(format!(
                 "{needed} more bytes of shared memory would pass the file size limit of \
                  {limit} bytes; raise it with `ulimit -f unlimited`"
             )));
         };
-        let file_offset = ledger.file_len;
+        let file_offset = allocator.file_len;
         let file = self.file().map_err(Error::during("grow shared memory"))?;
         rustix::io::retry_on_intr(|| fs::ftruncate(file, file_offset + len as u64))
             .map_err(Error::during("grow shared memory"))?;
@@ -209,8 +211,8 @@ impl Heap {
         free.give(mapped.start..mapped.start + len);
         let key = Extent { owner_address: mapped.start as u64, file_offset, len }.to_key();
         slot.get_or_init(|| (mapped, key));
-        ledger.free.push((file_offset, free));
-        ledger.file_len += len as u64;
+        allocator.free.push((file_offset, free));
+        allocator.file_len += len as u64;
         Ok(())
     }
 }
@@ -219,7 +221,7 @@ impl Drop for Heap {
     fn drop(&mut self) {
         // A forked child lacks that mapping, and may have another in its place.
         if self.is_inherited() {
-            std::mem::forget(self.anchor.take());
+            std::mem::forget(self.lock_mapping.take());
         }
     }
 }

@@ -3,14 +3,14 @@
 //! Each process keeps all that peers may reach in one [`Heap`], an anonymous file. A peer gets
 //! the file once and maps parts of it as it meets them, so a put is a copy.
 
-mod attach;
+mod cma;
+mod fd_passing;
 mod free_list;
-mod handover;
 mod heap;
-mod life;
+mod liveness;
 mod mapped;
 mod peer;
-mod room;
+mod rlimits;
 
 use std::collections::HashMap;
 use std::ptr::{self, NonNull};
@@ -19,20 +19,20 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use slab::Slab;
 
-pub use self::attach::{Process, Refusal, Stamp, attach_policy, is_filtered};
-use self::handover::Handover;
+pub use self::cma::{Process, Refusal, Stamp, attach_policy, is_filtered};
+use self::fd_passing::FdServer;
 pub use self::heap::Heap;
 use self::peer::Peer;
-pub use self::room::check_room;
+pub use self::rlimits::check_room;
 use crate::{
     Access, Completion, Direction, Error, Import, Key, Limits, Link, LinkId, LocalId, Mapping,
     Medium, MemoryHandle, Operation, ProcessId, RemoteId, Result, Transport,
 };
 
-/// The shared-memory transport. It exports only memory of its [`Heap`].
+/// The shared-memory transport. It registers only memory of its [`Heap`].
 pub struct Shm {
     heap: Arc<Heap>,
-    handover: Handover,
+    fd_server: FdServer,
     links: HashMap<ProcessId, LinkId>,
     peers: Vec<Peer>,
     imports: Slab<(LinkId, Mapping)>,
@@ -43,7 +43,7 @@ impl Shm {
     /// Starts to offer `heap` to the peers that this process invites.
     pub fn open(heap: Arc<Heap>) -> Result<Self> {
         Ok(Self {
-            handover: Handover::start(heap.clone())?,
+            fd_server: FdServer::start(heap.clone())?,
             heap,
             links: HashMap::new(),
             peers: Vec::new(),
@@ -90,12 +90,12 @@ impl Transport for Shm {
     }
 
     fn invite(&mut self, _peer: ProcessId) -> Result<Vec<u8>> {
-        Ok(self.handover.invitation()?.to_bytes())
+        Ok(self.fd_server.invitation()?.to_bytes())
     }
 
     fn connect(&mut self, peer: ProcessId, invitation: &[u8]) -> Result<Link> {
         if !self.links.contains_key(&peer) {
-            self.peers.iter_mut().for_each(Peer::forget_if_over);
+            self.peers.iter_mut().for_each(Peer::release_if_ended);
             self.peers.push(Peer::attach(invitation)?);
             self.links.insert(peer, LinkId(self.peers.len() - 1));
         }
@@ -130,7 +130,7 @@ impl Transport for Shm {
         let (link, _) = self.imports.remove(remote.0);
         let peer = &mut self.peers[link.0];
         peer.imports -= 1;
-        peer.forget_if_over();
+        peer.release_if_ended();
     }
 
     unsafe fn post(&mut self, operation: Operation) {

@@ -6,9 +6,9 @@ use std::sync::{Arc, Weak};
 use rustix::process::getpid;
 use sidestep_util::Kept;
 
-use super::handover::{Invitation, Offer};
+use super::fd_passing::{Invitation, Offer};
 use super::mapped::{Extent, Mapped};
-use super::{Heap, Process, life};
+use super::{Heap, Process, liveness};
 use crate::{Error, Key, Mapping, Result};
 
 /// A peer costs one descriptor, and one mapping for each extent that this process has met. Either
@@ -23,7 +23,7 @@ pub(super) struct Peer {
 enum Owner {
     Process(Kept),
     Thread { heap: Arc<Heap>, offer: Weak<Offer> },
-    Forgotten,
+    Released,
 }
 
 impl Peer {
@@ -49,17 +49,17 @@ impl Peer {
 
     pub(super) fn check(&mut self) -> Result<()> {
         self.lost |= match &self.owner {
-            Owner::Process(file) => file.get().is_ok_and(|file| life::has_ended(file.as_fd())),
+            Owner::Process(file) => file.get().is_ok_and(|file| liveness::has_ended(file.as_fd())),
             Owner::Thread { offer, .. } => offer.strong_count() == 0,
-            Owner::Forgotten => true,
+            Owner::Released => true,
         };
         self.known_loss()
     }
 
-    pub(super) fn forget_if_over(&mut self) {
-        let is_unused = self.imports == 0 && !matches!(self.owner, Owner::Forgotten);
+    pub(super) fn release_if_ended(&mut self) {
+        let is_unused = self.imports == 0 && !matches!(self.owner, Owner::Released);
         if is_unused && self.check().is_err() {
-            (self.owner, self.extents) = (Owner::Forgotten, Vec::new());
+            (self.owner, self.extents) = (Owner::Released, Vec::new());
         }
     }
 
@@ -69,9 +69,9 @@ impl Peer {
 
     pub(super) fn neighbour(&self) -> Option<Process> {
         match &self.owner {
-            Owner::Process(file) => life::owner(file.get().ok()?.as_fd()).map(Process),
+            Owner::Process(file) => liveness::owner(file.get().ok()?.as_fd()).map(Process),
             Owner::Thread { .. } => Some(Process(getpid())),
-            Owner::Forgotten => None,
+            Owner::Released => None,
         }
     }
 
@@ -84,7 +84,7 @@ impl Peer {
                 let key = heap.key(std::ptr::without_provenance(start), extent.len);
                 return key.map(|_| start).ok_or(Error::Malformed("shared-memory key"));
             }
-            Owner::Forgotten => return Err(ended()),
+            Owner::Released => return Err(ended()),
         };
         // Touching a mapping past the end of its file is a SIGBUS.
         let file_len =

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use super::agenda::{MILLISECOND, Picos, picos};
+use super::event_queue::{MILLISECOND, Picos, picos};
 use super::fabric::{Body, Fabric, Packet};
 use super::hosts::Alarm;
 use super::model::Recovery;
@@ -269,10 +269,10 @@ impl Repair {
     }
 
     fn deadline(&self, acked: u32, fabric: &Fabric) -> (Picos, Expiry) {
-        let (patience, expiry) = match &self.window {
-            Some(window) => window.patience(acked, self.in_flight.len()),
+        let (timeout, expiry) = match &self.window {
+            Some(window) => window.timeout(acked, self.in_flight.len()),
             None => (picos(fabric.model().timeout), Expiry::Timeout),
         };
-        (self.last_activity + patience, expiry)
+        (self.last_activity + timeout, expiry)
     }
 }

@@ -6,7 +6,7 @@ use slab::Slab;
 
 use super::Network;
 use super::hosts::{Flight, Stage, Transfer, Via, loss};
-use super::memory::{Handle, Misuse, Spot};
+use super::memory::{Handle, Location, Misuse};
 use super::model::{Recovery, Sharing, Target};
 use crate::{
     Access, Await, Completion, Direction, Error, Import, Key, Limits, Link, LinkId, LocalId,
@@ -29,8 +29,8 @@ impl Endpoint {
         Self { network, rank, via, imports: Slab::new(), open: Slab::new(), resends_seen: 0 }
     }
 
-    fn spot(&self, remote: RemoteId, address: u64) -> Spot {
-        Spot { export: self.imports[remote.0], address: address as usize }
+    fn location(&self, remote: RemoteId, address: u64) -> Location {
+        Location { region: self.imports[remote.0], address: address as usize }
     }
 }
 
@@ -132,8 +132,8 @@ impl Transport for Endpoint {
         }
         let transfer = operation.payload.map(|payload| {
             let address = payload.local_address.expose_provenance();
-            let local = Spot { export: host.memory.handle(payload.local.0), address };
-            let remote = self.spot(payload.remote, payload.remote_address);
+            let local = Location { region: host.memory.handle(payload.local.0), address };
+            let remote = self.location(payload.remote, payload.remote_address);
             let (from, to) = match payload.direction {
                 Direction::Put => (local, remote),
                 Direction::Get => (remote, local),
@@ -143,8 +143,9 @@ impl Transport for Endpoint {
         let awaited = transfer.filter(|_| operation.completion == Await::Remote);
         let awaited = awaited.map_or(0, |transfer| transfer.len);
         host.awaited.posted += awaited as u64;
-        let signal =
-            operation.signal.map(|signal| (self.spot(signal.remote, signal.address), signal.value));
+        let signal = operation
+            .signal
+            .map(|signal| (self.location(signal.remote, signal.address), signal.value));
         hosts.post(Flight {
             ends: (rank as u32, peer as u32),
             via: self.via,
@@ -183,6 +184,6 @@ impl Drop for Endpoint {
     fn drop(&mut self) {
         let mut hosts = self.network.hosts();
         hosts.kill(self.rank);
-        hosts.hosts[self.rank].memory.unexport_all();
+        hosts.hosts[self.rank].memory.deregister_all();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::agenda::{Agenda, Lane, Picos, picos};
+use super::event_queue::{EventQueue, Fifo, Picos, picos};
 use super::hosts::Alarm;
 use super::model::{Model, Recovery};
 use super::queue::{Queue, QueueDelay};
@@ -59,7 +59,7 @@ pub(super) struct Fabric {
     /// Of this job's packets, while recording.
     pub drops: u64,
     is_recording: bool,
-    agenda: Agenda<Event>,
+    events: EventQueue<Event>,
     queues: Vec<Queue>,
     news: VecDeque<News>,
 }
@@ -76,11 +76,11 @@ impl Fabric {
             };
             Queue::new(hop, topology.rate(hop, 0), burst, limit)
         };
-        let mut agenda = Agenda::new();
+        let mut events = EventQueue::new();
         if model.hot.count > 0 && model.hot.dwell.0 > 0 {
-            agenda.at(picos(model.hot.dwell), Event::MoveHotSpots);
+            events.at(picos(model.hot.dwell), Event::MoveHotSpots);
         }
-        topology.crossed_nodes().for_each(|node| agenda.at(0, Event::Cross { node }));
+        topology.crossed_nodes().for_each(|node| events.at(0, Event::Cross { node }));
         Self {
             resends: vec![0; model.nodes()],
             queues: topology.hops().map(queue).collect(),
@@ -88,7 +88,7 @@ impl Fabric {
             random: Random::new(seed),
             drops: 0,
             is_recording: false,
-            agenda,
+            events,
             news: VecDeque::new(),
         }
     }
@@ -98,15 +98,15 @@ impl Fabric {
     }
 
     pub(super) fn now(&self) -> Picos {
-        self.agenda.now
+        self.events.now
     }
 
     pub(super) fn alarm(&mut self, time: Picos, alarm: Alarm) {
-        self.agenda.at(time, Event::Alarm(alarm));
+        self.events.at(time, Event::Alarm(alarm));
     }
 
     pub(super) fn alarm_within_node(&mut self, alarm: Alarm) {
-        self.agenda.after(Lane::WithinNode, picos(self.model().node.delay), Event::Alarm(alarm));
+        self.events.after(Fifo::WithinNode, picos(self.model().node.delay), Event::Alarm(alarm));
     }
 
     pub(super) fn send(&mut self, packet: Packet) {
@@ -130,7 +130,7 @@ impl Fabric {
             if let Some(news) = self.news.pop_front() {
                 return Some(news);
             }
-            match self.agenda.pop()? {
+            match self.events.pop()? {
                 Event::Depart(index) => self.depart(index),
                 Event::Arrive(packet) => return Some(News::Arrived(packet)),
                 Event::MoveHotSpots => self.move_hot_spots(),
@@ -168,8 +168,8 @@ impl Fabric {
             (Hop::Adapter(_), Body::Data { starts_operation: true, .. }) => operation_time,
             _ => 0,
         };
-        if let Some(time) = queue.start(self.agenda.now, least) {
-            self.agenda.at(time, Event::Depart(index));
+        if let Some(time) = queue.start(self.events.now, least) {
+            self.events.at(time, Event::Depart(index));
         }
     }
 
@@ -224,9 +224,9 @@ impl Fabric {
     fn propagate(&mut self, packet: Packet) {
         let delay = picos(self.model().delay);
         if self.topology.crosses_racks(packet.from as usize, packet.to as usize) {
-            self.agenda.after(Lane::AcrossRacks, 2 * delay, Event::Arrive(packet));
+            self.events.after(Fifo::AcrossRacks, 2 * delay, Event::Arrive(packet));
         } else {
-            self.agenda.after(Lane::WithinRack, delay, Event::Arrive(packet));
+            self.events.after(Fifo::WithinRack, delay, Event::Arrive(packet));
         }
     }
 
@@ -235,7 +235,7 @@ impl Fabric {
         for hop in self.topology.hot_hops(now - 1).chain(self.topology.hot_hops(now)) {
             self.queues[self.topology.index(hop)].set_rate(self.topology.rate(hop, now), now);
         }
-        self.agenda.at(now + picos(self.model().hot.dwell), Event::MoveHotSpots);
+        self.events.at(now + picos(self.model().hot.dwell), Event::MoveHotSpots);
     }
 
     fn cross(&mut self, node: usize) {
@@ -248,6 +248,6 @@ impl Fabric {
         }
         let gap = f64::from(bytes) / (self.model().cross.load * self.topology.port_rate());
         let wait = self.random.up_to(2 * gap as Picos).max(1);
-        self.agenda.at(now + wait, Event::Cross { node });
+        self.events.at(now + wait, Event::Cross { node });
     }
 }

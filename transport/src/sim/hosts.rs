@@ -5,26 +5,26 @@ use std::ptr;
 
 use slab::Slab;
 
-use super::agenda::{Picos, picos};
 use super::connection::{Connection, Ends, MessageId, Receipt};
+use super::event_queue::{Picos, picos};
 use super::fabric::{Body, Fabric, News, Packet};
-use super::memory::{Holder, Memory, Misuse, Spot};
+use super::memory::{Location, Memory, Misuse, Owner};
 use super::model::{Model, Target};
 use super::processor::Processor;
 use super::{Awaited, Event, Landing, Usage};
 use crate::{Access, Await, Completion, Direction, Error, Token};
 
 /// The survivors learn of a death in this many groups, each at a time of its own.
-const WITNESS_GROUPS: u32 = 4;
+const DETECTION_GROUPS: u32 = 4;
 
 pub(super) enum Alarm {
     Resend(Ends),
-    SetOut(u32),
+    Issue(u32),
     CrossedNode,
     Complete(Name),
     Detect { dead: u32, group: u32 },
     Wake(u32),
-    Owner(u64),
+    Driver(u64),
 }
 
 /// Which of a rank's two transports.
@@ -53,22 +53,22 @@ pub(super) struct Flight {
     pub token: Token,
     pub awaits: Await,
     pub transfer: Option<Transfer>,
-    pub signal: Option<(Spot, u64)>,
+    pub signal: Option<(Location, u64)>,
     pub stage: Stage,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Transfer {
     pub direction: Direction,
-    pub from: Spot,
-    pub to: Spot,
+    pub from: Location,
+    pub to: Location,
     pub len: usize,
 }
 
 pub(super) enum Stage {
     Asking,
     /// It has completed, and the kernel has its bytes, unless they are hollow.
-    Buffered(Holder, Box<[u8]>),
+    Buffered(Owner, Box<[u8]>),
     Answering,
 }
 
@@ -125,7 +125,7 @@ impl Hosts {
         }
     }
 
-    /// Runs until a rank or the owner has something to do.
+    /// Runs until a rank or the driver has something to do.
     pub(super) fn next(&mut self) -> Option<Event> {
         loop {
             match self.fabric.next()? {
@@ -133,11 +133,11 @@ impl Hosts {
                 News::Dropped(packet) => self.on(ends_of(&packet), Connection::watch),
                 News::Arrived(packet) => self.on_packet(packet),
                 News::Alarm(Alarm::Resend(ends)) => self.on(ends, Connection::on_timer),
-                News::Alarm(Alarm::SetOut(rank)) => self.set_out_next(rank),
+                News::Alarm(Alarm::Issue(rank)) => self.issue_next(rank),
                 News::Alarm(Alarm::CrossedNode) => self.on_crossed_node(),
                 News::Alarm(Alarm::Complete(name)) => self.report(name, Ok(())),
                 News::Alarm(Alarm::Detect { dead, group }) => self.detect(dead, group),
-                News::Alarm(Alarm::Owner(tag)) => return Some(Event::Alarm(tag)),
+                News::Alarm(Alarm::Driver(tag)) => return Some(Event::Alarm(tag)),
                 News::Alarm(Alarm::Wake(rank)) => {
                     let host = &mut self.hosts[rank as usize];
                     if host.processor.busy_until > self.fabric.now() {
@@ -159,7 +159,7 @@ impl Hosts {
         self.flights.len() + self.within_nodes.len() + backlogs.sum::<usize>()
     }
 
-    pub(super) fn set_out(&mut self, mut flight: Flight) {
+    pub(super) fn issue(&mut self, mut flight: Flight) {
         let Flight { ends: ends @ (rank, peer), via, token, transfer, .. } = flight;
         if self.hosts[rank as usize].lost.contains(&peer) {
             return self.report(flight.name(), Err(loss()));
@@ -204,7 +204,7 @@ impl Hosts {
         host.is_listening = false;
         host.unread.clear();
         host.processor.backlog.clear();
-        for group in 0..WITNESS_GROUPS {
+        for group in 0..DETECTION_GROUPS {
             let delay = self.fabric.random.up_to(picos(self.fabric.model().quirks.detection));
             self.fabric
                 .alarm(self.fabric.now() + delay, Alarm::Detect { dead: rank as u32, group });
@@ -277,15 +277,15 @@ impl Hosts {
     }
 
     fn buffer(&mut self, rank: u32, put: Option<Transfer>) -> Stage {
-        let holder = put.and_then(|put| self.check(rank, (put.from, put.len), Access::Read));
-        let bytes = match (put, holder) {
-            // SAFETY: the bytes lie in a live export.
-            (Some(put), Some(Holder::Library | Holder::User)) => unsafe {
+        let owner = put.and_then(|put| self.check(rank, (put.from, put.len), Access::Read));
+        let bytes = match (put, owner) {
+            // SAFETY: the bytes lie in a live registration.
+            (Some(put), Some(Owner::Library | Owner::User)) => unsafe {
                 std::slice::from_raw_parts(ptr::with_exposed_provenance(put.from.address), put.len)
             },
             _ => &[],
         };
-        Stage::Buffered(holder.unwrap_or(Holder::HollowUser), bytes.into())
+        Stage::Buffered(owner.unwrap_or(Owner::HollowUser), bytes.into())
     }
 
     /// Bytes are read as late as the contract allows, which shows a source that is reused too soon.
@@ -298,7 +298,7 @@ impl Hosts {
         if let Some((word, value)) = flight.signal
             && self.check(peer, (word, size_of::<u64>()), Access::ReadWrite).is_some()
         {
-            // SAFETY: the word lies in a live export, and one thread runs every rank.
+            // SAFETY: the word lies in a live registration, and one thread runs every rank.
             unsafe { ptr::with_exposed_provenance_mut::<u64>(word.address).write_unaligned(value) };
             let work = if self.has_started { self.noticing(flight) } else { 0 };
             let host = &mut self.hosts[peer as usize];
@@ -309,30 +309,30 @@ impl Hosts {
 
     fn copy(&mut self, (sender, receiver): Ends, transfer: Transfer, stage: &Stage) -> Option<()> {
         let Transfer { from, to, len, .. } = transfer;
-        let (source_holder, source) = match stage {
-            Stage::Buffered(holder, bytes) => (*holder, bytes.as_ptr()),
+        let (source_owner, source) = match stage {
+            Stage::Buffered(owner, bytes) => (*owner, bytes.as_ptr()),
             _ => (
                 self.check(sender, (from, len), Access::Read)?,
                 ptr::with_exposed_provenance(from.address),
             ),
         };
-        let holder = self.check(receiver, (to, len), Access::ReadWrite)?;
-        if holder != Holder::HollowUser && source_holder != Holder::HollowUser {
-            // SAFETY: both ranges lie in live exports, or the source in a buffer of that length.
+        let owner = self.check(receiver, (to, len), Access::ReadWrite)?;
+        if owner != Owner::HollowUser && source_owner != Owner::HollowUser {
+            // SAFETY: both ranges lie in live registrations, or the source in a buffer of that length.
             unsafe { ptr::copy(source, ptr::with_exposed_provenance_mut(to.address), len) };
         }
-        if holder != Holder::Library {
+        if owner != Owner::Library {
             self.landings.push(Landing {
                 sender: sender as usize,
                 receiver: receiver as usize,
-                source: (source_holder != Holder::Library).then_some(from.address),
+                source: (source_owner != Owner::Library).then_some(from.address),
                 addresses: to.address..to.address + len,
             });
         }
         Some(())
     }
 
-    fn check(&mut self, rank: u32, bytes: (Spot, usize), access: Access) -> Option<Holder> {
+    fn check(&mut self, rank: u32, bytes: (Location, usize), access: Access) -> Option<Owner> {
         let outcome = self.hosts[rank as usize].memory.check(rank as usize, bytes, access);
         self.misuse = self.misuse.or(outcome.err());
         outcome.ok()
@@ -367,10 +367,10 @@ impl Hosts {
     /// One group of survivors gives up its links to `dead`.
     fn detect(&mut self, dead: u32, group: u32) {
         let is_cut = |&Flight { ends: (rank, peer), .. }: &Flight| {
-            rank == dead && peer % WITNESS_GROUPS == group
-                || peer == dead && rank % WITNESS_GROUPS == group
+            rank == dead && peer % DETECTION_GROUPS == group
+                || peer == dead && rank % DETECTION_GROUPS == group
         };
-        for host in self.hosts.iter_mut().skip(group as usize).step_by(WITNESS_GROUPS as usize) {
+        for host in self.hosts.iter_mut().skip(group as usize).step_by(DETECTION_GROUPS as usize) {
             host.lost.push(dead);
             host.unread.retain(|&message| !is_cut(&self.flights[message as usize]));
         }
@@ -393,7 +393,7 @@ impl Flight {
     /// The bytes that it puts into a mailbox, beside its signal. Both ranks copy those.
     pub(super) fn message_len(&self) -> u64 {
         match (self.transfer, self.signal) {
-            (Some(put), Some((word, _))) if put.to.export == word.export => put.len as u64,
+            (Some(put), Some((word, _))) if put.to.region == word.region => put.len as u64,
             _ => 0,
         }
     }

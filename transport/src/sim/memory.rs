@@ -1,4 +1,4 @@
-//! What each simulated rank has exported, and the check that operations stay inside it.
+//! What each simulated rank has registered, and the check that operations stay inside it.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -14,25 +14,25 @@ pub struct UserMemory {
     pub addresses: Range<usize>,
     /// Bytes to and from them are accounted for, but not copied.
     pub is_hollow: bool,
-    /// They cannot be exported.
+    /// They cannot be registered.
     pub is_refused: bool,
 }
 
 /// A breach of the [`Transport`](crate::Transport) contract by its caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Misuse {
-    /// An operation used memory whose export had ended.
-    #[error("an operation used memory of rank {0} after its export had ended")]
-    Unexported(usize),
-    /// An operation reached outside its export, or wrote to one that is only for reading.
-    #[error("an operation used memory of rank {0} that its export does not allow")]
+    /// An operation used memory whose registration had ended.
+    #[error("an operation used memory of rank {0} after its registration had ended")]
+    Deregistered(usize),
+    /// An operation reached outside its registration, or wrote to one that is only for reading.
+    #[error("an operation used memory of rank {0} that its registration does not allow")]
     Forbidden(usize),
     /// An operation was posted before both sides had connected.
     #[error("rank {0} posted to rank {1} before both had connected")]
     Unconnected(usize, usize),
 }
 
-/// Names one export for good, though its slot is used again.
+/// Names one registration for good, though its slot is used again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Handle {
     pub slot: u32,
@@ -55,84 +55,84 @@ impl Handle {
     }
 }
 
-/// An address within an export.
+/// An address within a registration.
 #[derive(Clone, Copy)]
-pub(super) struct Spot {
-    pub export: Handle,
+pub(super) struct Location {
+    pub region: Handle,
     pub address: usize,
 }
 
-/// Whose bytes an export holds.
+/// Whose bytes a registration holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Holder {
+pub(super) enum Owner {
     Library,
     User,
     HollowUser,
 }
 
-struct Exported {
+struct Region {
     serial: u32,
     addresses: Range<usize>,
     access: Access,
-    holder: Holder,
+    owner: Owner,
 }
 
 #[derive(Default)]
 pub(super) struct Memory {
     pub user: UserMemory,
-    exports: Slab<Exported>,
+    regions: Slab<Region>,
     serial: u32,
 }
 
 impl Memory {
     pub(super) fn register(&mut self, addresses: Range<usize>, access: Access) -> Result<Handle> {
-        let holder = match self.user.addresses.contains(&addresses.start) {
-            false => Holder::Library,
+        let owner = match self.user.addresses.contains(&addresses.start) {
+            false => Owner::Library,
             true if self.user.is_refused => {
                 return Err(Error::Unavailable("the simulated adapter refuses this memory".into()));
             }
-            true if self.user.is_hollow => Holder::HollowUser,
-            true => Holder::User,
+            true if self.user.is_hollow => Owner::HollowUser,
+            true => Owner::User,
         };
         self.serial += 1;
-        let slot = self.exports.insert(Exported { serial: self.serial, addresses, access, holder });
+        let slot = self.regions.insert(Region { serial: self.serial, addresses, access, owner });
         Ok(self.handle(slot))
     }
 
     pub(super) fn deregister(&mut self, slot: usize) {
-        self.exports.remove(slot);
+        self.regions.remove(slot);
     }
 
-    pub(super) fn unexport_all(&mut self) {
-        self.exports.clear();
+    pub(super) fn deregister_all(&mut self) {
+        self.regions.clear();
     }
 
-    /// The library's own bytes that are exported, through either transport.
+    /// The library's own bytes that are registered, through either transport.
     pub(super) fn library_bytes(&self) -> usize {
-        let own = self.exports.iter().filter(|(_, live)| live.holder == Holder::Library);
+        let own = self.regions.iter().filter(|(_, live)| live.owner == Owner::Library);
         let lens: HashMap<_, _> =
             own.map(|(_, live)| (live.addresses.start, live.addresses.len())).collect();
         lens.values().sum()
     }
 
-    /// For an empty slot, a handle that no export has.
+    /// For an empty slot, a handle that no registration has.
     pub(super) fn handle(&self, slot: usize) -> Handle {
-        Handle { slot: slot as u32, serial: self.exports.get(slot).map_or(0, |live| live.serial) }
+        Handle { slot: slot as u32, serial: self.regions.get(slot).map_or(0, |live| live.serial) }
     }
 
-    /// Whose `len` bytes at `spot` are, if `access` to this memory of `rank` is allowed.
+    /// Whose `len` bytes at `location` are, if `access` to this memory of `rank` is allowed.
     pub(super) fn check(
         &self,
         rank: usize,
-        (spot, len): (Spot, usize),
+        (location, len): (Location, usize),
         access: Access,
-    ) -> std::result::Result<Holder, Misuse> {
-        let live = self.exports.get(spot.export.slot as usize);
-        let live = live.filter(|live| live.serial == spot.export.serial);
-        let live = live.ok_or(Misuse::Unexported(rank))?;
-        let is_inside = live.addresses.start <= spot.address
-            && spot.address.saturating_add(len) <= live.addresses.end;
+    ) -> std::result::Result<Owner, Misuse> {
+        let live = self.regions.get(location.region.slot as usize);
+        let live = live.filter(|live| live.serial == location.region.serial);
+        let live = live.ok_or(Misuse::Deregistered(rank))?;
+        let is_inside = live.addresses.start <= location.address
+            && location.address.saturating_add(len) <= live.addresses.end;
         let is_allowed = access == Access::Read || live.access == Access::ReadWrite;
-        if is_inside && is_allowed { Ok(live.holder) } else { Err(Misuse::Forbidden(rank)) }
+        if is_inside && is_allowed { Ok(live.owner) } else { Err(Misuse::Forbidden(rank)) }
     }
 }

@@ -4,9 +4,9 @@
 //! `hosts` turns operations into messages, `processor` charges the ranks for their own work, and
 //! `endpoint` is the [`Transport`](crate::Transport). The clock moves only in [`Network::advance`].
 
-mod agenda;
 mod connection;
 mod endpoint;
+mod event_queue;
 mod fabric;
 mod hosts;
 mod memory;
@@ -23,8 +23,8 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use self::agenda::{nanos, picos};
 pub use self::endpoint::Endpoint;
+use self::event_queue::{nanos, picos};
 use self::hosts::{Alarm, Hosts, Via};
 pub use self::memory::{Misuse, UserMemory};
 pub use self::model::{
@@ -137,7 +137,7 @@ impl Network {
 
     /// Asks for [`Event::Alarm`] at `time`.
     pub fn set_alarm(&self, time: Nanos, tag: u64) {
-        self.hosts().fabric.alarm(picos(time), Alarm::Owner(tag));
+        self.hosts().fabric.alarm(picos(time), Alarm::Driver(tag));
     }
 
     /// Asks for [`Event::News`] of `rank`, whose application has these buffers.

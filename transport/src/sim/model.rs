@@ -1,6 +1,6 @@
 //! What a simulated network is made of.
 
-use super::agenda::{Picos, SECOND, picos};
+use super::event_queue::{Picos, SECOND, picos};
 use crate::flow::Nanos;
 
 /// A network. Counts, sizes and rates must be above 0 unless they say otherwise.
@@ -149,7 +149,7 @@ pub struct Quirks {
     pub largest_payload: usize,
     /// As in [`Limits`](crate::Limits).
     pub zero_copy_threshold: usize,
-    /// A longer export fails as under a locked-memory limit.
+    /// A longer registration fails as under a locked-memory limit.
     pub largest_registration: usize,
     /// Each completion is held back for up to this long, so they come in any order.
     pub completion_jitter: Nanos,

@@ -1,11 +1,11 @@
 //! What a rank's processor does, and how long that takes: posting, noticing and copying.
 //!
 //! A rank's code runs in no time. What it costs is added to the rank's backlog, and each operation
-//! sets out only when the backlog ahead of it has been worked off.
+//! is issued only when the backlog ahead of it has been worked off.
 
 use std::collections::VecDeque;
 
-use super::agenda::{Picos, picos};
+use super::event_queue::{Picos, picos};
 use super::hosts::{Alarm, Flight, Hosts, Via, loss};
 
 #[derive(Default)]
@@ -13,7 +13,7 @@ pub(super) struct Processor {
     pub busy_until: Picos,
     /// The work that arrivals will cause once the rank looks.
     pub unseen: Picos,
-    /// Operations that have been posted, with the time at which each sets out.
+    /// Operations that have been posted, with the time at which each is issued.
     pub backlog: VecDeque<(Picos, Flight)>,
 }
 
@@ -27,7 +27,7 @@ impl Hosts {
 
     pub(super) fn post(&mut self, flight: Flight) {
         if !self.has_started {
-            return self.set_out(flight);
+            return self.issue(flight);
         }
         let rank = flight.ends.0;
         let node = self.fabric.model().node;
@@ -39,21 +39,21 @@ impl Hosts {
         let backlog = &mut self.hosts[rank as usize].processor.backlog;
         if backlog.is_empty() {
             if due == self.fabric.now() {
-                return self.set_out(flight);
+                return self.issue(flight);
             }
-            self.fabric.alarm(due, Alarm::SetOut(rank));
+            self.fabric.alarm(due, Alarm::Issue(rank));
         }
         backlog.push_back((due, flight));
     }
 
     /// Sends the oldest operation in the backlog of `rank` on its way.
-    pub(super) fn set_out_next(&mut self, rank: u32) {
+    pub(super) fn issue_next(&mut self, rank: u32) {
         let backlog = &mut self.hosts[rank as usize].processor.backlog;
         let Some((_, flight)) = backlog.pop_front() else { return };
         if let Some(&(due, _)) = backlog.front() {
-            self.fabric.alarm(due, Alarm::SetOut(rank));
+            self.fabric.alarm(due, Alarm::Issue(rank));
         }
-        self.set_out(flight);
+        self.issue(flight);
     }
 
     /// Starts an operation between two ranks of one node.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::agenda::{Picos, nanos};
+use super::event_queue::{Picos, nanos};
 use super::fabric::Packet;
 use super::topology::Hop;
 use crate::flow::Nanos;

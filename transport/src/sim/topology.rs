@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::agenda::{Picos, SECOND, nanos, picos};
+use super::event_queue::{Picos, SECOND, nanos, picos};
 use super::model::{Model, Place};
 use crate::flow::Nanos;
 

@@ -1,6 +1,6 @@
 //! A TCP sender's congestion window and timers, after CUBIC (RFC 9438) and RACK-TLP (RFC 8985).
 
-use super::agenda::{MILLISECOND, Picos, SECOND};
+use super::event_queue::{MILLISECOND, Picos, SECOND};
 
 const FIRST_WINDOW: f64 = 10.0;
 /// What is left of the window after a loss, and how fast it then grows.
@@ -77,7 +77,7 @@ impl Window {
     }
 
     /// How long to wait for an acknowledgement, and what to do then.
-    pub(super) fn patience(&self, acked: u32, in_flight: usize) -> (Picos, Expiry) {
+    pub(super) fn timeout(&self, acked: u32, in_flight: usize) -> (Picos, Expiry) {
         let timeout = (self.round_trip + LEAST_TIMEOUT) << self.timeouts.min(MOST_DOUBLINGS);
         if self.has_probed || acked < self.recovery_end {
             return (timeout, Expiry::Timeout);

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 use std::path::Path;
 
-use super::route::Resource;
+use super::lanes::Resource;
 use crate::verbs::copies_pinned_pages_on_fork;
 
 /// One of UCX's variables, by the name that `ucp_config_modify` takes.
@@ -67,7 +67,7 @@ static SETTINGS: [Setting; 16] = [
     // A registration cache needs hooks in `munmap`, for which the host MPI competes.
     set(c"RCACHE_ENABLE", c"n", 13..LATEST),
     set(c"REG_METHODS", c"direct", 13..16).on(INFINIBAND),
-    // These versions ignore the export's handle, and would register the source of each put again.
+    // These versions ignore the region's handle, and would register the source of each put again.
     set(c"ZCOPY_THRESH", c"inf", 13..16).unless(&["ZCOPY_THRESH"]),
     // By default an 8 KiB put takes two fragments, which the receiver must reassemble.
     set(c"TX_SEG_SIZE", c"64k", 13..17).on(&["tcp"]).unless(SEGMENT_SIZES),
@@ -89,8 +89,8 @@ static WHOLE_FORKS: [Setting; 2] = [
     set(c"IB_FORK_INIT", c"n", 17..LATEST).on(INFINIBAND).unless(&["FORK_INIT"]),
 ];
 
-/// A lifeline carries nothing, so that the kernel's keepalive runs. Its SYN is tried for 7 to 11 s.
-pub(super) static LIFELINES: [Setting; 8] = [
+/// A keepalive connection carries nothing, so that the kernel's keepalive runs. Its SYN is tried for 7 to 11 s.
+pub(super) static KEEPALIVE: [Setting; 8] = [
     set(c"TLS", c"tcp", 13..LATEST),
     set(c"KEEPALIVE_INTERVAL", c"inf", 13..LATEST),
     set(c"CONN_NB", c"y", 13..17),

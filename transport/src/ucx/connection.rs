@@ -10,13 +10,13 @@ use sidestep_ucx_sys::{UCS_OK, ucs_status_t};
 use slab::Slab;
 
 use super::endpoint::{Endpoint, RemoteKey, Request, Started, Target};
-use super::exports::{NO_TICKET, Ticket};
 use super::invitation::Invitation;
-use super::lifeline::{Anchor, Lifeline};
+use super::keepalive::{Keepalive, KeepaliveWorker};
+use super::lanes::{Puts, Route};
 use super::messages::{Header, Inbox, Place};
-use super::route::{Puts, Route};
-use super::silence::{self, Silence};
+use super::regions::{NO_RKEY, Rkey};
 use super::steps::{Planner, Step, Work};
+use super::timeout::{self, Timeout};
 use super::worker::Worker;
 use crate::{Await, Completion, Error, Medium, Result, Token};
 
@@ -47,15 +47,15 @@ enum Health {
 pub(super) struct Connection {
     pub(super) endpoint: Endpoint,
     pub(super) route: Route,
-    /// The identity under which the peer seals its keys.
+    /// The identity that the checksums of the peer's keys cover.
     pub(super) peer: u64,
     pub(super) inbox: Rc<RefCell<Inbox>>,
     /// Our number at the peer, and our word in its mailbox.
-    seat: u32,
+    slot: u32,
     mailbox: Target,
     mailbox_key: Option<RemoteKey>,
-    /// The export that UCX may still be reading for an answer.
-    answering_from: Ticket,
+    /// The region that UCX may still be reading for an answer.
+    answering_from: Rkey,
     health: Health,
     planner: Planner,
     operations: Slab<Unfinished>,
@@ -64,10 +64,10 @@ pub(super) struct Connection {
     sending: VecDeque<(usize, Request)>,
     round_trips: VecDeque<(usize, Request)>,
     last_heartbeat: Option<Instant>,
-    silence: Silence,
+    timeout: Timeout,
     /// The peer's worker, and a second connection to it during a long silence over TCP.
     address: Box<[u8]>,
-    lifeline: Option<Lifeline>,
+    keepalive: Option<Keepalive>,
 }
 
 impl Connection {
@@ -78,16 +78,16 @@ impl Connection {
         // SAFETY: as above.
         let key = unsafe { endpoint.unpack(route, invitation.mailbox_key) }
             .inspect_err(|_| drop(endpoint.close()))?;
-        let word = Place { ticket: invitation.password, address: invitation.mailbox };
+        let word = Place { rkey: invitation.password, address: invitation.mailbox };
         Ok(Self {
             endpoint,
             route,
             peer: invitation.identity,
             inbox: Rc::default(),
-            seat: invitation.seat,
+            slot: invitation.slot,
             mailbox: Target::new(key.as_ref(), word),
             mailbox_key: key,
-            answering_from: NO_TICKET,
+            answering_from: NO_RKEY,
             health: Health::Open,
             planner: Planner::new(route.puts),
             operations: Slab::new(),
@@ -95,9 +95,9 @@ impl Connection {
             sending: VecDeque::new(),
             round_trips: VecDeque::new(),
             last_heartbeat: None,
-            silence: Silence::default(),
+            timeout: Timeout::default(),
             address: invitation.address.into(),
-            lifeline: None,
+            keepalive: None,
         })
     }
 
@@ -123,12 +123,12 @@ impl Connection {
     }
 
     /// Keeps something in flight: an adapter learns of a death only by sending.
-    pub(super) fn beat(&mut self, anchor: &mut Anchor) {
+    pub(super) fn heartbeat(&mut self, shared: &mut KeepaliveWorker) {
         let now = Instant::now();
-        if self.cause().is_none() && !self.operations.is_empty() && self.silence.is_long(now) {
-            return self.judge_silence(anchor);
+        if self.cause().is_none() && !self.operations.is_empty() && self.timeout.has_expired(now) {
+            return self.on_timeout(shared);
         }
-        self.lifeline = None;
+        self.keepalive = None;
         let due = self.last_heartbeat.is_none_or(|at| now - at >= HEARTBEAT_INTERVAL);
         if due && self.operations.is_empty() {
             self.last_heartbeat = Some(now);
@@ -138,34 +138,34 @@ impl Connection {
 
     /// Asks the peer's kernel or adapter, which answer for a stopped process too, wherever UCX can.
     #[cold]
-    fn judge_silence(&mut self, anchor: &mut Anchor) {
+    fn on_timeout(&mut self, shared: &mut KeepaliveWorker) {
         let why = match (self.route.puts, self.route.medium) {
             // UCX's keepalive asks after the process.
             (Puts::Emulated | Puts::Scattered, Medium::Memory) => return,
             (Puts::Messages, Medium::Tcp) => {
                 // SAFETY: the address came in an invitation that passed its checksum.
-                let fresh = || unsafe { Lifeline::new(anchor, &self.address) };
-                self.lifeline = self.lifeline.take().or_else(fresh).filter(Lifeline::holds);
-                if self.lifeline.is_some() {
+                let fresh = || unsafe { Keepalive::new(shared, &self.address) };
+                self.keepalive = self.keepalive.take().or_else(fresh).filter(Keepalive::is_alive);
+                if self.keepalive.is_some() {
                     return;
                 }
                 "and a new TCP connection to it has failed"
             }
             (Puts::Messages, _) => "on a path where only its process can answer",
-            _ if !self.silence.was_ever_broken => "while UCX was connecting to it",
+            _ if !self.timeout.was_ever_reset => "while UCX was connecting to it",
             // What we wait for is emulated, and the adapter has nothing to send.
             _ => {
-                self.silence.end();
+                self.timeout.reset();
                 let operation = self.operations.insert(Unfinished { token: None, steps: 1 });
                 return self.queued.push_front((operation, Step::Check));
             }
         };
-        let seconds = silence::LIMIT.as_secs();
+        let seconds = timeout::LIMIT.as_secs();
         self.close(Error::Lost(format!("it has been silent for {seconds} s {why}")));
     }
 
     /// Tells the peer that we are leaving, once all that was posted has arrived.
-    pub(super) fn say_goodbye(&mut self) {
+    pub(super) fn send_disconnect(&mut self) {
         let signal = Some((self.mailbox, 1));
         self.enqueue(None, |planner, push| {
             planner.confirm(&mut *push);
@@ -194,39 +194,38 @@ impl Connection {
             let outcome = self.collect(done).and_then(|()| self.start_what_may(done));
             if let Some(status) = self.endpoint.failure().or(outcome.err()) {
                 self.close(self.endpoint.lost(status));
-            } else if self.inbox.borrow().trespassed {
-                self.close_for_trespass();
+            } else if self.inbox.borrow().has_access_error {
+                self.close_for_access_error();
             }
         } else {
             self.finish_closing(done);
         }
     }
 
-    /// Ends the link if the peer is still reading an export that is about to end.
-    pub(super) fn revoke(&mut self, ticket: Ticket, done: &mut Vec<Completion>) {
+    /// Ends the link if the peer is still reading a region that is about to end.
+    pub(super) fn revoke(&mut self, rkey: Rkey, done: &mut Vec<Completion>) {
         let reads = |link: &Self| {
-            link.answering_from == ticket
-                || link.inbox.borrow().owed.iter().any(|it| it.0 == ticket)
+            link.answering_from == rkey || link.inbox.borrow().owed.iter().any(|it| it.0 == rkey)
         };
         if reads(self) {
             // The last answer may have left since we looked.
             self.advance(done);
             if reads(self) {
-                self.close_for_trespass();
+                self.close_for_access_error();
             }
         }
     }
 
     #[cold]
-    fn close_for_trespass(&mut self) {
-        self.close(Error::Lost("it named memory that is not exported to it".into()));
+    fn close_for_access_error(&mut self) {
+        self.close(Error::Lost("it named memory that is not registered for it".into()));
     }
 
     fn collect(&mut self, done: &mut Vec<Completion>) -> Outcome {
         let inbox = &mut *self.inbox.borrow_mut();
         for (operation, _) in inbox.awaited.drain(..mem::take(&mut inbox.answered)) {
             end_step(&mut self.operations, operation, done);
-            self.silence.end();
+            self.timeout.reset();
         }
         let mut outcome = Ok(());
         for requests in [&mut self.sending, &mut self.round_trips] {
@@ -235,7 +234,7 @@ impl Connection {
                     None => break,
                     Some(UCS_OK) => {
                         end_step(&mut self.operations, *operation, done);
-                        self.silence.end();
+                        self.timeout.reset();
                     }
                     Some(status) => outcome = outcome.and(Err(status)),
                 }
@@ -257,7 +256,7 @@ impl Connection {
                 None => {
                     end_step(&mut self.operations, operation, done);
                     if !matches!(step, Step::Barrier | Step::Nothing) {
-                        self.silence.end();
+                        self.timeout.reset();
                     }
                 }
             }
@@ -271,7 +270,7 @@ impl Connection {
             return None;
         }
         let owed = self.inbox.borrow_mut().owed.pop_front();
-        self.answering_from = owed.map_or(NO_TICKET, |(ticket, _)| ticket);
+        self.answering_from = owed.map_or(NO_RKEY, |(rkey, _)| rkey);
         let (_, data) = owed?;
         let header = Header { flags: Header::IS_ANSWER, ..Header::default() };
         let operation = self.operations.insert(Unfinished { token: None, steps: 1 });
@@ -292,7 +291,7 @@ impl Connection {
     }
 
     fn start(&self, step: Step) -> Started {
-        // SAFETY: the memory is an unfinished operation's, or is still exported. A signal or message
+        // SAFETY: the memory is an unfinished operation's, or is still registered. A signal or message
         // starts only when the last has ended, and the mailbox's key lasts until the link is lost.
         unsafe {
             match step {
@@ -301,8 +300,8 @@ impl Connection {
                 Step::Probe | Step::Check => self.endpoint.probe(self.mailbox),
                 Step::Flush => self.endpoint.flush(),
                 Step::Message(header, data) => {
-                    let password = self.mailbox.place.ticket;
-                    self.endpoint.send(Header { seat: self.seat, password, ..header }, data)
+                    let password = self.mailbox.place.rkey;
+                    self.endpoint.send(Header { slot: self.slot, password, ..header }, data)
                 }
                 Step::Answer(_) | Step::Barrier | Step::Nothing => Ok(None),
             }
@@ -313,7 +312,7 @@ impl Connection {
     pub(super) fn close(&mut self, cause: Error) {
         if let Health::Open = self.health {
             self.inbox.borrow_mut().close();
-            self.lifeline = None;
+            self.keepalive = None;
             let close = self.endpoint.close();
             self.health = Health::Closing { cause, close, since: Instant::now() };
         }

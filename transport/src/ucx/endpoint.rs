@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicI8, AtomicU64, Ordering::Relaxed};
 
 use sidestep_ucx_sys::*;
 
-use super::exports::Span;
+use super::lanes::{Puts, Route};
 use super::library::{Library, printed};
 use super::messages::{HANDLER_ID, Header, Place};
-use super::route::{Puts, Route};
+use super::regions::Span;
 use super::worker::Worker;
 use crate::{Direction, Error, Result};
 

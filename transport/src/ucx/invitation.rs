@@ -2,18 +2,18 @@
 
 use bytes::{Buf, BufMut};
 
-use super::exports::Ticket;
-use super::seal::{self, Content};
+use super::checksum::{self, Content};
+use super::regions::Rkey;
 
 pub(super) struct Invitation<'a> {
-    /// The random number under which the worker seals its keys.
+    /// The random number that the checksums of the worker's keys cover.
     pub(super) identity: u64,
     /// The invited peer's number, for its messages.
-    pub(super) seat: u32,
+    pub(super) slot: u32,
     /// The address of the word that the worker keeps for the invited peer.
     pub(super) mailbox: u64,
     /// Opens that word, and proves that a message comes from the invited peer.
-    pub(super) password: Ticket,
+    pub(super) password: Rkey,
     /// UCP's key for the word. Without RMA it is empty.
     pub(super) mailbox_key: &'a [u8],
     /// UCP's own address.
@@ -24,23 +24,23 @@ impl<'a> Invitation<'a> {
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
         bytes.put_u64_le(self.identity);
-        bytes.put_u32_le(self.seat);
+        bytes.put_u32_le(self.slot);
         bytes.put_u64_le(self.mailbox);
         bytes.put_u64_le(self.password);
         bytes.put_u32_le(self.mailbox_key.len() as u32);
         bytes.put_slice(self.mailbox_key);
         bytes.put_slice(self.address);
-        seal::seal(Content::Invitation, bytes)
+        checksum::append(Content::Invitation, bytes)
     }
 
-    pub(super) fn decode(sealed: &'a [u8]) -> Option<Self> {
-        let mut bytes = seal::open(Content::Invitation, sealed)?;
+    pub(super) fn decode(summed: &'a [u8]) -> Option<Self> {
+        let mut bytes = checksum::verify(Content::Invitation, summed)?;
         let identity = bytes.try_get_u64_le().ok()?;
-        let seat = bytes.try_get_u32_le().ok()?;
+        let slot = bytes.try_get_u32_le().ok()?;
         let mailbox = bytes.try_get_u64_le().ok()?;
         let password = bytes.try_get_u64_le().ok()?;
         let key_len = bytes.try_get_u32_le().ok()?;
         let (mailbox_key, address) = bytes.split_at_checked(key_len as usize)?;
-        Some(Self { identity, seat, mailbox, password, mailbox_key, address })
+        Some(Self { identity, slot, mailbox, password, mailbox_key, address })
     }
 }

@@ -13,7 +13,7 @@ use sidestep_ucx_sys::{Api, LIBRARY};
 
 use super::log;
 
-const RESTRAINTS: [&CStr; 3] =
+const OVERRIDES: [&CStr; 3] =
     [c"UCX_HANDLE_ERRORS=none", c"UCX_DEBUG_SIGNO=0", c"UCX_MEM_EVENTS=no"];
 
 unsafe extern "C" {
@@ -31,9 +31,9 @@ pub(super) fn load() -> Result<Api, libloading::Error> {
     // Some builds of UCX start a thread as they load.
     let _shelter = sidestep_util::Shelter::enter();
     let (had_ucp, had_ucs) = (loaded(LIBRARY).is_some(), loaded("libucs.so.0").is_some());
-    // SAFETY: UCX's initialisers are restrained or have run, and the bindings come from its headers.
+    // SAFETY: UCX's initialisers are tamed by `OVERRIDES` or have run, and the bindings come from its headers.
     let open = || unsafe { Api::new(sidestep_util::search::library(LIBRARY)) };
-    let api = if had_ucs { open() } else { with_restraints(open) }?;
+    let api = if had_ucs { open() } else { with_overrides(open) }?;
 
     let ucx = loaded(LIBRARY).ok_or(libloading::Error::DlOpenUnknown)?;
     // SAFETY: the types are the headers', and neither UCX nor this library is ever unloaded.
@@ -55,13 +55,13 @@ fn loaded(name: &str) -> Option<Library> {
 }
 
 /// `setenv` may free the list that another thread is reading, so this lends a longer one instead.
-fn with_restraints<T>(work: impl FnOnce() -> T) -> T {
+fn with_overrides<T>(work: impl FnOnce() -> T) -> T {
     let before = environ.load(SeqCst);
     // SAFETY: the list, if there is one, ends in a null pointer.
     let entry = |index| (!before.is_null()).then(|| unsafe { before.add(index).read() });
     let theirs = (0..).map_while(entry).take_while(|entry| !entry.is_null());
     // The first of a name wins. The list is never freed, as a reader may still be in it.
-    let entries = RESTRAINTS.iter().map(|it| it.as_ptr()).chain(theirs).chain([std::ptr::null()]);
+    let entries = OVERRIDES.iter().map(|it| it.as_ptr()).chain(theirs).chain([std::ptr::null()]);
     let lent = Vec::from_iter(entries).leak().as_mut_ptr();
     environ.store(lent, SeqCst);
     let result = work();

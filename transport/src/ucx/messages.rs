@@ -4,8 +4,8 @@
 //! sender that has died. These also need no acknowledgement unless one is asked for, and carry a
 //! put, its signal and the request for a round trip in one message.
 //!
-//! Anyone who reaches the worker can send it a message. One without a seat's password is dropped,
-//! and a peer that names memory for which it has no ticket loses its link.
+//! Anyone who reaches the worker can send it a message. One without a slot's password is dropped,
+//! and a peer that names memory for which it has no rkey loses its link.
 
 use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use sidestep_ucx_sys::*;
 
-use super::exports::{Exports, NO_TICKET, Span, Ticket};
+use super::regions::{NO_RKEY, Regions, Rkey, Span};
 use super::worker::Worker;
 use crate::{Access, Result};
 
@@ -25,17 +25,17 @@ pub(super) const HANDLER_ID: u32 = 0;
 /// The most data in a message. It fits a TCP segment of 64 KiB, so UCX has nothing to reassemble.
 pub(super) const LARGEST_DATA: usize = 63 << 10;
 
-/// In the machine's own byte order, as signals are. Its layout is part of `seal::FORMAT`.
+/// In the machine's own byte order, as signals are. Its layout is part of `checksum::FORMAT`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Header {
     /// The number that the receiver gave the sender in its invitation.
-    pub(super) seat: u32,
+    pub(super) slot: u32,
     pub(super) flags: u16,
     /// How many bytes at `address` the answer should carry.
     pub(super) wanted: u16,
-    /// The ticket that came with the seat.
-    pub(super) password: Ticket,
+    /// The rkey that came with the slot.
+    pub(super) password: Rkey,
     /// Where the data goes, or where the wanted bytes are.
     pub(super) place: Place,
     /// A word to set afterwards, unless its address is 0.
@@ -43,11 +43,11 @@ pub(super) struct Header {
     pub(super) signal_value: u64,
 }
 
-/// An address in the receiver, and the ticket of the export that holds it.
+/// An address in the receiver, and the rkey of the region that holds it.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Place {
-    pub(super) ticket: Ticket,
+    pub(super) rkey: Rkey,
     pub(super) address: u64,
 }
 
@@ -63,10 +63,10 @@ impl Header {
 #[derive(Default)]
 pub(super) struct Inbox {
     closed: bool,
-    /// Whether it closed because the peer named memory that is not exported to it.
-    pub(super) trespassed: bool,
-    /// The answers that the peer awaits, each with the export that it comes from.
-    pub(super) owed: VecDeque<(Ticket, Span)>,
+    /// Whether it closed because the peer named memory that is not registered for it.
+    pub(super) has_access_error: bool,
+    /// The answers that the peer awaits, each with the region that it comes from.
+    pub(super) owed: VecDeque<(Rkey, Span)>,
     /// For each answer that we await, its operation and the place for its data.
     pub(super) awaited: VecDeque<(usize, Span)>,
     /// How many of those, from the front, have come.
@@ -81,8 +81,8 @@ impl Inbox {
     }
 
     /// Does all that the message asks, or nothing.
-    fn receive(&mut self, header: Header, data: &[u8], exports: &Exports) -> Option<()> {
-        let find = |at: Place, len, access| exports.find(at.ticket, at.address, len, access);
+    fn receive(&mut self, header: Header, data: &[u8], regions: &Regions) -> Option<()> {
+        let find = |at: Place, len, access| regions.find(at.rkey, at.address, len, access);
         let is_answer = header.flags & Header::IS_ANSWER != 0;
         let place = if is_answer {
             self.awaited.get(self.answered).map(|it| it.1).filter(|it| it.len == data.len())?
@@ -96,15 +96,15 @@ impl Inbox {
         };
         word.is_none_or(|word| word.is_aligned()).then_some(())?;
 
-        // SAFETY: the place is as long as the data, and is exported or an unfinished get's.
+        // SAFETY: the place is as long as the data, and is registered or an unfinished get's.
         unsafe { place.start.copy_from(data.as_ptr(), data.len()) };
         self.answered += usize::from(is_answer);
         if header.flags & Header::WANTS_ANSWER != 0 {
-            let ticket = if wanted.len > 0 { header.place.ticket } else { NO_TICKET };
-            self.owed.push_back((ticket, wanted));
+            let rkey = if wanted.len > 0 { header.place.rkey } else { NO_RKEY };
+            self.owed.push_back((rkey, wanted));
         }
         if let Some(word) = word {
-            // SAFETY: the word is exported for writing, and aligned.
+            // SAFETY: the word is registered for writing, and aligned.
             unsafe { AtomicU64::from_ptr(word) }.store(header.signal_value, Ordering::Release);
         }
         Some(())
@@ -112,25 +112,25 @@ impl Inbox {
 }
 
 #[derive(Clone)]
-struct Seat {
-    password: Ticket,
+struct Slot {
+    password: Rkey,
     link: usize,
     inbox: Rc<RefCell<Inbox>>,
 }
 
 #[derive(Default)]
-struct Seats {
-    taken: Vec<Option<Seat>>,
-    exports: Exports,
-    owing: Vec<usize>,
+struct Slots {
+    taken: Vec<Option<Slot>>,
+    regions: Regions,
+    pending: Vec<usize>,
 }
 
 /// Hands each message to its link. It must outlive the worker's last progress.
-pub(super) struct Switchboard(Rc<RefCell<Seats>>);
+pub(super) struct Dispatcher(Rc<RefCell<Slots>>);
 
-impl Switchboard {
+impl Dispatcher {
     pub(super) fn attach(worker: &mut Worker) -> Result<Self> {
-        let seats = Rc::default();
+        let slots = Rc::default();
         let params = ucp_am_handler_param {
             field_mask: u64::from(
                 UCP_AM_HANDLER_PARAM_FIELD_ID
@@ -141,39 +141,39 @@ impl Switchboard {
             id: HANDLER_ID,
             flags: UCP_AM_FLAG_WHOLE_MSG,
             cb: Some(handle),
-            arg: Rc::<RefCell<Seats>>::as_ptr(&seats).cast_mut().cast(),
+            arg: Rc::<RefCell<Slots>>::as_ptr(&slots).cast_mut().cast(),
         };
         let library = worker.library;
         // SAFETY: the worker is live, and the mask names the fields that are set.
         let status = unsafe { library.api.ucp_worker_set_am_recv_handler(worker.handle, &params) };
-        library.ensure(status, "set UCX's message handler").map(|()| Self(seats))
+        library.ensure(status, "set UCX's message handler").map(|()| Self(slots))
     }
 
-    pub(super) fn seat(
+    pub(super) fn add_link(
         &self,
-        seat: usize,
-        password: Ticket,
+        slot: usize,
+        password: Rkey,
         link: usize,
         inbox: Rc<RefCell<Inbox>>,
     ) {
         let taken = &mut self.0.borrow_mut().taken;
-        taken.resize(taken.len().max(seat + 1), None);
-        taken[seat] = Some(Seat { password, link, inbox });
+        taken.resize(taken.len().max(slot + 1), None);
+        taken[slot] = Some(Slot { password, link, inbox });
     }
 
-    pub(super) fn exports(&self) -> RefMut<'_, Exports> {
-        RefMut::map(self.0.borrow_mut(), |seats| &mut seats.exports)
+    pub(super) fn regions(&self) -> RefMut<'_, Regions> {
+        RefMut::map(self.0.borrow_mut(), |slots| &mut slots.regions)
     }
 
     /// A link that has come to owe an answer, or must be closed.
-    pub(super) fn next_owing(&self) -> Option<usize> {
-        self.0.borrow_mut().owing.pop()
+    pub(super) fn next_pending(&self) -> Option<usize> {
+        self.0.borrow_mut().pending.pop()
     }
 }
 
 /// UCX calls it only from `ucp_worker_progress`, during which no cell is borrowed.
 unsafe extern "C" fn handle(
-    seats: *mut c_void,
+    slots: *mut c_void,
     header: *const c_void,
     header_len: usize,
     data: *mut c_void,
@@ -187,12 +187,12 @@ unsafe extern "C" fn handle(
     if header_len != size_of::<Header>() || is_rendezvous {
         return UCS_OK;
     }
-    // SAFETY: `seats` is the pointer that `attach` gave, and any bytes make a header.
-    let (seats, header) =
-        unsafe { (&*seats.cast::<RefCell<Seats>>(), header.cast::<Header>().read_unaligned()) };
-    let Seats { taken, exports, owing } = &mut *seats.borrow_mut();
-    let seat = taken.get(header.seat as usize).and_then(Option::as_ref);
-    let Some(Seat { link, inbox, .. }) = seat.filter(|seat| seat.password == header.password)
+    // SAFETY: `slots` is the pointer that `attach` gave, and any bytes make a header.
+    let (slots, header) =
+        unsafe { (&*slots.cast::<RefCell<Slots>>(), header.cast::<Header>().read_unaligned()) };
+    let Slots { taken, regions, pending } = &mut *slots.borrow_mut();
+    let slot = taken.get(header.slot as usize).and_then(Option::as_ref);
+    let Some(Slot { link, inbox, .. }) = slot.filter(|slot| slot.password == header.password)
     else {
         return UCS_OK;
     };
@@ -200,12 +200,12 @@ unsafe extern "C" fn handle(
     if !inbox.closed {
         // SAFETY: the message is eager and whole, so its data is here for the call.
         let data = if len > 0 { unsafe { slice::from_raw_parts(data.cast(), len) } } else { &[] };
-        if inbox.receive(header, data, exports).is_none() {
+        if inbox.receive(header, data, regions).is_none() {
             inbox.close();
-            inbox.trespassed = true;
+            inbox.has_access_error = true;
         }
-        if (inbox.trespassed || !inbox.owed.is_empty()) && owing.last() != Some(link) {
-            owing.push(*link);
+        if (inbox.has_access_error || !inbox.owed.is_empty()) && pending.last() != Some(link) {
+            pending.push(*link);
         }
     }
     UCS_OK

@@ -12,22 +12,22 @@
 //! a peer that stays stopped for 30 s is lost if it stopped during wire-up, or if the link uses
 //! nothing else. And a dead peer's connections stay open for as long as a child that it forked lives.
 
+mod checksum;
 mod config;
 mod connection;
 mod endpoint;
-mod exports;
 mod invitation;
+mod keepalive;
+mod lanes;
 mod library;
-mod lifeline;
 mod loading;
 mod log;
 mod messages;
-mod route;
-mod seal;
-mod silence;
-mod standby;
+mod progress;
+mod regions;
 mod state;
 mod steps;
+mod timeout;
 mod worker;
 
 use std::collections::BTreeSet;
@@ -35,10 +35,10 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
 
+use self::lanes::Resource;
 use self::library::Library;
-use self::route::Resource;
-use self::standby::Standby;
-pub use self::standby::unless_exiting;
+use self::progress::ProgressThread;
+pub use self::progress::unless_exiting;
 use crate::losses::LossMeter;
 use crate::{
     Access, Completion, Import, Key, Limits, Link, LinkId, LocalId, Medium, MemoryHandle,
@@ -47,7 +47,7 @@ use crate::{
 
 /// The UCX transport. It has a UCP context of its own, whether or not the host MPI uses UCX.
 pub struct Ucx {
-    standby: Standby,
+    thread: ProgressThread,
     description: String,
     adapter: String,
     /// Once some link uses TCP.
@@ -58,12 +58,12 @@ impl Ucx {
     /// Loads UCX, and opens the devices that the `UCX_` variables allow.
     pub fn open() -> Result<Self> {
         let version = Library::get()?.version();
-        let standby = Standby::start()?;
-        let resources = standby.state().resources().to_vec();
+        let thread = ProgressThread::start()?;
+        let resources = thread.state().resources().to_vec();
         let names: Vec<_> =
             resources.iter().map(|found| format!("{}/{}", found.transport, found.device)).collect();
         let description = format!("UCX {version}: {}", names.join(", "));
-        Ok(Self { standby, description, adapter: adapter(&resources), tcp_losses: None })
+        Ok(Self { thread, description, adapter: adapter(&resources), tcp_losses: None })
     }
 }
 
@@ -77,7 +77,7 @@ fn adapter(resources: &[Resource]) -> String {
 
 impl Transport for Ucx {
     fn limits(&self) -> Limits {
-        // The standby thread does answer for an absent application, but late.
+        // The progress thread does answer for an absent application, but late.
         Limits { largest_payload: 1 << 30, zero_copy_threshold: 64 << 10, passive_target: false }
     }
 
@@ -90,11 +90,11 @@ impl Transport for Ucx {
     }
 
     fn invite(&mut self, peer: ProcessId) -> Result<Vec<u8>> {
-        self.standby.state().invite(peer)
+        self.thread.state().invite(peer)
     }
 
     fn connect(&mut self, peer: ProcessId, invitation: &[u8]) -> Result<Link> {
-        let link = self.standby.state().connect(peer, invitation)?;
+        let link = self.thread.state().connect(peer, invitation)?;
         if link.medium == Medium::Tcp {
             self.tcp_losses.get_or_insert_with(LossMeter::tcp);
         }
@@ -108,35 +108,35 @@ impl Transport for Ucx {
         access: Access,
     ) -> Result<MemoryHandle> {
         // SAFETY: the caller's duties are the same.
-        unsafe { self.standby.state().register(start, len, access) }
+        unsafe { self.thread.state().register(start, len, access) }
     }
 
     fn deregister(&mut self, local: LocalId) {
-        self.standby.state().deregister(local);
+        self.thread.state().deregister(local);
     }
 
     fn import(&mut self, link: LinkId, key: &Key) -> Result<Import> {
-        self.standby.state().import(link, key)
+        self.thread.state().import(link, key)
     }
 
     fn unimport(&mut self, remote: RemoteId) {
-        self.standby.state().unimport(remote);
+        self.thread.state().unimport(remote);
     }
 
     unsafe fn post(&mut self, operation: Operation) {
         // SAFETY: the caller's duties are the same.
-        unsafe { self.standby.state().post(operation) };
+        unsafe { self.thread.state().post(operation) };
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) {
-        self.standby.note_poll();
-        let mut state = self.standby.state();
+        self.thread.note_poll();
+        let mut state = self.thread.state();
         state.progress();
         completions.append(&mut state.done);
     }
 
     fn check(&mut self, link: LinkId) -> Result<()> {
-        self.standby.state().check(link)
+        self.thread.state().check(link)
     }
 
     fn has_seen_loss(&mut self) -> bool {

@@ -1,4 +1,4 @@
-//! All that one UCX transport owns. The caller and the standby thread take turns with it.
+//! All that one UCX transport owns. The caller and the progress thread take turns with it.
 
 use std::collections::HashMap;
 use std::mem::{self, ManuallyDrop};
@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+use super::checksum::{self, Content};
 use super::connection::Connection;
 use super::endpoint::{RemoteKey, Target, Transfer};
-use super::exports::{NO_TICKET, Ticket};
 use super::invitation::Invitation;
-use super::lifeline::Anchor;
+use super::keepalive::KeepaliveWorker;
+use super::lanes::Resource;
 use super::log::Caller;
-use super::messages::{Place, Switchboard};
-use super::route::Resource;
-use super::seal::{self, Content};
+use super::messages::{Dispatcher, Place};
+use super::regions::{NO_RKEY, Rkey};
 use super::steps::Work;
 use super::worker::{Region, Worker};
 use crate::{
@@ -26,19 +26,19 @@ use crate::{
     ProcessId, RemoteId, Result,
 };
 
-/// Peers beyond this many share word 0, so their goodbyes go unheard and leaving is slower.
+/// Peers beyond this many share word 0, so their disconnects go unheard and leaving is slower.
 const MAILBOX_WORDS: usize = 8192;
 
 /// How long closing waits for what was posted to arrive.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// How long it then waits for an adapter to deliver the goodbyes.
-const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
+/// How long it then waits for an adapter to deliver the disconnects.
+const DISCONNECT_TIMEOUT: Duration = Duration::from_millis(200);
 
 struct Peer {
     connection: Connection,
     /// Its number in its messages, and its word in our mailbox.
-    seat: usize,
+    slot: usize,
     /// Whether it is in `State::busy`.
     listed: bool,
 }
@@ -52,16 +52,16 @@ pub(super) struct State {
     /// adapter would retry for seconds before it learnt that a peer has closed.
     mailbox: Box<[AtomicU64]>,
     mailbox_key: Vec<u8>,
-    switchboard: Switchboard,
-    anchor: Anchor,
+    dispatcher: Dispatcher,
+    keepalive_worker: KeepaliveWorker,
     /// Each invited peer's number and password.
-    seats: HashMap<ProcessId, (usize, Ticket)>,
+    slots: HashMap<ProcessId, (usize, Rkey)>,
     links: HashMap<ProcessId, LinkId>,
     peers: Vec<Peer>,
     /// The peers that polling must visit.
     busy: Vec<usize>,
-    exports: Slab<(Ticket, Region)>,
-    imports: Slab<(Ticket, Option<RemoteKey>)>,
+    regions: Slab<(Rkey, Region)>,
+    imports: Slab<(Rkey, Option<RemoteKey>)>,
     pub(super) done: Vec<Completion>,
 }
 
@@ -74,26 +74,26 @@ impl State {
         let identity = crate::os::random()? as u64;
         let mailbox: Box<[_]> = (0..MAILBOX_WORDS).map(|_| AtomicU64::new(0)).collect();
         let mut worker = Worker::new(&[])?;
-        let switchboard = Switchboard::attach(&mut worker)?;
+        let dispatcher = Dispatcher::attach(&mut worker)?;
         let address = worker.address()?;
         let (start, len) = (NonNull::from(&*mailbox).cast(), size_of_val(&*mailbox));
         // SAFETY: the mailbox outlives the worker.
         let (region, mailbox_key) = unsafe { worker.register(start, len, Access::ReadWrite) }?;
-        let mut exports = Slab::new();
-        exports.insert((NO_TICKET, region));
+        let mut regions = Slab::new();
+        regions.insert((NO_RKEY, region));
         Ok(Self {
             worker: ManuallyDrop::new(worker),
             address,
             identity,
             mailbox,
             mailbox_key,
-            switchboard,
-            anchor: Anchor::default(),
-            seats: HashMap::new(),
+            dispatcher,
+            keepalive_worker: KeepaliveWorker::default(),
+            slots: HashMap::new(),
             links: HashMap::new(),
             peers: Vec::new(),
             busy: Vec::new(),
-            exports,
+            regions,
             imports: Slab::new(),
             done: Vec::new(),
         })
@@ -103,27 +103,27 @@ impl State {
         &self.worker.resources
     }
 
-    fn word(&self, seat: usize) -> &AtomicU64 {
-        self.mailbox.get(seat).unwrap_or(&self.mailbox[0])
+    fn word(&self, slot: usize) -> &AtomicU64 {
+        self.mailbox.get(slot).unwrap_or(&self.mailbox[0])
     }
 
-    fn seat_for(&mut self, peer: ProcessId) -> Result<(usize, Ticket)> {
-        if !self.seats.contains_key(&peer) {
-            let seat = self.seats.len() + 1;
-            let word = NonNull::from(self.word(seat)).cast();
+    fn slot_for(&mut self, peer: ProcessId) -> Result<(usize, Rkey)> {
+        if !self.slots.contains_key(&peer) {
+            let slot = self.slots.len() + 1;
+            let word = NonNull::from(self.word(slot)).cast();
             // SAFETY: the mailbox outlives the worker, which alone delivers messages.
-            let password = unsafe { self.switchboard.exports().add(word, 8, Access::ReadWrite) }?;
-            self.seats.insert(peer, (seat, password));
+            let password = unsafe { self.dispatcher.regions().add(word, 8, Access::ReadWrite) }?;
+            self.slots.insert(peer, (slot, password));
         }
-        Ok(self.seats[&peer])
+        Ok(self.slots[&peer])
     }
 
     pub(super) fn invite(&mut self, peer: ProcessId) -> Result<Vec<u8>> {
-        let (seat, password) = self.seat_for(peer)?;
+        let (slot, password) = self.slot_for(peer)?;
         let invitation = Invitation {
             identity: self.identity,
-            seat: seat as u32,
-            mailbox: self.word(seat).as_ptr().expose_provenance() as u64,
+            slot: slot as u32,
+            mailbox: self.word(slot).as_ptr().expose_provenance() as u64,
             password,
             mailbox_key: &self.mailbox_key,
             address: &self.address,
@@ -135,32 +135,38 @@ impl State {
         if !self.links.contains_key(&peer) {
             let invitation =
                 Invitation::decode(invitation).ok_or(Error::Malformed("invitation"))?;
-            let (seat, password) = self.seat_for(peer)?;
+            let (slot, password) = self.slot_for(peer)?;
             let connection = Connection::new(&mut self.worker, &invitation)?;
-            self.switchboard.seat(seat, password, self.peers.len(), Rc::clone(&connection.inbox));
+            self.dispatcher.add_link(
+                slot,
+                password,
+                self.peers.len(),
+                Rc::clone(&connection.inbox),
+            );
             self.links.insert(peer, LinkId(self.peers.len()));
-            self.peers.push(Peer { connection, seat, listed: false });
+            self.peers.push(Peer { connection, slot, listed: false });
         }
         let id = self.links[&peer];
         Ok(Link { id, medium: self.peers[id.0].connection.route.medium })
     }
 
     /// # Safety
-    /// As for [`Transport::export`](crate::Transport::export).
+    /// As for [`Transport::register`](crate::Transport::register).
     pub(super) unsafe fn register(
         &mut self,
         start: NonNull<u8>,
         len: usize,
         access: Access,
     ) -> Result<MemoryHandle> {
-        // SAFETY: the memory stays mapped until `deregister`, which ends the ticket.
-        let ticket = unsafe { self.switchboard.exports().add(start, len, access) }?;
+        // SAFETY: the memory stays mapped until `deregister`, which ends the rkey.
+        let rkey = unsafe { self.dispatcher.regions().add(start, len, access) }?;
         // SAFETY: it ends the region too.
         let (region, mut packed) = unsafe { self.worker.register(start, len, access) }
-            .inspect_err(|_| self.switchboard.exports().remove(ticket))?;
-        let id = LocalId(self.exports.insert((ticket, region)));
-        packed.extend(ticket.to_le_bytes());
-        let Some(key) = Key::new(&seal::seal(Content::Key { owner: self.identity }, packed)) else {
+            .inspect_err(|_| self.dispatcher.regions().remove(rkey))?;
+        let id = LocalId(self.regions.insert((rkey, region)));
+        packed.extend(rkey.to_le_bytes());
+        let Some(key) = Key::new(&checksum::append(Content::Key { owner: self.identity }, packed))
+        else {
             self.deregister(id);
             return Err(Error::Unavailable(
                 "UCX's keys are too long with so many devices; name fewer in UCX_NET_DEVICES"
@@ -171,10 +177,10 @@ impl State {
     }
 
     pub(super) fn deregister(&mut self, local: LocalId) {
-        if let Some((ticket, region)) = self.exports.try_remove(local.0) {
-            self.switchboard.exports().remove(ticket);
+        if let Some((rkey, region)) = self.regions.try_remove(local.0) {
+            self.dispatcher.regions().remove(rkey);
             for &index in &self.busy {
-                self.peers[index].connection.revoke(ticket, &mut self.done);
+                self.peers[index].connection.revoke(rkey, &mut self.done);
             }
             self.worker.unregister(region);
         }
@@ -182,15 +188,16 @@ impl State {
 
     pub(super) fn import(&mut self, link: LinkId, key: &Key) -> Result<Import> {
         let connection = &self.peers[link.0].connection;
-        let (packed, &ticket) = seal::open(Content::Key { owner: connection.peer }, key.as_bytes())
-            .and_then(<[u8]>::split_last_chunk)
-            .ok_or(Error::Malformed("key"))?;
+        let (packed, &rkey) =
+            checksum::verify(Content::Key { owner: connection.peer }, key.as_bytes())
+                .and_then(<[u8]>::split_last_chunk)
+                .ok_or(Error::Malformed("key"))?;
         if let Some(cause) = connection.cause() {
             return Err(cause.clone());
         }
         // SAFETY: the checksum says that this peer made the key, and that it is whole.
         let key = unsafe { connection.endpoint.unpack(connection.route, packed) }?;
-        let id = RemoteId(self.imports.insert((Ticket::from_le_bytes(ticket), key)));
+        let id = RemoteId(self.imports.insert((Rkey::from_le_bytes(rkey), key)));
         Ok(Import { id, mapping: None })
     }
 
@@ -203,18 +210,18 @@ impl State {
     pub(super) unsafe fn post(&mut self, operation: Operation) {
         let Operation { link, payload, signal, completion, token } = operation;
         let target = |id: RemoteId, address| {
-            let (ticket, key) = &self.imports[id.0];
-            Target::new(key.as_ref(), Place { ticket: *ticket, address })
+            let (rkey, key) = &self.imports[id.0];
+            Target::new(key.as_ref(), Place { rkey: *rkey, address })
         };
         let transfer = payload.map(|payload| Transfer {
             direction: payload.direction,
             local: payload.local_address,
-            region: self.exports[payload.local.0].1.handle,
+            region: self.regions[payload.local.0].1.handle,
             len: payload.len,
             target: target(payload.remote, payload.remote_address),
         });
         let signal = signal.map(|signal| (target(signal.remote, signal.address), signal.value));
-        // SAFETY: the caller keeps the ranges, exports and imports until the completion.
+        // SAFETY: the caller keeps the ranges, regions and imports until the completion.
         unsafe { self.peers[link.0].connection.post(Work { transfer, signal, completion }, token) };
         self.advance(link.0);
     }
@@ -230,7 +237,7 @@ impl State {
     /// Whether anything happened.
     pub(super) fn progress(&mut self) -> bool {
         let happened = self.worker.progress();
-        while let Some(index) = self.switchboard.next_owing() {
+        while let Some(index) = self.dispatcher.next_pending() {
             self.advance(index);
         }
         self.busy.retain(|&index| {
@@ -247,15 +254,15 @@ impl State {
     }
 
     pub(super) fn check(&mut self, link: LinkId) -> Result<()> {
-        self.heed_goodbye(link.0);
-        self.peers[link.0].connection.beat(&mut self.anchor);
+        self.check_disconnect(link.0);
+        self.peers[link.0].connection.heartbeat(&mut self.keepalive_worker);
         self.advance(link.0);
         self.peers[link.0].connection.status()
     }
 
-    fn heed_goodbye(&mut self, index: usize) {
-        let Peer { connection, seat, .. } = &self.peers[index];
-        let said = self.mailbox.get(*seat).is_some_and(|word| word.load(Ordering::Acquire) != 0);
+    fn check_disconnect(&mut self, index: usize) {
+        let Peer { connection, slot, .. } = &self.peers[index];
+        let said = self.mailbox.get(*slot).is_some_and(|word| word.load(Ordering::Acquire) != 0);
         if said && connection.cause().is_none() {
             // What the peer answered before it left still counts.
             self.progress();
@@ -264,16 +271,16 @@ impl State {
     }
 
     /// Does `act` to every link, and drives them until they are idle or the time is up.
-    fn settle(&mut self, timeout: Duration, act: impl Fn(&mut Connection)) {
+    fn drain(&mut self, timeout: Duration, act: impl Fn(&mut Connection)) {
         let start = Instant::now();
         for index in 0..self.peers.len() {
-            self.heed_goodbye(index);
+            self.check_disconnect(index);
             act(&mut self.peers[index].connection);
             self.advance(index);
         }
         while self.is_busy() && start.elapsed() < timeout {
             if !self.progress() {
-                (0..self.peers.len()).for_each(|index| self.heed_goodbye(index));
+                (0..self.peers.len()).for_each(|index| self.check_disconnect(index));
                 thread::sleep(Duration::from_micros(100));
             }
         }
@@ -284,14 +291,14 @@ impl Drop for State {
     fn drop(&mut self) {
         // UCX opens descriptors even as it closes.
         let (_ours, _guard) = (Caller::Sidestep.enter(), sidestep_util::StdioGuard::hold());
-        self.settle(DRAIN_TIMEOUT, Connection::say_goodbye);
-        self.settle(GOODBYE_TIMEOUT, Connection::flush_adapter);
+        self.drain(DRAIN_TIMEOUT, Connection::send_disconnect);
+        self.drain(DISCONNECT_TIMEOUT, Connection::flush_adapter);
         // A closing link has its own deadline.
         let cause = Error::Lost("this process closed its UCX connection".into());
-        self.settle(Duration::MAX, |connection| connection.close(cause.clone()));
+        self.drain(Duration::MAX, |connection| connection.close(cause.clone()));
 
         self.imports.clear();
-        for (_, region) in self.exports.drain() {
+        for (_, region) in self.regions.drain() {
             self.worker.unregister(region);
         }
         // SAFETY: every link is lost by now, so holds no request or key; nothing uses it again.

@@ -1,9 +1,9 @@
 //! Breaks an operation into the steps that keep the contract on a given route.
 
 use super::endpoint::{Target, Transfer};
-use super::exports::Span;
+use super::lanes::Puts;
 use super::messages::{Header, LARGEST_DATA, Place};
-use super::route::Puts;
+use super::regions::Span;
 use crate::{Await, Direction};
 
 /// An [`Operation`](crate::Operation) with its names looked up.

@@ -7,9 +7,9 @@ use rustix::process::{Resource as Rlimit, getrlimit};
 use sidestep_ucx_sys::*;
 
 use super::config::{self, Setting};
+use super::lanes::Resource;
 use super::library::{Library, printed};
 use super::log::Caller;
-use super::route::Resource;
 use crate::{Access, Error, Medium, Result};
 
 /// What becomes of settings that UCX does not know.

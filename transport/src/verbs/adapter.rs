@@ -8,8 +8,8 @@ use super::choice::{Choice, choose, list};
 use super::device::{Device, DeviceList, Listed, prepare_for_fork};
 use super::domain::Domain;
 use super::port::Port;
-use super::queue_pair::Shape;
-use super::{Options, survey, sys};
+use super::queue_pair::QueueSize;
+use super::{Options, query, sys};
 use crate::{Error, Result};
 
 const NO_DEVICE: &str = "there is no RDMA device; check that `ibv_devices` lists one (a container \
@@ -19,7 +19,7 @@ const NO_DEVICE: &str = "there is no RDMA device; check that `ibv_devices` lists
 pub(super) struct Adapter {
     pub domain: Arc<Domain>,
     pub choice: Choice,
-    pub shape: Shape,
+    pub size: QueueSize,
     /// What the addresses of all its connections share.
     pub address: Address,
 }
@@ -34,19 +34,19 @@ impl Adapter {
         let wanted = wanted_devices(&devices, options)?;
         prepare_for_fork(api);
 
-        let (mut ports, mut objections) = (Vec::new(), Vec::new());
+        let (mut ports, mut errors) = (Vec::new(), Vec::new());
         for listed in &wanted {
             match wanted_ports(listed, options) {
                 Ok(found) => ports.extend(found),
-                Err(objection) => objections.push(objection.to_string()),
+                Err(error) => errors.push(error.to_string()),
             }
         }
         loop {
-            let choice = match choose(&ports, options, survey::local_rank()) {
+            let choice = match choose(&ports, options, query::local_rank()) {
                 Ok(choice) => choice,
                 Err(reasons) => {
-                    objections.extend(reasons.iter().map(ToString::to_string));
-                    let text = format!("no RDMA port can be used: {}", objections.join(". "));
+                    errors.extend(reasons.iter().map(ToString::to_string));
+                    let text = format!("no RDMA port can be used: {}", errors.join(". "));
                     return Err(Error::Unavailable(text));
                 }
             };
@@ -54,7 +54,7 @@ impl Adapter {
             let listed = wanted.iter().find(|listed| listed.name == name);
             match Self::on(listed.expect("every port came from a wanted device"), choice) {
                 result @ (Ok(_) | Err(Error::Memlock { .. })) => return result,
-                Err(objection) => objections.push(format!("{name}: {objection}")),
+                Err(error) => errors.push(format!("{name}: {error}")),
             }
             ports.retain(|port| port.device != name);
         }
@@ -68,8 +68,8 @@ impl Adapter {
             return Err(Error::Unavailable("it has no reliable connections with RDMA READ".into()));
         }
         let domain = Domain::new(device, attributes.max_cqe as usize)?;
-        let shape = Shape::discover(&domain, attributes.max_qp_wr as usize)?;
-        Ok(Self { domain, choice, shape, address })
+        let size = QueueSize::discover(&domain, attributes.max_qp_wr as usize)?;
+        Ok(Self { domain, choice, size, address })
     }
 }
 
@@ -89,21 +89,19 @@ fn wanted_devices<'a>(devices: &'a DeviceList, options: &Options) -> Result<Vec<
 }
 
 fn wanted_ports(listed: &Listed<'_>, options: &Options) -> Result<Vec<Port>> {
-    let objection = |text: String| Error::Unavailable(format!("{} {text}", listed.name));
+    let error = |text: String| Error::Unavailable(format!("{} {text}", listed.name));
     if !listed.has_ib_transport {
-        return Err(objection(
-            "is neither InfiniBand nor RoCE; try SIDESTEP_TRANSPORT=shm,ucx".into(),
-        ));
+        return Err(error("is neither InfiniBand nor RoCE; try SIDESTEP_TRANSPORT=shm,ucx".into()));
     }
-    let query = |device: Device| survey::ports(listed, &device);
-    let mut ports = listed.open().and_then(query).map_err(|cause: io::Error| {
-        objection(format!("cannot be opened: {cause}; check your access to /dev/infiniband"))
+    let ports_of = |device: Device| query::ports(listed, &device);
+    let mut ports = listed.open().and_then(ports_of).map_err(|cause: io::Error| {
+        error(format!("cannot be opened: {cause}; check your access to /dev/infiniband"))
     })?;
     if let Some(number) = options.port {
         let count = ports.len();
         ports.retain(|port| port.number == number);
         if ports.is_empty() {
-            return Err(objection(format!(
+            return Err(error(format!(
                 "has no port {number}, only {count}; correct SIDESTEP_DEVICE"
             )));
         }

@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut};
 
 use super::choice::Choice;
 use super::port::{FULL_MEMBER, Gid, Protocol};
-use super::request::Place;
+use super::request::RemoteAddress;
 use super::sys;
 
 const FORMAT: u8 = 1;
@@ -34,7 +34,7 @@ pub(super) struct Address {
     /// The sequence number of the first packet that this end sends.
     pub sequence: u32,
     /// The word that the other end sets when it closes.
-    pub farewell: Place,
+    pub close_flag: RemoteAddress,
 }
 
 /// How to reach a peer's queue pair, in terms that both ends can meet.
@@ -82,7 +82,7 @@ impl Address {
             reads_out: reads(device.max_qp_init_rd_atom),
             queue_pair: 0,
             sequence: 0,
-            farewell: Place::default(),
+            close_flag: RemoteAddress::default(),
         }
     }
 
@@ -126,7 +126,7 @@ impl Address {
         out.put_u32(self.largest_payload);
         out.put_u32(self.queue_pair);
         out.put_u32(self.sequence);
-        self.farewell.encode(&mut out);
+        self.close_flag.encode(&mut out);
         out.put_u8(self.port.len() as u8);
         out.extend(self.port.as_bytes());
         out
@@ -156,7 +156,7 @@ impl Address {
             largest_payload: rest.try_get_u32().ok()?,
             queue_pair: rest.try_get_u32().ok()?,
             sequence: rest.try_get_u32().ok()?,
-            farewell: Place::decode(&mut rest)?,
+            close_flag: RemoteAddress::decode(&mut rest)?,
             port: match rest {
                 [len, name @ ..] if usize::from(*len) == name.len() => {
                     str::from_utf8(name).ok()?.into()
@@ -246,8 +246,8 @@ mod tests {
             (place, key, value) in any::<(u64, u32, u8)>(),
             at in any::<prop::sample::Index>(),
         ) {
-            let farewell = Place { address: place, key };
-            let sent = Address { queue_pair, sequence, farewell, ..address(roce("a", &["10.0.0.1"])) };
+            let close_flag = RemoteAddress { address: place, key };
+            let sent = Address { queue_pair, sequence, close_flag, ..address(roce("a", &["10.0.0.1"])) };
             let mut bytes = sent.encode();
             prop_assert_eq!(Address::decode(&bytes), Some(sent));
             prop_assert_eq!(Address::decode(&bytes[..at.index(bytes.len())]), None);

@@ -5,7 +5,7 @@ use std::{fs, io, slice};
 
 use super::choice::{choose, list};
 use super::device::{DeviceList, Listed};
-use super::{Options, survey, sys};
+use super::{Options, query, sys};
 
 /// One port, as `ibv_devinfo` shows it.
 #[derive(Clone, Debug)]
@@ -110,5 +110,5 @@ fn ports_of(listed: &Listed<'_>) -> io::Result<Vec<Port>> {
             gid,
         })
     };
-    survey::ports(listed, &device)?.iter().map(describe).collect()
+    query::ports(listed, &device)?.iter().map(describe).collect()
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::adapter::Adapter;
 use super::address::{Address, NUMBER_MASK};
-use super::farewell::Farewells;
+use super::close_flags::CloseFlags;
 use super::queue_pair::QueuePair;
 use super::queues::Queues;
 use super::request::{Request, Word};
@@ -17,9 +17,9 @@ use crate::{Completion, Error, LinkId, ProcessId, Result, os};
 /// The least time between two probes of a link, and between two looks at the device's events.
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 /// Closing waits this long for the next completion, which allows two retransmissions.
-const CLOSE_PATIENCE: Duration = Duration::from_millis(2500);
-/// A farewell only saves the peer time, so it is not worth a retransmission.
-const FAREWELL_PATIENCE: Duration = Duration::from_millis(200);
+const COMPLETION_TIMEOUT: Duration = Duration::from_millis(2500);
+/// A close flag only saves the peer time, so it is not worth a retransmission.
+const FLAG_TIMEOUT: Duration = Duration::from_millis(200);
 const CLOSE_LIMIT: Duration = Duration::from_secs(10);
 const POLL_BATCH: usize = 32;
 
@@ -32,7 +32,7 @@ pub(super) struct Links {
     by_peer: HashMap<ProcessId, LinkId>,
     links: Vec<Link>,
     queues: Queues,
-    farewells: Farewells,
+    close_flags: CloseFlags,
     /// Completions that the caller has not collected.
     pub completed: Vec<Completion>,
     events_read: Instant,
@@ -56,7 +56,7 @@ impl Links {
             options,
             by_peer: HashMap::new(),
             links: Vec::new(),
-            farewells: Farewells::default(),
+            close_flags: CloseFlags::default(),
             completed: Vec::new(),
             events_read: Instant::now(),
         }
@@ -71,19 +71,19 @@ impl Links {
         if let Some(&id) = self.by_peer.get(&peer) {
             return Ok(id);
         }
-        let Adapter { domain, shape, address, .. } = &self.adapter;
-        let shape = shape.after(self.links.len());
-        let queue_pair = QueuePair::new(domain, shape)?;
+        let Adapter { domain, size, address, .. } = &self.adapter;
+        let size = size.after(self.links.len());
+        let queue_pair = QueuePair::new(domain, size)?;
         let own = Address {
             queue_pair: queue_pair.number(),
             // Random, so that stray packets for an earlier owner of the number are not taken.
             sequence: os::random()? as u32 & NUMBER_MASK,
-            farewell: self.farewells.reserve(domain, LinkId(self.links.len()))?,
+            close_flag: self.close_flags.reserve(domain, LinkId(self.links.len()))?,
             ..address.clone()
         };
         let queue_pair = Ok(queue_pair);
         self.links.push(Link { queue_pair, own, peer: None, has_answered: false, probed: None });
-        let id = self.queues.add_link(shape.depth);
+        let id = self.queues.add_link(size.depth);
         self.by_peer.insert(peer, id);
         Ok(id)
     }
@@ -173,7 +173,7 @@ impl Links {
     fn explain(&self, id: LinkId, entry: &sys::ibv_wc) -> String {
         let device = &self.adapter.domain.device;
         let port = device.port(self.adapter.choice.port.number);
-        if self.farewells.has_closed(id) {
+        if self.close_flags.has_closed(id) {
             "the peer has closed it".into()
         } else if port.is_ok_and(|port| port.state != sys::IBV_PORT_ACTIVE) {
             "this process's own port is down".into()
@@ -227,7 +227,7 @@ impl Links {
         // A request that is under way is a probe already.
         if self.queues.unfinished(id) == 0 {
             let probed = &mut self.links[id.0].probed;
-            if self.farewells.has_closed(id) {
+            if self.close_flags.has_closed(id) {
                 self.lose(id, "the peer has closed it");
             } else if probed.is_none_or(|then| now - then >= PROBE_INTERVAL) {
                 *probed = Some(now);
@@ -239,12 +239,12 @@ impl Links {
     }
 
     /// Tells every peer that this end is closing, and gives what was posted time to arrive.
-    fn say_farewell(&mut self) {
+    fn disconnect(&mut self) {
         for id in self.ids() {
             if let Some(peer) = &self.links[id.0].peer
-                && !self.farewells.has_closed(id)
+                && !self.close_flags.has_closed(id)
             {
-                let signal = Some(Word { remote: peer.farewell, value: 1 });
+                let signal = Some(Word { remote: peer.close_flag, value: 1 });
                 // SAFETY: it has no payload.
                 unsafe { self.submit(id, Request { signal, ..Default::default() }) };
             }
@@ -253,14 +253,14 @@ impl Links {
         let (mut progressed, mut before) = (start, usize::MAX);
         loop {
             self.advance();
-            let open = self.ids().filter(|&id| !self.farewells.has_closed(id));
+            let open = self.ids().filter(|&id| !self.close_flags.has_closed(id));
             let counts = open.map(|id| self.queues.unfinished(id));
             let (total, most) = counts.fold((0, 0), |(total, most), n| (total + n, n.max(most)));
             if total < before {
                 (progressed, before) = (Instant::now(), total);
             }
-            let patience = if most > 1 { CLOSE_PATIENCE } else { FAREWELL_PATIENCE };
-            if total == 0 || progressed.elapsed() > patience || start.elapsed() > CLOSE_LIMIT {
+            let timeout = if most > 1 { COMPLETION_TIMEOUT } else { FLAG_TIMEOUT };
+            if total == 0 || progressed.elapsed() > timeout || start.elapsed() > CLOSE_LIMIT {
                 return;
             }
             std::thread::sleep(Duration::from_micros(100));
@@ -271,7 +271,7 @@ impl Links {
 impl Drop for Links {
     fn drop(&mut self) {
         if self.adapter.domain.device.is_ours() {
-            self.say_farewell();
+            self.disconnect();
         }
     }
 }

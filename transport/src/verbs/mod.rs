@@ -7,16 +7,16 @@
 mod adapter;
 mod address;
 mod choice;
+mod close_flags;
 mod device;
 mod domain;
-mod farewell;
 pub mod inventory;
 mod links;
 mod port;
+mod query;
 mod queue_pair;
 mod queues;
 mod request;
-mod survey;
 mod sys;
 
 use std::ptr::NonNull;
@@ -27,7 +27,7 @@ use self::adapter::Adapter;
 pub(crate) use self::device::copies_pinned_pages_on_fork;
 use self::domain::Region;
 use self::links::Links;
-use self::request::{Place, Request, Transfer, Word};
+use self::request::{RemoteAddress, Request, Transfer, Word};
 use crate::losses::LossMeter;
 use crate::{
     Access, Await, Completion, Direction, Error, Import, Key, Limits, Link, LinkId, LocalId,
@@ -57,7 +57,7 @@ pub struct Options {
 pub struct Verbs {
     // Dropped first, so that what is still under way finds its memory registered.
     links: Links,
-    exports: Slab<Region>,
+    regions: Slab<Region>,
     /// The remote key of each import.
     imports: Slab<u32>,
     losses: LossMeter,
@@ -69,21 +69,21 @@ impl Verbs {
         let links = Links::new(Adapter::open(options)?, options.clone());
         let port = &links.adapter.choice.port;
         let losses = LossMeter::rdma(&port.device, port.number);
-        Ok(Self { links, exports: Slab::new(), imports: Slab::new(), losses })
+        Ok(Self { links, regions: Slab::new(), imports: Slab::new(), losses })
     }
 
-    fn place(&self, remote: RemoteId, address: u64) -> Place {
-        Place { address, key: self.imports[remote.0] }
+    fn place(&self, remote: RemoteId, address: u64) -> RemoteAddress {
+        RemoteAddress { address, key: self.imports[remote.0] }
     }
 
     fn transfer(&self, payload: Payload) -> Transfer {
-        let Adapter { shape, address, .. } = &self.links.adapter;
+        let Adapter { size, address, .. } = &self.links.adapter;
         assert!(payload.len <= address.largest_payload as usize, "a payload is over the limit");
-        let is_inline = payload.direction == Direction::Put && payload.len <= shape.inline;
+        let is_inline = payload.direction == Direction::Put && payload.len <= size.inline;
         Transfer {
             direction: payload.direction,
             local_address: payload.local_address.expose_provenance() as u64,
-            local_key: (!is_inline).then(|| self.exports[payload.local.0].local_key),
+            local_key: (!is_inline).then(|| self.regions[payload.local.0].local_key),
             remote: self.place(payload.remote, payload.remote_address),
             len: payload.len as u32,
         }
@@ -100,9 +100,9 @@ impl Transport for Verbs {
     }
 
     fn describe(&self) -> String {
-        let Adapter { address, shape, .. } = &self.links.adapter;
+        let Adapter { address, size, .. } = &self.links.adapter;
         let mtu = 128 << address.mtu;
-        format!("libibverbs on {address}, MTU {mtu}, {} bytes inline", shape.inline)
+        format!("libibverbs on {address}, MTU {mtu}, {} bytes inline", size.inline)
     }
 
     fn adapter(&self) -> String {
@@ -131,11 +131,11 @@ impl Transport for Verbs {
         // SAFETY: the caller offers the memory to peers until `deregister`, which drops the region.
         let region = unsafe { Region::new(&self.links.adapter.domain, start, len, access) }?;
         let key = Key::new(&region.remote_key.to_be_bytes()).expect("four bytes fit in a key");
-        Ok(MemoryHandle { id: LocalId(self.exports.insert(region)), key })
+        Ok(MemoryHandle { id: LocalId(self.regions.insert(region)), key })
     }
 
     fn deregister(&mut self, local: LocalId) {
-        self.exports.try_remove(local.0);
+        self.regions.try_remove(local.0);
     }
 
     fn import(&mut self, _: LinkId, key: &Key) -> Result<Import> {
@@ -156,7 +156,7 @@ impl Transport for Verbs {
         let completes_when_posted =
             completion == Await::Local && payload.is_none_or(|payload| payload.is_inline());
         let request = Request { payload, signal, token: Some(token), completes_when_posted };
-        // SAFETY: the caller keeps the export until the completion.
+        // SAFETY: the caller keeps the registration until the completion.
         unsafe { self.links.submit(link, request) }
     }
 

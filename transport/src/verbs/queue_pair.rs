@@ -34,23 +34,23 @@ const HOP_LIMIT: u8 = 64;
 
 /// The size of a send queue.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Shape {
+pub(super) struct QueueSize {
     pub depth: usize,
     pub inline: usize,
 }
 
-impl Shape {
+impl QueueSize {
     /// Finds what the device grants, by making a queue pair.
     pub(super) fn discover(domain: &Arc<Domain>, deepest: usize) -> Result<Self> {
         let [larger @ .., least] =
             INLINE_SIZES.map(|inline| Self { depth: DEPTH.min(deepest), inline });
-        match larger.into_iter().find(|&shape| QueuePair::new(domain, shape).is_ok()) {
-            Some(shape) => Ok(shape),
+        match larger.into_iter().find(|&size| QueuePair::new(domain, size).is_ok()) {
+            Some(size) => Ok(size),
             None => QueuePair::new(domain, least).map(|_| least),
         }
     }
 
-    /// The shape for a process that has `links` already.
+    /// The size for a process that has `links` already.
     pub(super) fn after(self, links: usize) -> Self {
         if links < DEEP_LINKS {
             self
@@ -81,14 +81,14 @@ pub(super) struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    pub(super) fn new(domain: &Arc<Domain>, shape: Shape) -> Result<Self> {
+    pub(super) fn new(domain: &Arc<Domain>, size: QueueSize) -> Result<Self> {
         let mut attributes = sys::ibv_qp_init_attr {
             send_cq: domain.cq,
             recv_cq: domain.cq,
             cap: sys::ibv_qp_cap {
-                max_send_wr: shape.depth as u32,
+                max_send_wr: size.depth as u32,
                 max_send_sge: 1,
-                max_inline_data: shape.inline as u32,
+                max_inline_data: size.inline as u32,
                 // Nothing is ever received, but some providers refuse an empty queue.
                 max_recv_wr: 1,
                 max_recv_sge: 1,
@@ -99,12 +99,10 @@ impl QueuePair {
         };
         // SAFETY: the domain and its completion queue are alive.
         let raw = unsafe { (domain.device.api.ibv_create_qp)(domain.pd.as_ptr(), &mut attributes) };
-        let raw = created(raw).map_err(pinning(
-            "create a reliable-connected queue pair",
-            shape.depth * ENTRY_BYTES,
-        ))?;
+        let raw = created(raw)
+            .map_err(pinning("create a reliable-connected queue pair", size.depth * ENTRY_BYTES))?;
         let queue_pair = Self { domain: domain.clone(), raw };
-        shape.fit(&attributes.cap).map(|()| queue_pair)
+        size.fit(&attributes.cap).map(|()| queue_pair)
     }
 
     pub(super) fn number(&self) -> u32 {
@@ -247,7 +245,8 @@ mod tests {
 
     #[test]
     fn the_send_queues_of_4095_links_take_under_36_mib() {
-        let depths = (0..4095).map(|links| Shape { depth: DEPTH, inline: 220 }.after(links).depth);
+        let depths =
+            (0..4095).map(|links| QueueSize { depth: DEPTH, inline: 220 }.after(links).depth);
         assert!(depths.sum::<usize>() * ENTRY_BYTES < 36 << 20);
     }
 
@@ -257,7 +256,7 @@ mod tests {
             let granted = sys::ibv_qp_cap { max_inline_data, ..Default::default() };
             INLINE_SIZES
                 .into_iter()
-                .find(|&inline| Shape { depth: DEPTH, inline }.fit(&granted).is_ok())
+                .find(|&inline| QueueSize { depth: DEPTH, inline }.fit(&granted).is_ok())
         };
         assert_eq!([1024, 220, 32, 0].map(largest), [Some(220), Some(220), Some(28), None]);
     }

@@ -123,7 +123,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::super::request::{Place, Word};
+    use super::super::request::{RemoteAddress, Word};
     use super::*;
 
     /// Holds what was posted as an adapter would, and fails the test if a queue overflows.
@@ -182,7 +182,7 @@ mod tests {
     }
 
     fn request(token: u64, cost: usize) -> Request {
-        let word = Word { remote: Place::default(), value: 0 };
+        let word = Word { remote: RemoteAddress::default(), value: 0 };
         let payload = (cost == 2).then(|| word.as_transfer());
         Request { payload, signal: Some(word), token: Some(Token(token)), ..Default::default() }
     }

@@ -6,12 +6,12 @@ use crate::{Direction, Token};
 
 /// A place in a peer's registered memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Place {
+pub(super) struct RemoteAddress {
     pub address: u64,
     pub key: u32,
 }
 
-impl Place {
+impl RemoteAddress {
     pub(super) fn encode(self, out: &mut impl BufMut) {
         out.put_u64(self.address);
         out.put_u32(self.key);
@@ -29,7 +29,7 @@ pub(super) struct Transfer {
     pub local_address: u64,
     /// None for bytes that are copied into the work request as it is posted.
     pub local_key: Option<u32>,
-    pub remote: Place,
+    pub remote: RemoteAddress,
     pub len: u32,
 }
 
@@ -42,7 +42,7 @@ impl Transfer {
 /// A value to write into a peer's word.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Word {
-    pub remote: Place,
+    pub remote: RemoteAddress,
     pub value: u64,
 }
 

@@ -1,4 +1,4 @@
-//! Invitations, links, exports and imports.
+//! Invitations, links, registrations and imports.
 
 use std::ptr::{self, NonNull};
 use std::thread;
@@ -80,7 +80,7 @@ pub(crate) fn malformed_invitations_are_refused(subject: &Subject) {
 
 pub(crate) fn malformed_keys_are_refused(subject: &Subject) {
     let mut pair = Pair::new(subject, LEN);
-    let key = pair.remote.export.key;
+    let key = pair.remote.handle.key;
     for bad in corruptions(key.as_bytes()) {
         let outcome = pair.origin.transport.import(pair.window.link, &Key::new(&bad).unwrap());
         assert!(matches!(outcome, Err(Error::Malformed(_))), "{} bytes: {outcome:?}", bad.len());
@@ -88,7 +88,7 @@ pub(crate) fn malformed_keys_are_refused(subject: &Subject) {
     assert_works(&mut pair, 1);
 }
 
-pub(crate) fn exports_may_overlap(subject: &Subject) {
+pub(crate) fn registrations_may_overlap(subject: &Subject) {
     let mut whole = Pair::new(subject, LEN);
     let outer = (whole.local, whole.remote, whole.window);
     // The same range, an odd one inside it, and one that is ended while the others live on.
@@ -105,23 +105,23 @@ pub(crate) fn exports_may_overlap(subject: &Subject) {
 
 fn end_areas(pair: &mut Pair) {
     pair.origin.transport.unimport(pair.window.import.id);
-    pair.origin.transport.deregister(pair.local.export.id);
-    pair.target.transport.deregister(pair.remote.export.id);
+    pair.origin.transport.deregister(pair.local.handle.id);
+    pair.target.transport.deregister(pair.remote.handle.id);
 }
 
-fn export_areas(pair: &mut Pair, local: *mut u8, remote: *mut u8) {
+fn register_areas(pair: &mut Pair, local: *mut u8, remote: *mut u8) {
     pair.local = pair.origin.register(local, pair.local.len, Access::ReadWrite);
     pair.remote = pair.target.register(remote, pair.remote.len, Access::ReadWrite);
     pair.window = pair.origin.window(pair.window.link, &pair.remote);
 }
 
-pub(crate) fn exports_and_imports_can_be_ended_and_made_again(subject: &Subject) {
+pub(crate) fn registrations_and_imports_can_be_ended_and_made_again(subject: &Subject) {
     let mut pair = Pair::new(subject, 4096);
     let (local, remote) = (pair.local.at(0), pair.remote.at(0));
     for round in 0..100 {
         assert_works(&mut pair, round);
         end_areas(&mut pair);
-        export_areas(&mut pair, local, remote);
+        register_areas(&mut pair, local, remote);
     }
 }
 
@@ -136,25 +136,25 @@ pub(crate) fn any_thread_may_call(subject: &Subject) {
 fn map(address: *mut u8, len: usize) -> *mut u8 {
     let place = if address.is_null() { MapFlags::empty() } else { MapFlags::FIXED };
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: it replaces only a mapping that this function made, and that is not exported now.
+    // SAFETY: it replaces only a mapping that this function made, and that is not registered now.
     unsafe { mmap_anonymous(address.cast(), len, access, MapFlags::PRIVATE | place) }
         .unwrap()
         .cast()
 }
 
-/// For transports that export any memory.
-pub(crate) fn memory_mapped_again_is_exported_afresh(subject: &Subject) {
+/// For transports that register any memory.
+pub(crate) fn memory_mapped_again_is_registered_afresh(subject: &Subject) {
     let mut pair = Pair::new(subject, LEN);
     let (mut local, mut remote) = (ptr::null_mut(), ptr::null_mut());
     for round in 0..4 {
         end_areas(&mut pair);
         (local, remote) = (map(local, LEN), map(remote, LEN));
-        export_areas(&mut pair, local, remote);
+        register_areas(&mut pair, local, remote);
         assert_works(&mut pair, round);
     }
 }
 
-/// For transports that export any memory.
+/// For transports that register any memory.
 pub(crate) fn read_only_memory_can_be_sent(subject: &Subject) {
     let Pair { mut origin, mut target, remote, window, .. } = Pair::new(subject, LEN);
     let (start, bytes) = (map(ptr::null_mut(), LEN), pattern(1, LEN));

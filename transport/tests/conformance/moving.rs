@@ -47,7 +47,7 @@ fn race_signals(subject: &Subject, rounds: u64, wait: fn(&mut Node)) {
     let size = |round: u64| SIZES[round as usize % SIZES.len()].min(200_000);
     let Pair { mut origin, mut target, local, remote, window } =
         Pair::new(subject, PIECES * 200_000);
-    // Another export, since a transport might order only within one.
+    // Another registration, since a transport might order only within one.
     let words = target.area(16);
     let flags = origin.window(window.link, &words);
     let inspected = AtomicU64::new(0);

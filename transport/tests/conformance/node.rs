@@ -11,7 +11,7 @@ use sidestep_transport::*;
 /// Only a hang takes this long, even under emulation.
 const PATIENCE: Duration = Duration::from_secs(90);
 
-/// Gives zeroed, 8-byte-aligned memory that the transport can export, and never takes it back.
+/// Gives zeroed, 8-byte-aligned memory that the transport can register, and never takes it back.
 pub(crate) type Allocator = Box<dyn Fn(usize) -> NonNull<u8> + Send + Sync>;
 
 /// A transport in one configuration.
@@ -23,7 +23,7 @@ pub(crate) struct Subject {
     pub(crate) open: fn() -> (Box<dyn Transport>, Allocator),
 }
 
-/// The allocator of a transport that exports any memory.
+/// The allocator of a transport that registers any memory.
 pub(crate) fn ordinary_memory() -> Allocator {
     Box::new(|len| NonNull::from(vec![0_u64; len.div_ceil(8)].leak()).cast())
 }
@@ -64,19 +64,19 @@ impl Node {
         (link.id, other.transport.connect(self.id, &mine).unwrap().id)
     }
 
-    /// New zeroed memory, exported.
+    /// New zeroed memory, registered.
     pub(crate) fn area(&mut self, len: usize) -> Area {
         self.register((self.allocate)(len).as_ptr(), len, Access::ReadWrite)
     }
 
     pub(crate) fn register(&mut self, start: *mut u8, len: usize, access: Access) -> Area {
-        // SAFETY: tests keep their memory mapped for as long as it is exported.
-        let export = unsafe { self.transport.register(NonNull::new(start).unwrap(), len, access) };
-        Area { address: start.expose_provenance(), len, export: export.unwrap() }
+        // SAFETY: tests keep their memory mapped for as long as it is registered.
+        let handle = unsafe { self.transport.register(NonNull::new(start).unwrap(), len, access) };
+        Area { address: start.expose_provenance(), len, handle: handle.unwrap() }
     }
 
     pub(crate) fn window(&mut self, link: LinkId, area: &Area) -> Window {
-        self.import(link, &area.export.key, area.address as u64)
+        self.import(link, &area.handle.key, area.address as u64)
     }
 
     pub(crate) fn import(&mut self, link: LinkId, key: &Key, address: u64) -> Window {
@@ -138,12 +138,12 @@ impl Node {
     }
 }
 
-/// Exported memory of this process.
+/// Registered memory of this process.
 #[derive(Clone, Copy)]
 pub(crate) struct Area {
     pub(crate) address: usize,
     pub(crate) len: usize,
-    pub(crate) export: MemoryHandle,
+    pub(crate) handle: MemoryHandle,
 }
 
 impl Area {
@@ -183,7 +183,7 @@ impl Window {
     pub(crate) fn put(&self, to: usize, local: &Area, from: usize, len: usize) -> Option<Payload> {
         Some(Payload {
             direction: Direction::Put,
-            local: local.export.id,
+            local: local.handle.id,
             local_address: local.at(from),
             remote: self.import.id,
             remote_address: self.address + to as u64,

@@ -64,7 +64,7 @@ pub(crate) fn allow_output() {
     println!("{MAY_PRINT}");
 }
 
-/// A node in a child process. It exports one area, and polls until it is killed.
+/// A node in a child process. It registers one area, and polls until it is killed.
 pub(crate) struct Peer {
     /// Known once it has joined.
     pub(crate) id: ProcessId,
@@ -172,7 +172,7 @@ fn serve(subject: &Subject) {
 }
 
 fn send_area(socket: &mut UnixStream, area: &Area) {
-    send(socket, area.export.key.as_bytes());
+    send(socket, area.handle.key.as_bytes());
     send(socket, &(area.address as u64).to_ne_bytes());
 }
 

@@ -16,11 +16,11 @@ const LEN: usize = 4096;
 const WANTS_ANSWER: u16 = 1;
 const IS_ANSWER: u16 = 2;
 
-/// As in `src/ucx/messages.rs`. Each place is a ticket and an address.
+/// As in `src/ucx/messages.rs`. Each place is an rkey and an address.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Header {
-    seat: u32,
+    slot: u32,
     flags: u16,
     wanted: u16,
     password: u64,
@@ -29,10 +29,10 @@ struct Header {
     signal_value: u64,
 }
 
-/// A key ends in its ticket and a checksum.
+/// A key ends in its rkey and a checksum.
 fn place(area: &Area, offset: isize) -> [u64; 2] {
-    let ticket = area.export.key.as_bytes().last_chunk::<12>().unwrap().first_chunk().unwrap();
-    [u64::from_le_bytes(*ticket), area.address.wrapping_add_signed(offset) as u64]
+    let rkey = area.handle.key.as_bytes().last_chunk::<12>().unwrap().first_chunk().unwrap();
+    [u64::from_le_bytes(*rkey), area.address.wrapping_add_signed(offset) as u64]
 }
 
 struct Stranger {
@@ -40,15 +40,15 @@ struct Stranger {
     context: ucp_context_h,
     worker: ucp_worker_h,
     endpoint: ucp_ep_h,
-    /// With the seat and password of the invitation.
+    /// With the slot and password of the invitation.
     invited: Header,
 }
 
 impl Stranger {
     /// Connects to the worker in an invitation, which is laid out as in `src/ucx/invitation.rs`.
-    fn knock(invitation: &[u8]) -> Self {
+    fn connect(invitation: &[u8]) -> Self {
         let word = |at: usize| u64::from_le_bytes(*invitation[at..].first_chunk().unwrap());
-        let invited = Header { seat: word(8) as u32, password: word(20), ..Header::default() };
+        let invited = Header { slot: word(8) as u32, password: word(20), ..Header::default() };
         let address = &invitation[32 + word(28) as u32 as usize..];
         let features = ucp_params_t {
             field_mask: UCP_PARAM_FIELD_FEATURES.into(),
@@ -72,11 +72,11 @@ impl Stranger {
         }
     }
 
-    /// Takes the seat of a peer that `node` has a link to, and returns that link.
+    /// Takes the slot of a peer that `node` has a link to, and returns that link.
     fn impersonate(node: &mut Node, peer: &mut Node) -> (Self, LinkId) {
         peer.id = ProcessId::fresh().unwrap();
         let link = node.transport.connect(peer.id, &peer.transport.invite(node.id).unwrap());
-        (Self::knock(&node.transport.invite(peer.id).unwrap()), link.unwrap().id)
+        (Self::connect(&node.transport.invite(peer.id).unwrap()), link.unwrap().id)
     }
 
     fn finish(&self, request: *mut c_void) {
@@ -137,19 +137,19 @@ pub(crate) fn a_stranger_writes_nothing_and_breaks_no_link(subject: &Subject) {
     // UCX logs a put that it has no handler for.
     allow_output();
     let mut pair = Pair::new(subject, LEN);
-    let stranger = Stranger::knock(&pair.target.transport.invite(pair.origin.id).unwrap());
+    let stranger = Stranger::connect(&pair.target.transport.invite(pair.origin.id).unwrap());
     let (remote, bytes) = (pair.remote, pattern(1, 8));
-    // Even with a ticket, which no stranger has.
+    // Even with an rkey, which no stranger has.
     let wish = Header {
         place: place(&remote, 0),
         signal: place(&remote, 8),
         signal_value: 1,
         ..stranger.invited
     };
-    for seat in [0, wish.seat, u32::MAX] {
+    for slot in [0, wish.slot, u32::MAX] {
         for password in [0, wish.password ^ 1] {
-            stranger.send(Header { seat, password, ..wish }, &bytes);
-            let read = Header { seat, password, flags: WANTS_ANSWER, wanted: 8, ..wish };
+            stranger.send(Header { slot, password, ..wish }, &bytes);
+            let read = Header { slot, password, flags: WANTS_ANSWER, wanted: 8, ..wish };
             stranger.send(read, &[]);
         }
     }
@@ -170,27 +170,27 @@ fn assert_cut_off(node: &mut Node, link: LinkId) {
             Err(loss) => break loss,
         }
     };
-    assert!(matches!(&loss, Error::Lost(why) if why.contains("not exported")), "{loss:?}");
+    assert!(matches!(&loss, Error::Lost(why) if why.contains("not registered")), "{loss:?}");
 }
 
-pub(crate) fn a_peer_reaches_only_what_is_exported_to_it(subject: &Subject) {
+pub(crate) fn a_peer_reaches_only_what_is_registered_for_it(subject: &Subject) {
     let (mut node, mut peer) = (Node::open(subject), Node::open(subject));
     let whole = node.area(3 * LEN);
     let middle = node.register(whole.at(LEN), LEN, Access::ReadWrite);
     let constant = node.register(whole.at(0), LEN, Access::Read);
     let ended = node.register(whole.at(2 * LEN), LEN, Access::ReadWrite);
-    node.transport.deregister(ended.export.id);
+    node.transport.deregister(ended.handle.id);
 
     let put = |place| (Header { place, ..Header::default() }, 8);
     let get = |place| (Header { place, flags: WANTS_ANSWER, wanted: 8, ..Header::default() }, 0);
     // With a payload that is in order, and must not land either.
     let signal = |signal| (Header { signal, signal_value: 1, ..put(place(&middle, 0)).0 }, 8);
-    let [ticket, address] = place(&middle, 0);
+    let [rkey, address] = place(&middle, 0);
     let outside = [
         place(&middle, -8),
         place(&middle, LEN as isize - 7),
-        [ticket, u64::MAX - 7],
-        [ticket ^ 1, address],
+        [rkey, u64::MAX - 7],
+        [rkey ^ 1, address],
         [0, address],
         place(&ended, 0),
     ];
@@ -204,17 +204,17 @@ pub(crate) fn a_peer_reaches_only_what_is_exported_to_it(subject: &Subject) {
     {
         let (stranger, link) = Stranger::impersonate(&mut node, &mut peer);
         stranger.catch_up(&mut node);
-        let Header { seat, password, .. } = stranger.invited;
-        stranger.send(Header { seat, password, ..header }, &pattern(1, len));
+        let Header { slot, password, .. } = stranger.invited;
+        stranger.send(Header { slot, password, ..header }, &pattern(1, len));
         assert_cut_off(&mut node, link);
         assert!(whole.holds(0, &[0; 3 * LEN]));
     }
 }
 
 /// The answers wait behind a full socket, and the memory may be unmapped by the time it drains.
-pub(crate) fn an_export_that_ends_is_read_no_more(subject: &Subject) {
+pub(crate) fn a_registration_that_ends_is_read_no_more(subject: &Subject) {
     let (mut node, _, window, peer) = with_peer(subject);
-    let stranger = Stranger::knock(&node.transport.invite(peer.id).unwrap());
+    let stranger = Stranger::connect(&node.transport.invite(peer.id).unwrap());
     let area = node.area(60_000);
     peer.stop();
     let get =
@@ -222,6 +222,6 @@ pub(crate) fn an_export_that_ends_is_read_no_more(subject: &Subject) {
     (0..2000).for_each(|_| stranger.send(get, &[]));
     stranger.catch_up(&mut node);
     node.transport.check(window.link).unwrap();
-    node.transport.deregister(area.export.id);
+    node.transport.deregister(area.handle.id);
     assert_cut_off(&mut node, window.link);
 }

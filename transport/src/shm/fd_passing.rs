@@ -1,4 +1,4 @@
-//! Hands a heap's file to invited peers.
+//! Passes a heap's descriptor to invited peers.
 //!
 //! The file travels over an abstract Unix socket, which leaves nothing on disk and, unlike
 //! `/proc/PID/fd`, works between user and pid namespaces. A caller must be the same user and know
@@ -26,7 +26,7 @@ use super::Heap;
 use crate::{Error, Result, os};
 
 /// Long enough for a node that is starting a job; bounded for an owner that is stopped.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a waiting caller looks at the clock.
 const TICK: Duration = Duration::from_millis(100);
 const AT_ONCE: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
@@ -58,18 +58,18 @@ pub(super) struct Offer {
 }
 
 /// The thread that answers peers.
-pub(super) struct Handover {
+pub(super) struct FdServer {
     offer: Arc<Offer>,
     thread: Option<BareThread>,
 }
 
-impl Handover {
+impl FdServer {
     pub(super) fn start(heap: Arc<Heap>) -> Result<Self> {
         let invitation = Invitation { name: os::random()?, secret: os::random()? };
         let listen = || {
             let socket = new_socket()?;
             sockopt::set_socket_passcred(&socket, true)?;
-            sockopt::set_socket_timeout(&socket, Timeout::Send, Some(PATIENCE))?;
+            sockopt::set_socket_timeout(&socket, Timeout::Send, Some(TIMEOUT))?;
             net::bind(&socket, &address(invitation.name)?)?;
             Kept::new(socket)
         };
@@ -89,7 +89,7 @@ impl Handover {
     }
 }
 
-impl Drop for Handover {
+impl Drop for FdServer {
     fn drop(&mut self) {
         let (thread, Offer { heap, invitation, socket, is_over }) =
             (self.thread.take(), &*self.offer);
@@ -120,14 +120,14 @@ impl Offer {
             let (socket, caller) = (self.socket.get()?, &request.caller);
             let is_invited = request.user == rustix::process::getuid().as_raw()
                 && request.secret == self.invitation.secret;
-            if is_invited && self.grant(socket, caller).is_err() {
+            if is_invited && self.send_heap(socket, caller).is_err() {
                 let _ = net::sendto(socket, ANSWER, AT_ONCE, caller);
             }
         }
         Ok(())
     }
 
-    fn grant(&self, socket: &OwnedFd, caller: &SocketAddrUnix) -> io::Result<usize> {
+    fn send_heap(&self, socket: &OwnedFd, caller: &SocketAddrUnix) -> io::Result<usize> {
         Ok(send_file(socket, caller, self.heap.file()?)?)
     }
 }
@@ -224,7 +224,7 @@ impl Invitation {
         // The program's timers interrupt every wait, so only the clock bounds them.
         let start = Instant::now();
         let may_retry = |cause| match cause {
-            Errno::AGAIN | Errno::INTR if start.elapsed() < PATIENCE => Ok(()),
+            Errno::AGAIN | Errno::INTR if start.elapsed() < TIMEOUT => Ok(()),
             Errno::AGAIN | Errno::INTR => Err(Errno::TIMEDOUT),
             _ => Err(cause),
         };
@@ -272,8 +272,8 @@ mod tests {
 
     #[test]
     fn a_caller_that_reads_nothing_holds_up_nobody() {
-        let handover = Handover::start(Arc::new(Heap::new().unwrap())).unwrap();
-        let (invitation, stranger) = (handover.invitation().unwrap(), new_socket().unwrap());
+        let fd_server = FdServer::start(Arc::new(Heap::new().unwrap())).unwrap();
+        let (invitation, stranger) = (fd_server.invitation().unwrap(), new_socket().unwrap());
         net::connect(&stranger, &address(invitation.name).unwrap()).unwrap();
         net::bind(&stranger, &address(os::random().unwrap()).unwrap()).unwrap();
         for _ in 0..2000 {
@@ -285,15 +285,15 @@ mod tests {
 
     #[test]
     fn only_the_secret_gets_the_file() {
-        let handover = Handover::start(Arc::new(Heap::new().unwrap())).unwrap();
-        let right = handover.invitation().unwrap();
+        let fd_server = FdServer::start(Arc::new(Heap::new().unwrap())).unwrap();
+        let right = fd_server.invitation().unwrap();
         let wrong = Invitation { secret: right.secret ^ 1, ..right };
         assert_eq!(wrong.ask(wrong.secret).unwrap_err(), Errno::ACCESS);
         assert!(wrong.local_offer().is_none());
         let inode = |file: io::Result<&OwnedFd>| rustix::fs::fstat(file.unwrap()).unwrap().st_ino;
         let fetched = right.fetch_file().unwrap();
-        assert_eq!(inode(fetched.get()), inode(handover.offer.heap.file()));
-        drop(handover);
+        assert_eq!(inode(fetched.get()), inode(fd_server.offer.heap.file()));
+        drop(fd_server);
         assert!(matches!(right.fetch_file(), Err(Error::Unreachable(_))));
     }
 }

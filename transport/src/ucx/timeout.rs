@@ -10,20 +10,20 @@ pub(super) const LIMIT: Duration = Duration::from_secs(30);
 const LONGEST_GAP: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub(super) struct Silence {
+pub(super) struct Timeout {
     lasted: Duration,
     looked: Option<Instant>,
     /// Whether anything has ever ended, which proves that wire-up did.
-    pub(super) was_ever_broken: bool,
+    pub(super) was_ever_reset: bool,
 }
 
-impl Silence {
-    pub(super) fn end(&mut self) {
-        *self = Self { was_ever_broken: true, ..Self::default() };
+impl Timeout {
+    pub(super) fn reset(&mut self) {
+        *self = Self { was_ever_reset: true, ..Self::default() };
     }
 
     /// Looks at a link that is waiting, and says whether its silence has reached the limit.
-    pub(super) fn is_long(&mut self, now: Instant) -> bool {
+    pub(super) fn has_expired(&mut self, now: Instant) -> bool {
         self.lasted +=
             self.looked.replace(now).map_or(Duration::ZERO, |then| LONGEST_GAP.min(now - then));
         self.lasted >= LIMIT
@@ -36,11 +36,11 @@ mod tests {
 
     #[test]
     fn only_unbroken_time_that_was_watched_counts() {
-        let (mut silence, start) = (Silence::default(), Instant::now());
+        let (mut timeout, start) = (Timeout::default(), Instant::now());
         let at = |seconds| start + Duration::from_secs(seconds);
-        assert!(!(0..30).any(|second| silence.is_long(at(second))));
-        silence.end();
-        assert!(!silence.is_long(at(30)));
-        assert_eq!((3600..).find(|&second| silence.is_long(at(second))), Some(3628));
+        assert!(!(0..30).any(|second| timeout.has_expired(at(second))));
+        timeout.reset();
+        assert!(!timeout.has_expired(at(30)));
+        assert_eq!((3600..).find(|&second| timeout.has_expired(at(second))), Some(3628));
     }
 }

@@ -15,10 +15,10 @@ use super::state::State;
 use crate::{Error, Result};
 
 /// The pause after finding work. It doubles while there is none.
-const SHORTEST_NAP: Duration = Duration::from_micros(100);
-const LONGEST_NAP: Duration = Duration::from_millis(40);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
+const LONGEST_SLEEP: Duration = Duration::from_millis(40);
 /// The pause after finding that the application polls.
-const WATCHING_NAP: Duration = Duration::from_millis(10);
+const IDLE_SLEEP: Duration = Duration::from_millis(10);
 /// How long one turn may keep the application out.
 const LONGEST_TURN: Duration = Duration::from_micros(500);
 
@@ -29,13 +29,13 @@ struct Shared {
 }
 
 /// The state, and the thread that watches over it.
-pub(super) struct Standby {
+pub(super) struct ProgressThread {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
     pid: u32,
 }
 
-impl Standby {
+impl ProgressThread {
     pub(super) fn start() -> Result<Self> {
         // UCX starts a thread too. Neither may take the application's signals.
         let _blocked = sidestep_util::Shelter::enter();
@@ -45,11 +45,11 @@ impl Standby {
             polled: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
         });
-        stand_down_at_exit();
+        stop_at_exit();
         let theirs = Arc::clone(&shared);
         let thread = (thread::Builder::new().name("sidestep-ucx".into()))
             .spawn(move || theirs.watch())
-            .map_err(Error::during("start the UCX standby thread"))?;
+            .map_err(Error::during("start the UCX progress thread"))?;
         Ok(Self { shared, thread: Some(thread), pid: process::id() })
     }
 
@@ -84,7 +84,7 @@ impl DerefMut for Locked<'_> {
     }
 }
 
-impl Drop for Standby {
+impl Drop for ProgressThread {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
         if process::id() != self.pid {
@@ -101,15 +101,15 @@ impl Drop for Standby {
 impl Shared {
     fn watch(&self) {
         let _ours = Caller::Sidestep.enter();
-        let mut nap = WATCHING_NAP;
+        let mut sleep = IDLE_SLEEP;
         while !self.stopping.load(Relaxed) {
-            thread::park_timeout(nap);
-            nap = if self.polled.swap(false, Relaxed) {
-                WATCHING_NAP
+            thread::park_timeout(sleep);
+            sleep = if self.polled.swap(false, Relaxed) {
+                IDLE_SLEEP
             } else if self.take_turn() {
-                SHORTEST_NAP
+                SHORTEST_SLEEP
             } else {
-                LONGEST_NAP.min(nap * 2)
+                LONGEST_SLEEP.min(sleep * 2)
             };
         }
     }
@@ -137,10 +137,10 @@ pub fn unless_exiting<T>(turn: impl FnOnce() -> T) -> Option<T> {
 }
 
 /// Keeps the threads out of UCX once `exit` starts to run the library's destructors.
-fn stand_down_at_exit() {
+fn stop_at_exit() {
     static REGISTERED: Once = Once::new();
     static PID: AtomicU32 = AtomicU32::new(0);
-    extern "C" fn stand_down() {
+    extern "C" fn stop() {
         // A forked child may have inherited the lock, held.
         if process::id() == PID.load(Relaxed) {
             *EXITING.write().unwrap_or_else(PoisonError::into_inner) = true;
@@ -149,6 +149,6 @@ fn stand_down_at_exit() {
     PID.store(process::id(), Relaxed);
     REGISTERED.call_once(|| {
         // SAFETY: the handler takes nothing and does not unwind.
-        unsafe { libc::atexit(stand_down) };
+        unsafe { libc::atexit(stop) };
     });
 }

@@ -10,18 +10,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use super::domain::{Domain, Region};
-use super::request::Place;
+use super::request::RemoteAddress;
 use crate::{Access, Error, LinkId, Result};
 
 /// One word for each link, in pages that are pinned as links are made.
 #[derive(Default)]
-pub(super) struct Farewells {
+pub(super) struct CloseFlags {
     pages: Vec<(Region, Page)>,
 }
 
-impl Farewells {
+impl CloseFlags {
     /// Where the link's peer is to write.
-    pub(super) fn reserve(&mut self, domain: &Arc<Domain>, link: LinkId) -> Result<Place> {
+    pub(super) fn reserve(&mut self, domain: &Arc<Domain>, link: LinkId) -> Result<RemoteAddress> {
         let (page_index, word) = locate(link);
         while self.pages.len() <= page_index {
             let page = Page::new()?;
@@ -31,7 +31,10 @@ impl Farewells {
             self.pages.push((region, page));
         }
         let (region, page) = &self.pages[page_index];
-        Ok(Place { address: page.words()[word].as_ptr().addr() as u64, key: region.remote_key })
+        Ok(RemoteAddress {
+            address: page.words()[word].as_ptr().addr() as u64,
+            key: region.remote_key,
+        })
     }
 
     pub(super) fn has_closed(&self, link: LinkId) -> bool {

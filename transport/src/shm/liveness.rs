@@ -13,39 +13,39 @@ use rustix::process::Pid;
 use super::mapped::Mapped;
 
 /// The byte under a POSIX lock, which names its holder but goes if the program closes our descriptor.
-const NAMED: libc::off_t = 0;
+const PID_LOCK: libc::off_t = 0;
 /// The byte under a lock that only a mapping holds, and so lasts as long as the address space.
-const ANCHORED: libc::off_t = 1;
+const MAPPING_LOCK: libc::off_t = 1;
 
 /// Takes both locks, and gives the mapping that holds the second. That one needs `/proc`.
-pub(super) fn announce(file: BorrowedFd<'_>) -> io::Result<Option<Mapped>> {
+pub(super) fn lock(file: BorrowedFd<'_>) -> io::Result<Option<Mapped>> {
     // First, as closing its descriptor would drop the other lock.
-    let anchor = anchor(file).ok();
-    control(file, libc::F_SETLK, libc::F_RDLCK, (NAMED, 1))?;
-    Ok(anchor)
+    let lock_mapping = lock_by_mapping(file).ok();
+    control(file, libc::F_SETLK, libc::F_RDLCK, (PID_LOCK, 1))?;
+    Ok(lock_mapping)
 }
 
-fn anchor(file: BorrowedFd<'_>) -> io::Result<Mapped> {
+fn lock_by_mapping(file: BorrowedFd<'_>) -> io::Result<Mapped> {
     // Peers share the first open file description, so a lock on that would outlive this process.
     let own = sidestep_util::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-    control(own.as_fd(), libc::F_OFD_SETLK, libc::F_RDLCK, (ANCHORED, 1))?;
+    control(own.as_fd(), libc::F_OFD_SETLK, libc::F_RDLCK, (MAPPING_LOCK, 1))?;
     let len = rustix::param::page_size();
     // SAFETY: the kernel picks the address, and nothing touches the page.
     unsafe {
         let start = mm::mmap(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE, own, 0)?;
-        let anchor = Mapped { start: start.expose_provenance(), len };
+        let lock_mapping = Mapped { start: start.expose_provenance(), len };
         mm::madvise(start, len, Advice::LinuxDontFork)?;
-        Ok(anchor)
+        Ok(lock_mapping)
     }
 }
 
 pub(super) fn has_ended(file: BorrowedFd<'_>) -> bool {
-    control(file, libc::F_GETLK, libc::F_WRLCK, (NAMED, 2)).is_ok_and(|lock| !is_held(&lock))
+    control(file, libc::F_GETLK, libc::F_WRLCK, (PID_LOCK, 2)).is_ok_and(|lock| !is_held(&lock))
 }
 
 /// The owner's pid in this process's namespace, if it has one there.
 pub(super) fn owner(file: BorrowedFd<'_>) -> Option<Pid> {
-    let lock = control(file, libc::F_GETLK, libc::F_WRLCK, (NAMED, 1)).ok().filter(is_held)?;
+    let lock = control(file, libc::F_GETLK, libc::F_WRLCK, (PID_LOCK, 1)).ok().filter(is_held)?;
     Pid::from_raw(lock.l_pid.max(0))
 }
 

@@ -5,7 +5,7 @@ const FORMAT: u64 = 2;
 
 const CHECKSUM_LEN: usize = size_of::<u32>();
 
-/// What sealed bytes are. They open only as the same thing.
+/// What the bytes are. They verify only as the same thing.
 #[derive(Clone, Copy)]
 pub(super) enum Content {
     Invitation,
@@ -15,13 +15,13 @@ pub(super) enum Content {
     },
 }
 
-pub(super) fn seal(content: Content, mut bytes: Vec<u8>) -> Vec<u8> {
+pub(super) fn append(content: Content, mut bytes: Vec<u8>) -> Vec<u8> {
     bytes.extend(checksum(content, &bytes));
     bytes
 }
 
-pub(super) fn open(content: Content, sealed: &[u8]) -> Option<&[u8]> {
-    let (bytes, sum) = sealed.split_last_chunk()?;
+pub(super) fn verify(content: Content, summed: &[u8]) -> Option<&[u8]> {
+    let (bytes, sum) = summed.split_last_chunk()?;
     (*sum == checksum(content, bytes)).then_some(bytes)
 }
 
@@ -49,15 +49,15 @@ mod tests {
         })]
 
         #[test]
-        fn only_the_sealed_bytes_open(bytes: Vec<u8>, at: usize, flip in 1..=u8::MAX, owner: u64) {
-            let mut sealed = seal(Content::Key { owner }, bytes.clone());
-            prop_assert_eq!(open(Content::Key { owner }, &sealed), Some(&bytes[..]));
-            prop_assert_eq!(open(Content::Key { owner: owner ^ 1 }, &sealed), None);
-            prop_assert_eq!(open(Content::Invitation, &sealed), None);
-            let at = at % sealed.len();
-            prop_assert_eq!(open(Content::Key { owner }, &sealed[..at]), None);
-            sealed[at] ^= flip;
-            prop_assert_eq!(open(Content::Key { owner }, &sealed), None);
+        fn only_the_same_bytes_verify(bytes: Vec<u8>, at: usize, flip in 1..=u8::MAX, owner: u64) {
+            let mut summed = append(Content::Key { owner }, bytes.clone());
+            prop_assert_eq!(verify(Content::Key { owner }, &summed), Some(&bytes[..]));
+            prop_assert_eq!(verify(Content::Key { owner: owner ^ 1 }, &summed), None);
+            prop_assert_eq!(verify(Content::Invitation, &summed), None);
+            let at = at % summed.len();
+            prop_assert_eq!(verify(Content::Key { owner }, &summed[..at]), None);
+            summed[at] ^= flip;
+            prop_assert_eq!(verify(Content::Key { owner }, &summed), None);
         }
     }
 }

@@ -5,11 +5,11 @@ use std::ptr::{self, NonNull};
 
 use crate::{Access, Result, os};
 
-/// A random number that opens one export. Only the peers that were sent its key know it.
-pub(super) type Ticket = u64;
+/// A random number that opens one region, as an RDMA rkey does. Only the peers that were sent its key know it.
+pub(super) type Rkey = u64;
 
-/// No export has this one.
-pub(super) const NO_TICKET: Ticket = 0;
+/// No region has this one.
+pub(super) const NO_RKEY: Rkey = 0;
 
 /// Bytes of this process.
 #[derive(Clone, Copy)]
@@ -23,9 +23,9 @@ impl Span {
 }
 
 #[derive(Default)]
-pub(super) struct Exports(HashMap<Ticket, (Span, Access)>);
+pub(super) struct Regions(HashMap<Rkey, (Span, Access)>);
 
-impl Exports {
+impl Regions {
     /// # Safety
     /// The memory must allow `access` until it is removed.
     pub(super) unsafe fn add(
@@ -33,24 +33,24 @@ impl Exports {
         start: NonNull<u8>,
         len: usize,
         access: Access,
-    ) -> Result<Ticket> {
+    ) -> Result<Rkey> {
         loop {
-            let ticket = os::random()? as Ticket;
-            if ticket != NO_TICKET && !self.0.contains_key(&ticket) {
-                self.0.insert(ticket, (Span { start: start.as_ptr(), len }, access));
-                return Ok(ticket);
+            let rkey = os::random()? as Rkey;
+            if rkey != NO_RKEY && !self.0.contains_key(&rkey) {
+                self.0.insert(rkey, (Span { start: start.as_ptr(), len }, access));
+                return Ok(rkey);
             }
         }
     }
 
-    pub(super) fn remove(&mut self, ticket: Ticket) {
-        self.0.remove(&ticket);
+    pub(super) fn remove(&mut self, rkey: Rkey) {
+        self.0.remove(&rkey);
     }
 
-    /// The `len` bytes at `address`, if the ticket opens them all for `access`.
+    /// The `len` bytes at `address`, if the rkey opens them all for `access`.
     pub(super) fn find(
         &self,
-        ticket: Ticket,
+        rkey: Rkey,
         address: u64,
         len: usize,
         access: Access,
@@ -58,7 +58,7 @@ impl Exports {
         if len == 0 {
             return Some(Span::EMPTY);
         }
-        let &(whole, allowed) = self.0.get(&ticket)?;
+        let &(whole, allowed) = self.0.get(&rkey)?;
         let offset = usize::try_from(address).ok()?.checked_sub(whole.start.addr())?;
         (offset.checked_add(len)? <= whole.len && (access == Access::Read || access == allowed))
             .then(|| Span { start: whole.start.wrapping_add(offset), len })
@@ -78,27 +78,27 @@ mod tests {
         })]
 
         #[test]
-        fn a_ticket_opens_exactly_its_own_bytes(
+        fn an_rkey_opens_exactly_its_own_bytes(
             offset in prop_oneof![-8..40_i64, any::<i64>()],
             len in prop_oneof![1..40_usize, usize::MAX - 40..],
-            [exports_writable, writes]: [bool; 2],
+            [is_writable, writes]: [bool; 2],
         ) {
             let access = |writes| if writes { Access::ReadWrite } else { Access::Read };
-            let (mut memory, mut exports) = ([0_u8; 32], Exports::default());
+            let (mut memory, mut regions) = ([0_u8; 32], Regions::default());
             let start = NonNull::from(&mut memory).cast();
             // SAFETY: the array outlives the table.
-            let ticket = unsafe { exports.add(start, 32, access(exports_writable)) }.unwrap();
+            let rkey = unsafe { regions.add(start, 32, access(is_writable)) }.unwrap();
             let address = (start.addr().get() as u64).wrapping_add_signed(offset);
-            let find = |exports: &Exports, ticket| {
-                let found = exports.find(ticket, address, len, access(writes));
+            let find = |regions: &Regions, rkey| {
+                let found = regions.find(rkey, address, len, access(writes));
                 found.map(|span| (span.start.addr() as u64, span.len))
             };
             let is_inside = offset >= 0 && i128::from(offset) + len as i128 <= 32;
-            let opens = is_inside && (exports_writable || !writes);
-            prop_assert_eq!(find(&exports, ticket), opens.then_some((address, len)));
-            prop_assert_eq!(find(&exports, ticket ^ 1), None);
-            exports.remove(ticket);
-            prop_assert_eq!(find(&exports, ticket), None);
+            let opens = is_inside && (is_writable || !writes);
+            prop_assert_eq!(find(&regions, rkey), opens.then_some((address, len)));
+            prop_assert_eq!(find(&regions, rkey ^ 1), None);
+            regions.remove(rkey);
+            prop_assert_eq!(find(&regions, rkey), None);
         }
     }
 }

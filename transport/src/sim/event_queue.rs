@@ -21,7 +21,7 @@ pub(super) fn nanos(time: Picos) -> Nanos {
 
 /// Events that all have the same delay come due in order, so they need no heap.
 #[derive(Clone, Copy)]
-pub(super) enum Lane {
+pub(super) enum Fifo {
     Now,
     WithinNode,
     WithinRack,
@@ -54,40 +54,40 @@ impl<E> Ord for Entry<E> {
     }
 }
 
-pub(super) struct Agenda<E> {
+pub(super) struct EventQueue<E> {
     pub now: Picos,
     scheduled: u64,
     heap: BinaryHeap<Reverse<Entry<E>>>,
-    lanes: [VecDeque<Entry<E>>; 4],
+    fifos: [VecDeque<Entry<E>>; 4],
 }
 
-impl<E> Agenda<E> {
+impl<E> EventQueue<E> {
     pub(super) fn new() -> Self {
-        Self { now: 0, scheduled: 0, heap: BinaryHeap::new(), lanes: Default::default() }
+        Self { now: 0, scheduled: 0, heap: BinaryHeap::new(), fifos: Default::default() }
     }
 
     pub(super) fn at(&mut self, time: Picos, event: E) {
         if time <= self.now {
-            return self.after(Lane::Now, 0, event);
+            return self.after(Fifo::Now, 0, event);
         }
         self.scheduled += 1;
         self.heap.push(Reverse(Entry { due: (time, self.scheduled), event }));
     }
 
-    /// `delay` must be the same for every event of `lane`.
-    pub(super) fn after(&mut self, lane: Lane, delay: Picos, event: E) {
+    /// `delay` must be the same for every event of `fifo`.
+    pub(super) fn after(&mut self, fifo: Fifo, delay: Picos, event: E) {
         self.scheduled += 1;
         let due = (self.now + delay, self.scheduled);
-        self.lanes[lane as usize].push_back(Entry { due, event });
+        self.fifos[fifo as usize].push_back(Entry { due, event });
     }
 
     /// Moves the clock to the earliest event.
     pub(super) fn pop(&mut self) -> Option<E> {
-        let heads = self.lanes.iter().enumerate();
-        let first = heads.filter_map(|(lane, entries)| Some((entries.front()?.due, lane))).min();
+        let heads = self.fifos.iter().enumerate();
+        let first = heads.filter_map(|(fifo, entries)| Some((entries.front()?.due, fifo))).min();
         let entry = match first {
-            Some((due, lane)) if self.heap.peek().is_none_or(|other| due < other.0.due) => {
-                self.lanes[lane].pop_front()?
+            Some((due, fifo)) if self.heap.peek().is_none_or(|other| due < other.0.due) => {
+                self.fifos[fifo].pop_front()?
             }
             _ => self.heap.pop()?.0,
         };

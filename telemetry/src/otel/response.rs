@@ -11,7 +11,7 @@ use prost::Message;
 
 /// A collector has taken a request, or a part of it. It is never sent again.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Receipt {
+pub(super) struct PartialSuccess {
     /// Spans or data points.
     pub rejected: u64,
     /// The reason, or a warning.
@@ -22,13 +22,13 @@ pub(super) struct Receipt {
 #[derive(Debug, PartialEq)]
 pub(super) enum Failure {
     /// The connection broke, as it does if the other end speaks the other protocol.
-    Garbled(String),
+    Protocol(String),
     /// It may be sent again, after the time that the collector asks for.
-    Passing(String, Duration),
-    Lasting(String),
+    Retryable(String, Duration),
+    Permanent(String),
 }
 
-pub(super) type Outcome = Result<Receipt, Failure>;
+pub(super) type Outcome = Result<PartialSuccess, Failure>;
 
 /// `google.rpc.Status`
 #[derive(Message)]
@@ -70,15 +70,15 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 
 pub(super) fn of_http(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Outcome {
     if status.is_success() {
-        return Ok(receipt(body));
+        return Ok(partial_success(body));
     }
     let cause = match Status::decode(body).unwrap_or_default().message {
         message if message.is_empty() => format!("it answered {status}"),
         message => format!("it answered {status}: {message}"),
     };
     Err(match status.as_u16() {
-        429 | 502..=504 => Failure::Passing(cause, retry_after(headers).unwrap_or_default()),
-        _ => Failure::Lasting(cause),
+        429 | 502..=504 => Failure::Retryable(cause, retry_after(headers).unwrap_or_default()),
+        _ => Failure::Permanent(cause),
     })
 }
 
@@ -94,19 +94,19 @@ pub(super) fn of_grpc(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> O
     let Some(code) = text(headers, "grpc-status") else {
         // A proxy's answer.
         of_http(status, headers, &[])?;
-        return Err(Failure::Garbled("its answer is not gRPC".into()));
+        return Err(Failure::Protocol("its answer is not gRPC".into()));
     };
     let message = percent_decode_str(text(headers, "grpc-message").unwrap_or_default());
     let cause = format!("it answered gRPC status {code}: {}", message.decode_utf8_lossy());
     match (code, retry_info(headers)) {
         // A flag and a length come first.
-        ("0", _) => Ok(receipt(body.get(5..).unwrap_or_default())),
+        ("0", _) => Ok(partial_success(body.get(5..).unwrap_or_default())),
         // Cancelled, deadline exceeded, aborted, out of range, unavailable and data loss; and
         // resource exhausted, if it says when to come back.
         ("1" | "4" | "10" | "11" | "14" | "15", delay) | ("8", delay @ Some(_)) => {
-            Err(Failure::Passing(cause, delay.unwrap_or_default()))
+            Err(Failure::Retryable(cause, delay.unwrap_or_default()))
         }
-        _ => Err(Failure::Lasting(cause)),
+        _ => Err(Failure::Permanent(cause)),
     }
 }
 
@@ -120,10 +120,10 @@ fn retry_info(headers: &HeaderMap) -> Option<Duration> {
 }
 
 /// The responses for metrics and for spans differ only in a field's name.
-fn receipt(body: &[u8]) -> Receipt {
+fn partial_success(body: &[u8]) -> PartialSuccess {
     let response = ExportTraceServiceResponse::decode(body).unwrap_or_default();
     let partial = response.partial_success.unwrap_or_default();
-    Receipt { rejected: partial.rejected_spans.max(0) as u64, remark: partial.error_message }
+    PartialSuccess { rejected: partial.rejected_spans.max(0) as u64, remark: partial.error_message }
 }
 
 #[cfg(test)]
@@ -135,7 +135,7 @@ mod tests {
     }
 
     fn wait(outcome: Outcome) -> Option<Duration> {
-        if let Err(Failure::Passing(_, wait)) = outcome { Some(wait) } else { None }
+        if let Err(Failure::Retryable(_, wait)) = outcome { Some(wait) } else { None }
     }
 
     #[test]

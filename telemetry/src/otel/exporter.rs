@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use rustls::ClientConfig;
 
-use super::answer::{Failure, Receipt};
 use super::collector::Collector;
+use super::response::{Failure, PartialSuccess};
 use super::tls::Tls;
 use super::{random, wire};
 use crate::sinks::Flushing;
@@ -22,11 +22,11 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 /// The most that a collector can ask for.
 const LONGEST_THROTTLE: Duration = Duration::from_secs(3600);
 /// A request that still fails after this long is dropped.
-const PERSEVERANCE: Duration = Duration::from_secs(60);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// For each courier's signal, why the request in hand has not been delivered yet.
-static TROUBLES: Mutex<Vec<(&str, String)>> = Mutex::new(Vec::new());
-static COMPLAINED: Once = Once::new();
+/// For each exporter's signal, why the request in hand has not been delivered yet.
+static RETRY_CAUSES: Mutex<Vec<(&str, String)>> = Mutex::new(Vec::new());
+static HAS_WARNED: Once = Once::new();
 
 enum Job {
     Send { body: Bytes, items: usize },
@@ -40,21 +40,21 @@ struct Counts {
     rejected: AtomicU64,
 }
 
-pub(super) struct Courier {
+pub(super) struct Exporter {
     jobs: Sender<Job>,
     counts: Arc<Counts>,
 }
 
-impl Courier {
+impl Exporter {
     /// `signal` is `metrics` or `spans`.
     pub(super) fn start(signal: &'static str, collector: Collector) -> std::io::Result<Self> {
         let ((jobs, inbox), counts) = (mpsc::channel(), Arc::<Counts>::default());
-        let courier = Self { jobs, counts: counts.clone() };
+        let exporter = Self { jobs, counts: counts.clone() };
         sidestep_util::spawn_apart(&format!("sidestep-{signal}"), move || {
-            let (backlog, pace) = (VecDeque::new(), Pace::new(Instant::now()));
-            Route { signal, collector, tls: None, inbox, backlog, pace }.run(&counts);
+            let (backlog, backoff) = (VecDeque::new(), Backoff::new(Instant::now()));
+            ExportThread { signal, collector, tls: None, inbox, backlog, backoff }.run(&counts);
         })?;
-        Ok(courier)
+        Ok(exporter)
     }
 
     /// The items that have been handed over and not dealt with. The caller bounds them.
@@ -83,25 +83,25 @@ impl Courier {
 }
 
 /// Why a flush may be held up.
-pub(crate) fn trouble() -> Option<String> {
-    lock(&TROUBLES).first().map(|(_, trouble)| trouble.clone())
+pub(crate) fn retry_cause() -> Option<String> {
+    lock(&RETRY_CAUSES).first().map(|(_, retry_cause)| retry_cause.clone())
 }
 
 /// When the next request may go.
-struct Pace {
+struct Backoff {
     pause: Duration,
     /// What the collector has asked for.
     earliest: Instant,
     next: Instant,
 }
 
-impl Pace {
+impl Backoff {
     fn new(now: Instant) -> Self {
         Self { pause: FIRST_PAUSE, earliest: now, next: now }
     }
 
     /// The jitter grows with what is asked, so that a job's ranks do not all come back together.
-    fn back_off(&mut self, now: Instant, asked: Duration) {
+    fn extend(&mut self, now: Instant, asked: Duration) {
         let asked = asked.min(LONGEST_THROTTLE);
         let spread = self.pause.max(asked / 4);
         let jitter = Duration::from_nanos(random() % spread.as_nanos() as u64);
@@ -112,7 +112,7 @@ impl Pace {
 }
 
 /// The thread's side.
-struct Route {
+struct ExportThread {
     signal: &'static str,
     collector: Collector,
     /// Read again after a failure, as certificates are renewed.
@@ -120,17 +120,17 @@ struct Route {
     inbox: Receiver<Job>,
     /// What has come during a pause.
     backlog: VecDeque<Job>,
-    pace: Pace,
+    backoff: Backoff,
 }
 
-impl Route {
+impl ExportThread {
     fn run(mut self, counts: &Counts) {
         let remarked = Once::new();
         while let Some(job) = self.backlog.pop_front().or_else(|| self.inbox.recv().ok()) {
             let Job::Send { body, items } = job else { continue };
             match self.deliver(&body) {
-                Ok(receipt) if receipt == Receipt::default() => {}
-                Ok(Receipt { rejected, remark }) => {
+                Ok(partial_success) if partial_success == PartialSuccess::default() => {}
+                Ok(PartialSuccess { rejected, remark }) => {
                     counts.rejected.fetch_add(rejected, Ordering::Relaxed);
                     let (address, remark) =
                         (&self.collector.address, self.collector.quote(&remark));
@@ -144,21 +144,21 @@ impl Route {
                     );
                 }
                 Err(cause) => {
-                    let complaint = self.complaint(&cause);
+                    let failure = self.describe_failure(&cause);
                     warn_once(
-                        &COMPLAINED,
-                        format_args!("{complaint}; later exports are still tried"),
+                        &HAS_WARNED,
+                        format_args!("{failure}; later exports are still tried"),
                     );
                     counts.lost.fetch_add(items as u64, Ordering::Relaxed);
                     self.tls = None;
                 }
             }
-            lock(&TROUBLES).retain(|(signal, _)| *signal != self.signal);
+            lock(&RETRY_CAUSES).retain(|(signal, _)| *signal != self.signal);
             counts.waiting.fetch_sub(items, Ordering::Relaxed);
         }
     }
 
-    fn deliver(&mut self, body: &Bytes) -> Result<Receipt, String> {
+    fn deliver(&mut self, body: &Bytes) -> Result<PartialSuccess, String> {
         if self.tls.is_none() {
             self.tls = self.collector.tls.as_ref().map(Tls::load).transpose()?;
         }
@@ -166,30 +166,30 @@ impl Route {
         loop {
             self.pause();
             let (cause, asked) = match self.send(body) {
-                Ok(receipt) => {
-                    self.pace = Pace::new(start);
-                    return Ok(receipt);
+                Ok(partial_success) => {
+                    self.backoff = Backoff::new(start);
+                    return Ok(partial_success);
                 }
-                Err(Failure::Lasting(cause)) => return Err(cause),
-                Err(Failure::Garbled(cause)) => (cause, Duration::ZERO),
-                Err(Failure::Passing(cause, asked)) => (cause, asked),
+                Err(Failure::Permanent(cause)) => return Err(cause),
+                Err(Failure::Protocol(cause)) => (cause, Duration::ZERO),
+                Err(Failure::Retryable(cause, asked)) => (cause, asked),
             };
-            self.pace.back_off(Instant::now(), asked);
-            if start.elapsed() >= PERSEVERANCE {
+            self.backoff.extend(Instant::now(), asked);
+            if start.elapsed() >= RETRY_TIMEOUT {
                 return Err(cause);
             }
-            let mut troubles = lock(&TROUBLES);
-            troubles.retain(|(signal, _)| *signal != self.signal);
-            troubles.push((self.signal, self.complaint(&cause)));
+            let mut causes = lock(&RETRY_CAUSES);
+            causes.retain(|(signal, _)| *signal != self.signal);
+            causes.push((self.signal, self.describe_failure(&cause)));
         }
     }
 
     /// Tries each protocol that the collector may speak, and keeps the one that works.
-    fn send(&mut self, body: &Bytes) -> Result<Receipt, Failure> {
+    fn send(&mut self, body: &Bytes) -> Result<PartialSuccess, Failure> {
         let mut first_failure = None;
         for _ in 0..self.collector.protocols.len() {
             match wire::send(&self.collector, self.tls.as_ref(), body) {
-                Err(garbled @ Failure::Garbled(_)) => drop(first_failure.get_or_insert(garbled)),
+                Err(broken @ Failure::Protocol(_)) => drop(first_failure.get_or_insert(broken)),
                 outcome => return outcome.inspect(|_| self.collector.protocols.truncate(1)),
             }
             self.collector.protocols.rotate_left(1);
@@ -199,11 +199,11 @@ impl Route {
 
     /// A flush is the last chance, so it cuts a back-off short, but not what the collector asked for.
     fn pause(&mut self) {
-        while let Some(left) = self.pace.next.checked_duration_since(Instant::now()) {
+        while let Some(left) = self.backoff.next.checked_duration_since(Instant::now()) {
             match self.inbox.recv_timeout(left) {
                 Ok(job) => {
-                    if matches!(job, Job::Flush(_)) && self.pace.pause > 2 * FIRST_PAUSE {
-                        self.pace = Pace::new(self.pace.earliest);
+                    if matches!(job, Job::Flush(_)) && self.backoff.pause > 2 * FIRST_PAUSE {
+                        self.backoff = Backoff::new(self.backoff.earliest);
                     }
                     self.backlog.push_back(job);
                 }
@@ -213,7 +213,7 @@ impl Route {
         }
     }
 
-    fn complaint(&self, cause: &str) -> String {
+    fn describe_failure(&self, cause: &str) -> String {
         let (address, cause) = (&self.collector.address, self.collector.quote(cause));
         format!("cannot export to the OpenTelemetry collector at {address}: {cause}")
     }
@@ -227,10 +227,10 @@ mod tests {
 
     fn pauses(asked: Duration) -> Vec<Duration> {
         let now = Instant::now();
-        let mut pace = Pace::new(now);
+        let mut backoff = Backoff::new(now);
         let pause = |_| {
-            pace.back_off(now, asked);
-            pace.next - now
+            backoff.extend(now, asked);
+            backoff.next - now
         };
         (0..12).map(pause).collect()
     }

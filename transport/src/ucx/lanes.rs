@@ -55,7 +55,7 @@ impl Resource {
         self.transport.ends_with("_mlx5") && (18..22).contains(&minor)
     }
 
-    /// Whether it might itself write to memory that we export.
+    /// Whether it might itself write to memory that we register.
     fn may_write(&self) -> bool {
         !self.is_memory_queue() && !self.is_network_stream()
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::controller::{ControllerError, Result};
+use super::error::{ControllerError, Result};
 use crate::{Event, Role};
 
 const FORMAT: u32 = 1;
@@ -16,7 +16,7 @@ const FORMAT: u32 = 1;
 const ANCHOR_AGE_US: f64 = 1e6;
 
 /// A point in a stream.
-pub(crate) trait Mark {
+pub(super) trait Mark {
     fn is_passed(&self) -> Result<bool>;
     fn wait(&self) -> Result<()>;
     /// Negative if the GPU passed `other` later. It must have passed both.
@@ -42,23 +42,23 @@ impl Mark for Event {
 
 /// A writer that keeps its first error for `flush`, as a full disk must not fail a collective on
 /// one rank.
-pub(crate) struct Lines {
+pub(super) struct Lines {
     /// `None` after a failure, so that no line follows a torn one.
     writer: Option<BufWriter<Box<dyn Write + Send>>>,
     failure: Option<io::Error>,
 }
 
 impl Lines {
-    pub(crate) fn new(writer: impl Write + Send + 'static) -> Self {
+    pub(super) fn new(writer: impl Write + Send + 'static) -> Self {
         Self { writer: Some(BufWriter::new(Box::new(writer))), failure: None }
     }
 
-    pub(crate) fn write(&mut self, record: &impl Serialize) {
+    pub(super) fn write(&mut self, record: &impl Serialize) {
         // In one piece, so that a killed process leaves whole lines.
         self.attempt(|writer| writer.write_all((serde_json::to_string(record)? + "\n").as_bytes()));
     }
 
-    pub(crate) fn flush(&mut self) -> Result<()> {
+    pub(super) fn flush(&mut self) -> Result<()> {
         self.attempt(|writer| writer.flush());
         self.failure.take().map(ControllerError::Log).map_or(Ok(()), Err)
     }
@@ -72,7 +72,7 @@ impl Lines {
 
 /// A line of the log of switches.
 #[derive(Serialize)]
-pub(crate) struct Switch {
+pub(super) struct Switch {
     format: u32,
     index: u64,
     from_sm_count: u32,
@@ -82,7 +82,7 @@ pub(crate) struct Switch {
 }
 
 impl Switch {
-    pub(crate) fn new(index: u64, counts: (u32, u32), at: Duration, took: Duration) -> Self {
+    pub(super) fn new(index: u64, counts: (u32, u32), at: Duration, took: Duration) -> Self {
         let (from_sm_count, to_sm_count) = counts;
         let (host_us, host_duration_us) = (micros(at), micros(took));
         Self { format: FORMAT, index, from_sm_count, to_sm_count, host_us, host_duration_us }
@@ -91,7 +91,7 @@ impl Switch {
 
 /// What is known of an operation when it is enqueued.
 #[derive(Serialize)]
-pub(crate) struct Description {
+pub(super) struct Description {
     index: u64,
     phase: String,
     role: &'static str,
@@ -101,7 +101,7 @@ pub(crate) struct Description {
 }
 
 impl Description {
-    pub(crate) fn new(
+    pub(super) fn new(
         index: u64,
         (role, phase, shape): (Role, &str, &[u64]),
         sm_count: Option<u32>,
@@ -130,7 +130,7 @@ struct Operation {
 }
 
 /// Writes operations in the order of their indices, each once the GPU has done it.
-pub(crate) struct OperationLog<M> {
+pub(super) struct OperationLog<M> {
     lines: Lines,
     pending: VecDeque<(Description, M, M)>,
     /// An earlier start, and its time after the first.
@@ -138,17 +138,17 @@ pub(crate) struct OperationLog<M> {
 }
 
 impl<M: Mark> OperationLog<M> {
-    pub(crate) fn new(lines: Lines) -> Self {
+    pub(super) fn new(lines: Lines) -> Self {
         Self { lines, pending: VecDeque::new(), anchor: None }
     }
 
     /// Never waits for the GPU.
-    pub(crate) fn add(&mut self, description: Description, start: M, end: M) -> Result<()> {
+    pub(super) fn add(&mut self, description: Description, start: M, end: M) -> Result<()> {
         self.pending.push_back((description, start, end));
         self.write_while(M::is_passed)
     }
 
-    pub(crate) fn flush(&mut self) -> Result<()> {
+    pub(super) fn flush(&mut self) -> Result<()> {
         self.write_while(|end| end.wait().map(|()| true)).and(self.lines.flush())
     }
 

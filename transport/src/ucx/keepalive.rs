@@ -14,40 +14,40 @@ use super::worker::Worker;
 /// Closing takes UCX a turn or two, and needs no peer.
 const CLOSING_TURNS: usize = 100;
 
-/// The worker that lifelines share, for as long as there are any. It is not the links' worker,
+/// The worker that keepalive connections share, for as long as there are any. It is not the links' worker,
 /// because it must connect without blocking, and never through a socket that the peer opened.
 #[derive(Default)]
-pub(super) struct Anchor(Weak<RefCell<Worker>>);
+pub(super) struct KeepaliveWorker(Weak<RefCell<Worker>>);
 
-pub(super) struct Lifeline {
+pub(super) struct Keepalive {
     worker: Rc<RefCell<Worker>>,
     endpoint: Endpoint,
 }
 
-impl Lifeline {
+impl Keepalive {
     /// Fails if there is no path at all, as when our own interface is down.
     ///
     /// # Safety
     /// `address` must be a whole worker address.
-    pub(super) unsafe fn new(anchor: &mut Anchor, address: &[u8]) -> Option<Self> {
+    pub(super) unsafe fn new(shared: &mut KeepaliveWorker, address: &[u8]) -> Option<Self> {
         let _guards = (sidestep_util::Shelter::enter(), sidestep_util::StdioGuard::hold());
         let _trying = Caller::Trying.enter();
-        let fresh = || Some(Rc::new(RefCell::new(Worker::new(&config::LIFELINES).ok()?)));
-        let worker = anchor.0.upgrade().or_else(fresh)?;
-        anchor.0 = Rc::downgrade(&worker);
+        let fresh = || Some(Rc::new(RefCell::new(Worker::new(&config::KEEPALIVE).ok()?)));
+        let worker = shared.0.upgrade().or_else(fresh)?;
+        shared.0 = Rc::downgrade(&worker);
         // SAFETY: the address is whole, and the endpoint is closed before its worker is dropped.
         let endpoint = unsafe { Endpoint::new(&mut worker.borrow_mut(), address) }.ok()?;
         Some(Self { worker, endpoint })
     }
 
-    pub(super) fn holds(&self) -> bool {
+    pub(super) fn is_alive(&self) -> bool {
         let _trying = Caller::Trying.enter();
         self.worker.borrow_mut().progress();
         self.endpoint.failure().is_none()
     }
 }
 
-impl Drop for Lifeline {
+impl Drop for Keepalive {
     fn drop(&mut self) {
         let close = self.endpoint.close();
         for _ in 0..CLOSING_TURNS {

@@ -12,9 +12,9 @@ use crate::{Error, Result};
 /// The stack and glibc's arena of a thread that a transport, or a team on it, may start.
 const THREAD: u64 = (2 + 64) << 20;
 /// A mailbox and one call's staging; also a thread's stack and what set-up allocates.
-const MODEST: u64 = 4 << 20;
+const MARGIN: u64 = 4 << 20;
 /// The descriptors, and the mappings, beside one for each peer.
-const FEW: u64 = 4;
+const OVERHEAD: u64 = 4;
 
 /// Fails unless mapping `new_peers`, after opening a transport if it `opens` one, would take at most
 /// half of what each limit leaves. The error names the limit.
@@ -22,7 +22,8 @@ pub fn check_room(new_peers: usize, opens: bool) -> Result<()> {
     if new_peers == 0 && !opens {
         return Ok(());
     }
-    let (count, limit) = (2 * (new_peers as u64 + FEW), |resource| getrlimit(resource).current);
+    let (count, limit) =
+        (2 * (new_peers as u64 + OVERHEAD), |resource| getrlimit(resource).current);
     let lacks = |what: &str| Err(Error::Unavailable(format!("too near its limit on {what}")));
     if limit(Resource::Nofile).is_some_and(|limit| !has_descriptors(count, limit)) {
         return lacks("open files (`ulimit -n`)");
@@ -30,8 +31,8 @@ pub fn check_room(new_peers: usize, opens: bool) -> Result<()> {
     let address_space = (new_peers as u64 + 1) * FIRST_EXTENT + u64::from(opens) * THREAD;
     let sizes = [
         (Resource::As, address_space, Some(0), "address space (`ulimit -v`)"),
-        (Resource::Data, MODEST, Some(5), "data (`ulimit -d`)"),
-        (Resource::Fsize, MODEST, None, "file size (`ulimit -f`)"),
+        (Resource::Data, MARGIN, Some(5), "data (`ulimit -d`)"),
+        (Resource::Fsize, MARGIN, None, "file size (`ulimit -f`)"),
     ];
     for (resource, needed, field, what) in sizes {
         if limit(resource)

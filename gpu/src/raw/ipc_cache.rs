@@ -21,14 +21,14 @@ struct Entry<T> {
 
 /// Mappings by the allocation's id.
 #[derive(Debug)]
-pub(super) struct Kept<T> {
+pub(super) struct IpcCache<T> {
     newest: u64,
     /// The newest generation at the last sweep.
     swept: u64,
     by_id: HashMap<u64, Entry<T>>,
 }
 
-impl<T: Clone> Kept<T> {
+impl<T: Clone> IpcCache<T> {
     pub(super) fn new() -> Self {
         Self { newest: 0, swept: 0, by_id: HashMap::new() }
     }
@@ -83,47 +83,47 @@ mod tests {
     use super::*;
     use crate::Error;
 
-    fn map(kept: &mut Kept<Rc<()>>, id: u64, generation: u64) -> Weak<()> {
-        Rc::downgrade(&kept.get_or_open((id, generation), 0..10, || Ok(Rc::new(()))).unwrap())
+    fn map(cache: &mut IpcCache<Rc<()>>, id: u64, generation: u64) -> Weak<()> {
+        Rc::downgrade(&cache.get_or_open((id, generation), 0..10, || Ok(Rc::new(()))).unwrap())
     }
 
     #[test]
     fn tidying_keeps_only_what_was_exported_since_the_last_free() {
-        let kept = &mut Kept::new();
-        let [freed, live] = [1, 2].map(|id| map(kept, id, 0));
-        assert!(map(kept, 2, 1).ptr_eq(&live) && freed.strong_count() == 1);
-        kept.tidy();
+        let cache = &mut IpcCache::new();
+        let [freed, live] = [1, 2].map(|id| map(cache, id, 0));
+        assert!(map(cache, 2, 1).ptr_eq(&live) && freed.strong_count() == 1);
+        cache.tidy();
         assert_eq!([freed, live].map(|it| it.strong_count()), [0, 1]);
     }
 
     #[test]
     fn only_an_uneven_overlap_is_unmapped_at_once() {
-        let kept = &mut Kept::new();
-        let old = map(kept, 0, 0);
+        let cache = &mut IpcCache::new();
+        let old = map(cache, 0, 0);
         for (id, extent, stays) in [(1, 0..10, 1), (2, 10..20, 1), (3, 0..5, 0)] {
             let open = || {
                 assert_eq!(old.strong_count(), stays);
                 Ok(Rc::new(()))
             };
-            kept.get_or_open((id, id), extent, open).unwrap();
+            cache.get_or_open((id, id), extent, open).unwrap();
         }
     }
 
     #[test]
     fn freed_memory_is_held_only_up_to_the_bound() {
-        let kept = &mut Kept::new();
-        let mappings: Vec<_> = (0..100).map(|id| map(kept, id, id * MOST_HELD / 4)).collect();
+        let cache = &mut IpcCache::new();
+        let mappings: Vec<_> = (0..100).map(|id| map(cache, id, id * MOST_HELD / 4)).collect();
         assert_eq!(mappings.iter().map(Weak::strong_count).sum::<usize>(), 5);
     }
 
     #[test]
     fn a_driver_that_maps_an_address_once_gets_even_a_late_export_unmapped() {
-        let kept = &mut Kept::new();
-        let current = map(kept, 2, 1);
-        kept.tidy();
-        let late = map(kept, 1, 0);
+        let cache = &mut IpcCache::new();
+        let current = map(cache, 2, 1);
+        cache.tidy();
+        let late = map(cache, 1, 0);
         let open = || if late.strong_count() == 0 { Ok(Rc::new(())) } else { Err(Error::Reset) };
-        kept.get_or_open((3, 1), 0..10, open).unwrap();
+        cache.get_or_open((3, 1), 0..10, open).unwrap();
         assert_eq!(current.strong_count(), 1);
     }
 }
