@@ -106,10 +106,10 @@ fn every_pattern_runs_on_both_kinds_of_buffer() {
 fn the_manual_names_every_field() {
     let document = results(&mut bench(2, "--json --sizes 8 --calls 1"));
     assert_eq!(document["timing"], "shared_clock");
-    let manual = include_str!("../../docs/benchmark.md");
+    let manual = include_str!("../../docs/performance.md");
     for object in [&document, &document["results"][0], &document["results"][0]["host"]] {
         for field in object.as_object().unwrap().keys() {
-            assert!(manual.contains(&format!("`{field}`")), "docs/benchmark.md lacks {field}");
+            assert!(manual.contains(&format!("`{field}`")), "docs/performance.md lacks {field}");
         }
     }
 }

@@ -30,7 +30,7 @@ fn offline_it_tests_shared_memory_and_waits_for_no_rank() {
     for found in &findings {
         let check = format!("`{}`", found["check"].as_str().unwrap());
         assert!(
-            include_str!("../../../docs/doctor.md").contains(&check),
+            include_str!("../../../docs/install.md").contains(&check),
             "the manual lacks {check}"
         );
     }

@@ -40,8 +40,7 @@ fn plan(install: &Install, spec: impl AsRef<[u8]>, options: &[&str]) -> Outcome 
 
 #[track_caller]
 fn assert_documented(object: &Value) {
-    let manual =
-        [include_str!("../../../docs/fabric.md"), include_str!("../../../docs/launch.md")].concat();
+    let manual = include_str!("../../../docs/fabric.md");
     for field in object.as_object().unwrap().keys() {
         assert!(manual.contains(&format!("`{field}`")), "the manual lacks {field}");
     }

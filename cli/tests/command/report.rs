@@ -190,8 +190,8 @@ fn names_stay_text_on_the_page_and_in_the_terminal() {
 
 #[test]
 fn the_manual_has_every_finding() {
-    let manual = include_str!("../../../docs/reports.md");
+    let manual = include_str!("../../../docs/diagnosis.md");
     for field in findings(quick_job(1).path(), &[]).as_object().unwrap().keys() {
-        assert!(manual.contains(&format!("`{field}`")), "docs/reports.md lacks {field}");
+        assert!(manual.contains(&format!("`{field}`")), "docs/diagnosis.md lacks {field}");
     }
 }

@@ -70,7 +70,7 @@ fn every_named_scenario_reads_back_from_its_file() {
 
 #[test]
 fn the_manual_has_every_field_and_scenario() {
-    let manual = include_str!("../../../docs/simulator.md");
+    let manual = include_str!("../../../docs/testing.md");
     let (shown, help) = (congestion(&["--show"]).1, congestion(&["--help"]).1);
     let fields = shown.lines().filter_map(|line| Some(line.split_once(" = ")?.0));
     let listed = help.split_once("Scenarios:\n").unwrap().1.lines();

@@ -207,7 +207,7 @@ mod tests {
         write_once(root.path(), &full);
         let text = fs::read_to_string(root.path().join("rank-0.json")).unwrap();
         assert!(text.starts_with("{\n  \"format\": 1,"));
-        let manual = include_str!("../../../docs/reports.md");
+        let manual = include_str!("../../../docs/diagnosis.md");
         for (field, _) in text.lines().filter_map(|line| line.trim().split_once("\":")) {
             assert!(manual.contains(&format!("`{}`", &field[1..])), "the manual lacks {field}");
         }

@@ -1,4 +1,4 @@
-//! The report's fields. `docs/reports.md` says what each one means.
+//! The report's fields. `docs/diagnosis.md` says what each one means.
 #![allow(missing_docs)]
 
 use std::collections::BTreeMap;

@@ -1,6 +1,6 @@
 //! How long each way would take on a cluster of today, from the messages and copies that it makes.
 //!
-//! Only the ratios matter. docs/algorithms.md gives the source of each cost.
+//! Only the ratios matter. docs/architecture.md gives the source of each cost.
 
 use super::{Nodes, Partners, Relaying, bruck, longest_slice, node, slots};
 

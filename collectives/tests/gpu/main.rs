@@ -1,6 +1,6 @@
 //! Alltoall on a real GPU. Without one, the cases show as ignored.
 //!
-//! With the arguments `measure [FILTER]` it prints the figures of docs/gpu.md instead.
+//! With the arguments `measure [FILTER]` it prints the figures of docs/performance.md instead.
 
 mod data;
 mod faults;

@@ -1,4 +1,4 @@
-//! The figures of docs/gpu.md. Each is a median, with its baseline from the same run.
+//! The figures of docs/performance.md. Each is a median, with its baseline from the same run.
 
 use std::fs::{self, File};
 use std::time::Instant;

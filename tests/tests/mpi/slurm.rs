@@ -83,9 +83,9 @@ fn torchrun_style() -> Result {
     cluster("test $MASTER_ADDR = alpha")?.launch(script, 0, expected).map(drop)
 }
 
-/// The batch script of `docs/deployment.md`, and a rendezvous by `srun`'s variables alone.
+/// The batch script of `docs/install.md`, and a rendezvous by `srun`'s variables alone.
 fn recipes() -> Result {
-    let page = include_str!("../../../docs/deployment.md");
+    let page = include_str!("../../../docs/install.md");
     let batch = page.split("```").find(|block| block.contains("#SBATCH")).ok_or("no script")?;
     let output = Cluster::under_slurm()?.shell(&format!(
         r#"printf '#!/bin/sh\nexec $CASES one_call\n' >app; chmod +x app
