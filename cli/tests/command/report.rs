@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use sidestep::raw::{self, Awareness, Block, Memory, Placement};
+use sidestep::raw::{self, Awareness, CollArgs, Memory, Placement};
 use sidestep::{Error, Settings, SettingsBuilder, Team};
 use tempfile::{TempDir, tempdir};
 
@@ -146,11 +146,12 @@ fn a_time_out_is_an_error_and_is_on_disk_before_the_team_is_dropped() {
 fn a_call_that_may_hold_gpu_memory_counts_once_for_all_its_steps() {
     let directory = tempdir().unwrap();
     let call = |team: &mut Team| {
-        let nothing = |_| [Block::contiguous(std::ptr::dangling_mut(), 0); 2].into();
+        let nothing = raw::Blocks::dense(std::ptr::dangling_mut(), 0);
         let how = (Awareness::Shared, Memory::Host);
-        let call = (raw::Form::Listed, Placement::Separate);
         // SAFETY: no block has any bytes.
-        unsafe { raw::exchange_any_memory(team, how, call, &nothing, &mut || {}) }
+        let args =
+            unsafe { CollArgs::new(raw::Form::Listed, Placement::Separate, nothing, nothing) };
+        raw::exchange_any_memory(team, how, args, &mut || {})
     };
     let mut teams = teams(directory.path(), 2, Settings::builder());
     std::thread::scope(|scope| {

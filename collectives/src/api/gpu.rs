@@ -5,12 +5,13 @@ use std::ptr;
 
 use sidestep_gpu::{DeviceSlice, Stream};
 
-use crate::api::team::nth;
-use crate::args::Block;
+use super::check::{Slice, invalid};
+use super::team::Team;
+use crate::Result;
+use crate::args::CollArgs;
 use crate::device::talk::Talk;
-use crate::device::{Call, DeviceSide, Memory, Order};
-use crate::engine::{Form, Placement};
-use crate::{Result, Team};
+use crate::device::{Call, DeviceSide, Memory};
+use crate::engine::Lender;
 
 /// Calls on GPU memory, in bytes.
 ///
@@ -30,12 +31,10 @@ impl Team {
         send: DeviceSlice<'_>,
         recv: DeviceSlice<'_>,
     ) -> Result<()> {
-        let send_len = self.block_len("send", send.len())?;
-        let recv_len = self.block_len("recv", recv.len())?;
-        self.check_apart(send, recv)?;
-        self.run_on(stream, Placement::Separate, &|peer| {
-            (block(send, &nth(peer, send_len)), block(recv, &nth(peer, recv_len)))
-        })
+        // SAFETY: a device slice's memory outlasts the work that is given it.
+        let args = unsafe { self.checker.even(Some(slice(send)), slice(recv)) };
+        let args = args.and_then(|args| check_apart(send, recv).and(Ok(args)));
+        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)), self.drive_host)
     }
 
     /// [`alltoall_in_place`](Self::alltoall_in_place) on a stream.
@@ -43,8 +42,9 @@ impl Team {
     /// # Errors
     /// As for [`alltoall_on`](Self::alltoall_on).
     pub fn alltoall_in_place_on(&mut self, stream: &Stream, data: DeviceSlice<'_>) -> Result<()> {
-        let len = self.block_len("data", data.len())?;
-        self.run_on(stream, Placement::InPlace, &|peer| [block(data, &nth(peer, len)); 2].into())
+        // SAFETY: a device slice's memory outlasts the work that is given it.
+        let args = unsafe { self.checker.even(None, slice(data)) };
+        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)), self.drive_host)
     }
 
     /// [`alltoallv`](Self::alltoallv) on a stream.
@@ -59,13 +59,11 @@ impl Team {
         recv: DeviceSlice<'_>,
         recv_blocks: &[Range<usize>],
     ) -> Result<()> {
-        self.check_bounds("send_blocks", send_blocks, send.len())?;
-        self.check_bounds("recv_blocks", recv_blocks, recv.len())?;
-        self.check_disjoint("recv_blocks", recv_blocks)?;
-        self.check_apart(send, recv)?;
-        self.run_on(stream, Placement::Separate, &|peer| {
-            (block(send, &send_blocks[peer]), block(recv, &recv_blocks[peer]))
-        })
+        let (sent, received) = ((slice(send), send_blocks), (slice(recv), recv_blocks));
+        // SAFETY: a device slice's memory outlasts the work that is given it.
+        let args = unsafe { self.checker.listed(Some(sent), received) };
+        let args = args.and_then(|args| check_apart(send, recv).and(Ok(args)));
+        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)), self.drive_host)
     }
 
     /// [`alltoallv_in_place`](Self::alltoallv_in_place) on a stream.
@@ -78,9 +76,9 @@ impl Team {
         data: DeviceSlice<'_>,
         blocks: &[Range<usize>],
     ) -> Result<()> {
-        self.check_bounds("blocks", blocks, data.len())?;
-        self.check_disjoint("blocks", blocks)?;
-        self.run_on(stream, Placement::InPlace, &|peer| [block(data, &blocks[peer]); 2].into())
+        // SAFETY: a device slice's memory outlasts the work that is given it.
+        let args = unsafe { self.checker.listed(None, (slice(data), blocks)) };
+        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)), self.drive_host)
     }
 
     /// Waits for this rank's last call on a stream to end. Not collective.
@@ -96,33 +94,36 @@ impl Team {
         let Self { device: Some(device), engine, drive_host, .. } = self else { return Ok(()) };
         device.finish(&mut Talk { engine: engine.own(), idle: drive_host })
     }
-
-    fn check_apart(&mut self, send: DeviceSlice<'_>, recv: DeviceSlice<'_>) -> Result<()> {
-        let end = |slice: DeviceSlice<'_>| slice.address().saturating_add(slice.len() as u64);
-        if send.address().max(recv.address()) < end(send).min(end(recv)) {
-            return self.refuse("`send` and `recv` overlap; use an in-place call".into());
-        }
-        Ok(())
-    }
-
-    fn run_on(
-        &mut self,
-        stream: &Stream,
-        placement: Placement,
-        blocks: &dyn Fn(usize) -> (Block, Block),
-    ) -> Result<()> {
-        let Self { device, engine, drive_host, .. } = self;
-        let engine = engine.own();
-        let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(engine)));
-        let call = Call { order: Order::On(stream), form: Form::Listed, placement, blocks };
-        // SAFETY: the blocks lie in slices, whose memory outlasts the work that is given them.
-        unsafe { device.exchange(&mut Talk { engine, idle: drive_host }, &call) }
-    }
 }
 
-fn block(slice: DeviceSlice<'_>, range: &Range<usize>) -> Block {
-    let start = (slice.address() as usize).wrapping_add(range.start);
-    Block::contiguous(ptr::without_provenance_mut(start), range.len())
+fn slice(slice: DeviceSlice<'_>) -> Slice {
+    Slice::new(ptr::without_provenance::<u8>(slice.address() as usize), slice.len())
+}
+
+fn check_apart(send: DeviceSlice<'_>, recv: DeviceSlice<'_>) -> Result<()> {
+    let end = |slice: DeviceSlice<'_>| slice.address().saturating_add(slice.len() as u64);
+    if send.address().max(recv.address()) < end(send).min(end(recv)) {
+        return invalid("`send` and `recv` overlap; use an in-place call".into());
+    }
+    Ok(())
+}
+
+fn enqueue(
+    device: &mut Option<Box<DeviceSide>>,
+    engine: &mut Lender,
+    args: Result<CollArgs<'_>>,
+    mut drive_host: fn(),
+) -> Result<()> {
+    let args = args.map_err(|error| engine.refuse(error))?;
+    let engine = engine.own();
+    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(engine)));
+    // SAFETY: `CollArgs` keeps its blocks alive.
+    unsafe {
+        device.exchange(
+            &mut Talk { engine, idle: &mut drive_host },
+            &Call::new(args, Memory::HostOrCuda),
+        )
+    }
 }
 
 /// What a team's ranks have agreed about GPU memory.
@@ -134,51 +135,46 @@ pub enum Awareness {
     Alone,
 }
 
-/// Like [`exchange`](crate::raw::exchange), but each block may be in host or in CUDA memory.
-///
-/// # Safety
-/// The blocks must be valid until it returns.
-pub unsafe fn exchange_any_memory(
+/// Like [`exchange`](crate::raw::exchange), but each block may be in host or in CUDA memory. With a
+/// stream, the call is enqueued there.
+pub fn exchange_any_memory(
     Team { device, engine, .. }: &mut Team,
     (awareness, memory): (Awareness, Memory),
-    (form, placement): (Form, Placement),
-    blocks: &dyn Fn(usize) -> (Block, Block),
+    args: CollArgs<'_>,
     idle: &mut dyn FnMut(),
 ) -> Result<()> {
     let engine = engine.own();
     let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(engine)));
-    let (talk, call) =
-        (&mut Talk { engine, idle }, &Call { order: Order::Host(memory), form, placement, blocks });
-    // SAFETY: the caller's promise.
+    let (talk, call) = (&mut Talk { engine, idle }, &Call::new(args, memory));
+    // SAFETY: `CollArgs` keeps its blocks alive.
     unsafe {
         match awareness {
             Awareness::Shared => device.exchange(talk, call),
-            Awareness::Alone => device.exchange_alone(talk, call, |talk, blocks| {
-                talk.engine.run(form, placement, blocks, talk.idle)
-            }),
+            Awareness::Alone => {
+                device.exchange_alone(talk, call, |talk, args| talk.engine.run(args, talk.idle))
+            }
         }
     }
 }
 
 /// Has `exchange` make a call by its own means, with host memory standing in for CUDA blocks.
-///
-/// # Safety
-/// The blocks must be valid until it returns.
-pub unsafe fn with_host_blocks(
+pub fn with_host_blocks(
     Team { device, engine, .. }: &mut Team,
-    placement: Placement,
-    blocks: &dyn Fn(usize) -> (Block, Block),
+    args: CollArgs<'_>,
     idle: &mut dyn FnMut(),
-    exchange: impl FnOnce(&dyn Fn(usize) -> (Block, Block)),
+    exchange: impl FnOnce(CollArgs<'_>),
 ) -> Result<()> {
     let engine = engine.own();
     let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(engine)));
-    let call = Call { order: Order::Host(Memory::HostOrCuda), form: Form::Even, placement, blocks };
-    // SAFETY: the caller's promise.
+    // SAFETY: `CollArgs` keeps its blocks alive.
     unsafe {
-        device.exchange_alone(&mut Talk { engine, idle }, &call, |_, blocks| {
-            exchange(blocks);
-            Ok(())
-        })
+        device.exchange_alone(
+            &mut Talk { engine, idle },
+            &Call::new(args, Memory::HostOrCuda),
+            |_, args| {
+                exchange(args);
+                Ok(())
+            },
+        )
     }
 }

@@ -1,12 +1,13 @@
 //! The calls that programs make.
 
+mod check;
 mod gpu;
 mod owned;
 mod plan;
 pub mod raw;
 mod request;
 mod start;
-pub(crate) mod team;
+mod team;
 
 pub use self::owned::OwnedSlice;
 pub use self::plan::Plan;

@@ -4,6 +4,7 @@ use std::ops::DerefMut;
 
 use bytemuck::Pod;
 
+use super::check::Slice;
 use crate::Buffer;
 
 /// A [`Vec`] or a [`Buffer`]: values that stay where they are when their owner moves.
@@ -14,6 +15,10 @@ pub trait OwnedSlice<T: Pod>: DerefMut<Target = [T]> + Send + 'static + sealed::
 
 impl<T: Pod + Send> OwnedSlice<T> for Vec<T> {}
 impl<T: Pod + Send> OwnedSlice<T> for Buffer<T> {}
+
+pub(super) fn slice<T: Pod>(values: &mut impl OwnedSlice<T>) -> Slice {
+    Slice::new(values.first_value(), values.len())
+}
 
 mod sealed {
     use super::{Buffer, Pod};

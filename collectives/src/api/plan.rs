@@ -5,9 +5,11 @@ use std::ops::{DerefMut, Range};
 
 use bytemuck::Pod;
 
-use super::{OwnedSlice, Request};
-use crate::engine::Exchange;
-use crate::{Result, Team};
+use super::owned::{OwnedSlice, slice};
+use super::request::Request;
+use super::team::Team;
+use crate::engine::{Persistent, Ticket};
+use crate::{Error, Result};
 
 /// A call that is made many times on the same buffers.
 ///
@@ -29,7 +31,7 @@ pub struct Plan<S, R>(Box<Parts<S, R>>);
 /// Boxed, as a plan moves in and out of a request at every call.
 struct Parts<S, R> {
     /// Declared before the buffers, which it keeps registered.
-    exchange: Exchange,
+    call: Persistent,
     team: u64,
     send: S,
     recv: R,
@@ -79,9 +81,12 @@ impl Team {
         mut send: S,
         mut recv: R,
     ) -> Result<Plan<S, R>> {
-        let exchange = self.describe_alltoall(&mut send, &mut recv)?;
-        // SAFETY: the blocks lie in the buffers.
-        Ok(unsafe { self.plan(exchange, send, recv) })
+        let (sent, received) = (slice(&mut send), slice(&mut recv));
+        // SAFETY: a plan keeps the buffers, lends them only between calls, and drops its call first.
+        let call = unsafe {
+            self.checker.even(Some(sent), received).map(|args| self.engine.persist(args))
+        };
+        self.plan(call, send, recv)
     }
 
     /// A plan for [`alltoallv`](Self::alltoallv).
@@ -96,28 +101,28 @@ impl Team {
         mut recv: R,
         recv_blocks: &[Range<usize>],
     ) -> Result<Plan<S, R>> {
-        let exchange = self.describe_alltoallv(&mut send, send_blocks, &mut recv, recv_blocks)?;
-        // SAFETY: the blocks lie in the buffers.
-        Ok(unsafe { self.plan(exchange, send, recv) })
+        let (sent, received) = ((slice(&mut send), send_blocks), (slice(&mut recv), recv_blocks));
+        // SAFETY: a plan keeps the buffers, lends them only between calls, and drops its call first.
+        let call = unsafe {
+            self.checker.listed(Some(sent), received).map(|args| self.engine.persist(args))
+        };
+        self.plan(call, send, recv)
     }
 
     /// Starts the call of one of this team's plans. The request gives the plan back.
     #[inline]
     pub fn start<S: Send, R: Send>(&mut self, plan: Plan<S, R>) -> Request<Plan<S, R>> {
         let ticket = if plan.0.team == self.engine.id() {
-            // SAFETY: the blocks lie in the plan's buffers, which the request hides until the end.
-            Ok(unsafe { self.engine.start(&plan.0.exchange, self.drive_host) })
+            self.engine.start_persistent(&plan.0.call, self.drive_host)
         } else {
-            self.refuse("the plan was made by another team".into())
+            let error = Error::InvalidArgument("the plan was made by another team".into());
+            Ticket::failed(self.engine.refuse(error))
         };
         Request::new(ticket, plan)
     }
 
-    /// # Safety
-    /// The blocks must lie in the buffers, and those of `recv` be disjoint.
-    unsafe fn plan<S, R>(&self, mut exchange: Exchange, send: S, recv: R) -> Plan<S, R> {
-        // SAFETY: a plan lends its buffers only as slices, and drops its exchange with them.
-        unsafe { crate::raw::persist(self, &mut exchange) };
-        Plan(Box::new(Parts { exchange, team: self.engine.id(), send, recv }))
+    fn plan<S, R>(&mut self, call: Result<Persistent>, send: S, recv: R) -> Result<Plan<S, R>> {
+        let call = call.map_err(|error| self.engine.refuse(error))?;
+        Ok(Plan(Box::new(Parts { call, team: self.engine.id(), send, recv })))
     }
 }

@@ -8,10 +8,9 @@ pub use sidestep_util as util;
 
 pub use super::gpu::{Awareness, exchange_any_memory, with_host_blocks};
 pub use crate::args::Reason;
-pub use crate::args::{Block, Element, Layout, Stores};
+pub use crate::args::{Block, Blocks, CollArgs, Element, Form, Layout, Placement, Spans, Stores};
 pub use crate::device::Memory;
-pub use crate::engine::{Exchange, Ticket, help_all_teams};
-pub use crate::engine::{Form, Placement};
+pub use crate::engine::{Persistent, Ticket, help_all_teams};
 pub use crate::memory::Registered;
 pub use crate::settings::{
     Choice, Environment, Origin, Rule, Setting, SettingsFile, Shape, UnknownVariable, text,
@@ -82,21 +81,10 @@ pub fn join_without_host(context: &Context, bootstrap: &mut dyn Bootstrap) -> Re
     setup::join(context, bootstrap, rank, Vote::Join, Fallback::None).map(Team::new)
 }
 
-/// One blocking call, in which `blocks(peer)` are what goes to, and comes from, each rank.
-/// In place, both are the same block. `idle` is called now and then after a short spin.
-///
-/// # Safety
-/// The blocks must be valid (see [`Block`]) until it returns.
+/// One blocking call on host memory. `idle` is called now and then after a short spin.
 #[inline(always)]
-pub unsafe fn exchange(
-    team: &mut Team,
-    form: Form,
-    placement: Placement,
-    blocks: impl FnMut(usize) -> (Block, Block),
-    mut idle: impl FnMut(),
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { team.engine.own().run(form, placement, blocks, &mut idle) }
+pub fn exchange(team: &mut Team, args: CollArgs<'_>, mut idle: impl FnMut()) -> Result<()> {
+    team.engine.own().run(args, &mut idle)
 }
 
 /// Whether the settings leave a plain alltoall of such blocks to the host MPI. If so, the caller
@@ -128,25 +116,25 @@ pub fn shape(team: &Team) -> (usize, usize) {
     (team.size(), team.engine.peek(|engine| engine.nodes().count()))
 }
 
-/// Starts a call, or queues it behind those in flight.
-///
-/// # Safety
-/// The blocks must be valid until the ticket says that the call is over, or the team is dropped.
+/// Starts a call on host memory, or queues it behind those in flight.
 #[inline]
-pub unsafe fn start(team: &mut Team, exchange: &Exchange) -> Ticket {
-    // SAFETY: the caller's promise.
-    unsafe { team.engine.start(exchange, team.drive_host) }
+pub fn start(team: &mut Team, args: CollArgs<'_>) -> Ticket {
+    team.engine.start(args, &[], team.drive_host)
 }
 
-/// Makes the team's networks register the exchange's memory once, and not in every call.
+/// Keeps `args` for many calls. The team's networks register their memory once.
 ///
 /// # Safety
-/// The blocks must stay mapped until the exchange is dropped, and no other team may start it.
-pub unsafe fn persist(team: &Team, exchange: &mut Exchange) {
-    if team.engine.has_network() {
-        // SAFETY: the caller's promise.
-        unsafe { exchange.persist(team.size()) }
-    }
+/// The blocks must stay mapped until the result is dropped, and no other team may start it.
+pub unsafe fn persist(team: &Team, args: CollArgs<'_>) -> Persistent {
+    // SAFETY: both functions have one contract.
+    unsafe { team.engine.persist(args) }
+}
+
+/// Like [`start`].
+#[inline]
+pub fn start_persistent(team: &mut Team, call: &Persistent) -> Ticket {
+    team.engine.start_persistent(call, team.drive_host)
 }
 
 /// Fails the team instead of making a call, so that its peers get an error and do not wait.

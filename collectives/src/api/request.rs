@@ -31,8 +31,8 @@ pub struct Request<B: Send + 'static> {
 impl<B: Send + 'static> Request<B> {
     /// The call's blocks must lie in `buffers`.
     #[inline]
-    pub(super) fn new(ticket: Result<Ticket>, buffers: B) -> Self {
-        Self { ticket: ticket.unwrap_or_else(Ticket::failed), buffers: Some(buffers) }
+    pub(super) fn new(ticket: Ticket, buffers: B) -> Self {
+        Self { ticket, buffers: Some(buffers) }
     }
 
     /// Does what can be done without waiting, and says whether the call is over, well or not.

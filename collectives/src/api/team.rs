@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use crate::args::Block;
+use super::check::{Checker, Slice};
+use crate::args::CollArgs;
 use crate::device::DeviceSide;
-use crate::engine::{Engine, Form, Placement};
+use crate::engine::Engine;
 use crate::engine::{Lender, help_all_teams};
 use crate::{Buffer, Context, Counters, Error, Result, Settings, setup};
 
@@ -30,8 +31,7 @@ pub struct Team {
     pub(crate) engine: Lender,
     /// Called while waiting, to keep other teams' requests and a host MPI's traffic moving.
     pub(crate) drive_host: fn(),
-    /// Scratch for the overlap check, kept so that a warm call allocates nothing.
-    sorted_blocks: Vec<Range<usize>>,
+    pub(super) checker: Checker,
 }
 
 impl Team {
@@ -66,8 +66,8 @@ impl Team {
     }
 
     pub(crate) fn new(engine: Box<Engine>) -> Self {
-        let engine = Lender::new(engine);
-        Self { device: None, engine, drive_host: help_all_teams, sorted_blocks: Vec::new() }
+        let (checker, engine) = (Checker::new(engine.size()), Lender::new(engine));
+        Self { device: None, engine, drive_host: help_all_teams, checker }
     }
 
     /// This rank, from 0.
@@ -101,15 +101,11 @@ impl Team {
     /// # Errors
     /// If a slice does not divide by the team's size, and as [`Team`] says.
     pub fn alltoall<T: Pod>(&mut self, send: &[T], recv: &mut [T]) -> Result<()> {
-        let send_len = self.block_len("send", send.len())?;
-        let recv_len = self.block_len("recv", recv.len())?;
-        let (send, recv) = (send.as_ptr().cast_mut(), recv.as_mut_ptr());
-        // SAFETY: the blocks lie in the borrowed slices, and those of `recv` are disjoint.
-        unsafe {
-            self.run(Form::Even, Placement::Separate, |peer| {
-                (block(send, &nth(peer, send_len)), block(recv, &nth(peer, recv_len)))
-            })
-        }
+        let send = Slice::new(send.as_ptr(), send.len());
+        let recv = Slice::new(recv.as_mut_ptr(), recv.len());
+        // SAFETY: the slices stay borrowed until the call has ended.
+        let args = unsafe { self.checker.even(Some(send), recv) };
+        run(&mut self.engine, args, self.drive_host)
     }
 
     /// Like [`alltoall`](Self::alltoall), but each block is replaced by the one received.
@@ -117,14 +113,10 @@ impl Team {
     /// # Errors
     /// As for [`alltoall`](Self::alltoall).
     pub fn alltoall_in_place<T: Pod>(&mut self, data: &mut [T]) -> Result<()> {
-        let len = self.block_len("data", data.len())?;
-        let data = data.as_mut_ptr();
-        // SAFETY: the blocks lie in the borrowed slice, and are disjoint.
-        unsafe {
-            self.run(Form::Even, Placement::InPlace, |peer| {
-                [block(data, &nth(peer, len)); 2].into()
-            })
-        }
+        let data = Slice::new(data.as_mut_ptr(), data.len());
+        // SAFETY: the slice stays borrowed until the call has ended.
+        let args = unsafe { self.checker.even(None, data) };
+        run(&mut self.engine, args, self.drive_host)
     }
 
     /// Sends `send[send_blocks[p]]` to each rank `p`, and receives `recv[recv_blocks[p]]` from it.
@@ -139,16 +131,11 @@ impl Team {
         recv: &mut [T],
         recv_blocks: &[Range<usize>],
     ) -> Result<()> {
-        self.check_bounds("send_blocks", send_blocks, send.len())?;
-        self.check_bounds("recv_blocks", recv_blocks, recv.len())?;
-        self.check_disjoint("recv_blocks", recv_blocks)?;
-        let (send, recv) = (send.as_ptr().cast_mut(), recv.as_mut_ptr());
-        // SAFETY: the blocks lie in the borrowed slices, and those of `recv` are disjoint.
-        unsafe {
-            self.run(Form::Listed, Placement::Separate, |peer| {
-                (block(send, &send_blocks[peer]), block(recv, &recv_blocks[peer]))
-            })
-        }
+        let send = Slice::new(send.as_ptr(), send.len());
+        let recv = Slice::new(recv.as_mut_ptr(), recv.len());
+        // SAFETY: the slices stay borrowed until the call has ended.
+        let args = unsafe { self.checker.listed(Some((send, send_blocks)), (recv, recv_blocks)) };
+        run(&mut self.engine, args, self.drive_host)
     }
 
     /// Like [`alltoallv`](Self::alltoallv), but each block is replaced by the one received.
@@ -160,68 +147,10 @@ impl Team {
         data: &mut [T],
         blocks: &[Range<usize>],
     ) -> Result<()> {
-        self.check_bounds("blocks", blocks, data.len())?;
-        self.check_disjoint("blocks", blocks)?;
-        let data = data.as_mut_ptr();
-        // SAFETY: the blocks lie in the borrowed slice, and are disjoint.
-        unsafe {
-            self.run(Form::Listed, Placement::InPlace, |peer| {
-                [block(data, &blocks[peer]); 2].into()
-            })
-        }
-    }
-
-    unsafe fn run(
-        &mut self,
-        form: Form,
-        placement: Placement,
-        blocks: impl FnMut(usize) -> (Block, Block),
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.engine.own().run(form, placement, blocks, &mut self.drive_host) }
-    }
-
-    pub(crate) fn refuse<T>(&mut self, problem: String) -> Result<T> {
-        Err(self.engine.refuse(Error::InvalidArgument(problem)))
-    }
-
-    pub(crate) fn block_len(&mut self, name: &str, len: usize) -> Result<usize> {
-        let size = self.size();
-        if !len.is_multiple_of(size) {
-            return self.refuse(format!(
-                "`{name}` has {len} values, which {size} ranks cannot share equally"
-            ));
-        }
-        Ok(len / size)
-    }
-
-    pub(crate) fn check_bounds(
-        &mut self,
-        name: &str,
-        blocks: &[Range<usize>],
-        len: usize,
-    ) -> Result<()> {
-        let (count, size) = (blocks.len(), self.size());
-        if count != size {
-            return self.refuse(format!("`{name}` has {count} blocks, for {size} ranks"));
-        }
-        match blocks.iter().position(|block| block.start > block.end || block.end > len) {
-            Some(peer) => self.refuse(format!(
-                "`{name}[{peer}]` is {:?}, which is not within {len} values",
-                blocks[peer]
-            )),
-            None => Ok(()),
-        }
-    }
-
-    pub(crate) fn check_disjoint(&mut self, name: &str, blocks: &[Range<usize>]) -> Result<()> {
-        self.sorted_blocks.clear();
-        self.sorted_blocks.extend(blocks.iter().filter(|block| !block.is_empty()).cloned());
-        self.sorted_blocks.sort_unstable_by_key(|block| block.start);
-        match self.sorted_blocks.windows(2).find(|pair| pair[0].end > pair[1].start) {
-            Some(pair) => self.refuse(format!("in `{name}`, {:?} overlaps {:?}", pair[0], pair[1])),
-            None => Ok(()),
-        }
+        let data = Slice::new(data.as_mut_ptr(), data.len());
+        // SAFETY: the slice stays borrowed until the call has ended.
+        let args = unsafe { self.checker.listed(None, (data, blocks)) };
+        run(&mut self.engine, args, self.drive_host)
     }
 }
 
@@ -231,10 +160,11 @@ impl fmt::Debug for Team {
     }
 }
 
-pub(crate) fn nth(peer: usize, len: usize) -> Range<usize> {
-    peer * len..(peer + 1) * len
-}
-
-pub(crate) fn block<T>(values: *mut T, range: &Range<usize>) -> Block {
-    Block::contiguous(values.wrapping_add(range.start).cast(), range.len() * size_of::<T>())
+/// Bad arguments fail the team, so that the peers do not wait for this rank.
+#[inline(always)]
+fn run(engine: &mut Lender, args: Result<CollArgs<'_>>, mut drive_host: fn()) -> Result<()> {
+    match args {
+        Ok(args) => engine.own().run(args, &mut drive_host),
+        Err(error) => Err(engine.refuse(error)),
+    }
 }

@@ -54,9 +54,12 @@ pub struct Block {
 
 // SAFETY: a block only names memory and an `Element`, which is `Sync`; using it is unsafe.
 unsafe impl Send for Block {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Block {}
 
 impl Block {
-    pub(crate) const EMPTY: Self = Self { base: 0, len: 0, element: None };
+    /// No bytes.
+    pub const EMPTY: Self = Self { base: 0, len: 0, element: None };
 
     /// `len` adjacent bytes.
     #[inline]
@@ -81,6 +84,12 @@ impl Block {
     #[allow(clippy::len_without_is_empty, reason = "nothing asks that")]
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// The same shape, `distance` bytes on.
+    #[inline(always)]
+    pub(super) fn shifted(self, distance: usize) -> Self {
+        Self { base: self.base.wrapping_add(distance), ..self }
     }
 
     /// Keeps at most its first `len` bytes, which may end within a value.

@@ -1,10 +1,12 @@
-//! Where a block's bytes lie, and how they are copied.
+//! A call's arguments and errors: where each block's bytes lie, and how they are copied.
 
 mod block;
+mod coll;
 mod copy;
 mod error;
 mod grid;
 mod layout;
+mod overlap;
 mod packer;
 mod spread;
 #[cfg(test)]
@@ -14,9 +16,12 @@ mod walk;
 mod x86;
 
 pub use block::{Block, Element};
+pub(crate) use coll::StoredArgs;
+pub use coll::{Blocks, CollArgs, Form, Placement};
 pub use copy::Stores;
 pub(crate) use copy::{prefetch, prefetch_for_write};
 pub use error::{Error, Member, Reason, ResourceError, Result};
 pub(crate) use grid::{Grid, PlacedGrid};
 pub use layout::Layout;
+pub use overlap::Spans;
 pub(crate) use walk::Strip;

@@ -15,7 +15,7 @@ use sidestep_transport::{
 };
 
 use super::*;
-use crate::args::Block;
+use crate::args::{Block, StoredArgs};
 use crate::engine::{Form, Placement};
 use crate::memory::Registered;
 use crate::{Error, SettingsBuilder, Team, Transports, setup};
@@ -146,7 +146,14 @@ fn a_team_that_fails_while_connecting_probes_no_half_made_link() {
     for (rank, engine) in engines.iter_mut().enumerate() {
         let sent = |peer| if (rank, peer) == (0, 3) { byte } else { Block::EMPTY };
         // SAFETY: the byte outlives the engines.
-        unsafe { engine.start(Form::Listed, Placement::Separate, |to| (sent(to), Block::EMPTY)) };
+        let args = unsafe {
+            StoredArgs::listed(
+                Form::Listed,
+                Placement::Separate,
+                (0..6).map(|to| (sent(to), Block::EMPTY)),
+            )
+        };
+        engine.start(args.get());
     }
     for _ in 0..contexts.len() {
         (0..100).for_each(|_| engines.iter_mut().for_each(|engine| drop(engine.progress())));

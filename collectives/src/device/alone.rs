@@ -12,11 +12,8 @@ use super::pinned::HostBuffer;
 use super::talk::Talk;
 use super::{Call, DeviceSide, plan};
 use crate::Result;
-use crate::args::Block;
+use crate::args::{Block, Blocks, CollArgs};
 use crate::engine::{Form, Placement};
-
-/// What goes to, and comes from, each rank.
-type Blocks<'a> = &'a dyn Fn(usize) -> (Block, Block);
 
 impl DeviceSide {
     /// `exchange` is given the blocks, in host memory.
@@ -27,13 +24,13 @@ impl DeviceSide {
         &mut self,
         talk: &mut Talk<'_>,
         call: &Call<'_>,
-        exchange: impl FnOnce(&mut Talk<'_>, Blocks<'_>) -> Result<()>,
+        exchange: impl FnOnce(&mut Talk<'_>, CollArgs<'_>) -> Result<()>,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         let outcome = unsafe {
             self.admit(talk.engine, call).and_then(|stream| match stream {
                 Some(stream) => self.exchange_stand_ins(talk, call, &stream, exchange),
-                None => exchange(talk, call.blocks),
+                None => exchange(talk, call.args),
             })
         };
         outcome.map_err(|error| talk.engine.refuse(error))
@@ -44,7 +41,7 @@ impl DeviceSide {
         talk: &mut Talk<'_>,
         &Call { form, placement, .. }: &Call<'_>,
         stream: &Stream,
-        exchange: impl FnOnce(&mut Talk<'_>, Blocks<'_>) -> Result<()>,
+        exchange: impl FnOnce(&mut Talk<'_>, CollArgs<'_>) -> Result<()>,
     ) -> Result<()> {
         let _mode = RelaxedCapture::new()?;
         let mut len = 0usize;
@@ -92,7 +89,11 @@ impl DeviceSide {
         // SAFETY: the caller's promise, and each stand-in has room for its block.
         unsafe {
             copy(talk, stream, &packs)?;
-            exchange(talk, &|peer| blocks[peer])?;
+            let (sent, received): (Vec<_>, Vec<_>) = blocks.into_iter().unzip();
+            exchange(
+                talk,
+                CollArgs::new(form, placement, Blocks::Listed(&sent), Blocks::Listed(&received)),
+            )?;
             copy(talk, stream, &unpacks)
         }
     }

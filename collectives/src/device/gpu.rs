@@ -86,7 +86,7 @@ pub(super) unsafe fn locate(
         Ok::<_, Error>(Located { block, home })
     };
     pairs.clear();
-    for (send, recv) in (0..size).map(call.blocks) {
+    for (send, recv) in (0..size).map(|peer| call.args.pair(peer)) {
         pairs.push(Pair { send: find(send, &mut sent_from)?, recv: find(recv, &mut received_in)? });
     }
     Ok(())

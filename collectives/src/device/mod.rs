@@ -35,7 +35,7 @@ use self::observer::Observer;
 use self::pinned::HostBuffer;
 use self::relay::Relay;
 use self::talk::{Mail, Talk};
-use crate::args::Block;
+use crate::args::CollArgs;
 use crate::engine::{Engine, Form, Placement};
 use crate::{Context, Counters, Result};
 
@@ -62,7 +62,14 @@ pub(crate) struct Call<'a> {
     pub order: Order<'a>,
     pub form: Form,
     pub placement: Placement,
-    pub blocks: &'a dyn Fn(usize) -> (Block, Block),
+    pub args: CollArgs<'a>,
+}
+
+impl<'a> Call<'a> {
+    pub(crate) fn new(args: CollArgs<'a>, memory: Memory) -> Self {
+        let order = args.stream().map_or(Order::Host(memory), Order::On);
+        Self { order, form: args.form(), placement: args.placement(), args }
+    }
 }
 
 /// One rank's state for the calls that may involve GPU memory.
@@ -118,7 +125,7 @@ impl DeviceSide {
     /// # Safety
     /// The blocks must be valid until the call has ended, on its stream if it has one.
     pub(crate) unsafe fn exchange(&mut self, talk: &mut Talk<'_>, call: &Call<'_>) -> Result<()> {
-        talk.engine.begin_steps(call.blocks);
+        talk.engine.begin_steps(&|peer| call.args.pair(peer));
         // SAFETY: the caller's promise.
         let outcome = unsafe { self.take_steps(talk, call) };
         talk.engine.end_steps();
@@ -178,8 +185,7 @@ impl DeviceSide {
             needs = self.greet(talk, call.placement, queue)?;
         }
         if !needs.gpu {
-            // SAFETY: the caller's promise, and every block is in host memory.
-            return unsafe { talk.engine.run(call.form, call.placement, call.blocks, talk.idle) };
+            return talk.engine.run(call.args, talk.idle);
         }
         self.compare_lengths(talk.engine, call.form == Form::AtMost)?;
         self.was_small = !needs.own_streams;

@@ -19,7 +19,7 @@ use super::gpu::{Located, Pair};
 use super::pinned::HostBuffer;
 use super::plan::{self, RELAY_SLOT, chunk_of, relay_chunk};
 use super::talk::Talk;
-use crate::args::{Block, Stores};
+use crate::args::{Block, Blocks, CollArgs, Stores};
 use crate::engine::{Engine, Form, Placement};
 use crate::setup::{self, Fallback, Vote};
 use crate::{Counters, Error, Result};
@@ -48,9 +48,6 @@ struct Round {
 }
 
 struct Pairs(Vec<Option<Pair>>);
-
-// SAFETY: blocks only name memory, and these are never changed.
-unsafe impl Sync for Pairs {}
 
 /// One block's share of a round, and its place in the buffer.
 struct Part {
@@ -256,6 +253,7 @@ unsafe fn move_round(engine: &mut Engine, round: &Round, shared: &Shared) -> Res
     }
     let slot = |part: Part| Block::contiguous(shared.at(part.offset), part.range.len());
     let blocks = |peer| round.parts(peer).map_or([Block::EMPTY; 2], |parts| parts.map(slot)).into();
+    let (sent, received): (Vec<_>, Vec<_>) = (0..engine.size()).map::<(_, _), _>(blocks).unzip();
     // SAFETY: the caller's promise. The GPU has left this round's slots.
     unsafe {
         for [Part { of, range, offset }, _] in round.all_parts() {
@@ -263,7 +261,15 @@ unsafe fn move_round(engine: &mut Engine, round: &Round, shared: &Shared) -> Res
                 of.block.pack(range, shared.at(offset), Stores::Cached);
             }
         }
-        engine.run(Form::Listed, Placement::Separate, blocks, &mut || {})?;
+        engine.run(
+            CollArgs::new(
+                Form::Listed,
+                Placement::Separate,
+                Blocks::Listed(&sent),
+                Blocks::Listed(&received),
+            ),
+            &mut || {},
+        )?;
         for [_, Part { of, range, offset }] in round.all_parts() {
             if of.home.is_host() {
                 of.block.unpack(range, shared.at(offset), Stores::Cached);

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::args::Block;
+use crate::args::{Block, Blocks, CollArgs, Form, Placement};
 use crate::engine::Engine;
 use crate::setup::Bootstrap;
 use crate::{Error, Result};
@@ -40,11 +40,10 @@ impl Talk<'_> {
         mail.incoming.resize(self.engine.size(), [0; LETTER]);
         let (outgoing, incoming) = (mail.outgoing.as_mut_ptr(), mail.incoming.as_mut_ptr());
         assert_eq!(mail.outgoing.len(), self.engine.size(), "one letter for each rank");
-        let letter =
-            |all: *mut [u8; LETTER], peer| Block::contiguous(all.wrapping_add(peer).cast(), LETTER);
-        let blocks = |peer| (letter(outgoing, peer), letter(incoming, peer));
+        let [sent, received] = [outgoing, incoming].map(|all| Blocks::dense(all.cast(), LETTER));
         // SAFETY: both vectors have a letter for each rank.
-        unsafe { self.engine.run_uncounted(&blocks, self.idle) }?;
+        let args = unsafe { CollArgs::new(Form::Listed, Placement::Separate, sent, received) };
+        self.engine.run_uncounted(args, self.idle)?;
         for (peer, letter) in mail.incoming.iter().enumerate() {
             heard(read_letter(letter).ok_or_else(|| {
                 let peer = self.engine.member(peer);
@@ -58,8 +57,7 @@ impl Talk<'_> {
 
     /// Returns once every rank has come here.
     pub(crate) fn meet(&mut self) -> Result<()> {
-        // SAFETY: no block has any bytes.
-        unsafe { self.engine.run_uncounted(&|_| (Block::EMPTY, Block::EMPTY), self.idle) }
+        self.engine.run_uncounted(CollArgs::EMPTY, self.idle)
     }
 
     /// Meets, and gives the largest of each number over all ranks.
@@ -99,9 +97,17 @@ impl Bootstrap for Talk<'_> {
             let from = Block::contiguous(from.as_ptr().cast_mut(), from.len());
             (from, Block::contiguous(to.as_mut_ptr(), to.len()))
         });
-        let blocks: Vec<_> = blocks.collect();
+        let (sent, received): (Vec<_>, Vec<_>) = blocks.unzip();
         // SAFETY: each block is a whole vector.
-        unsafe { self.engine.run_uncounted(&|peer| blocks[peer], self.idle) }?;
+        let args = unsafe {
+            CollArgs::new(
+                Form::Listed,
+                Placement::Separate,
+                Blocks::Listed(&sent),
+                Blocks::Listed(&received),
+            )
+        };
+        self.engine.run_uncounted(args, self.idle)?;
         Ok(incoming)
     }
 }

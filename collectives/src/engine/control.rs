@@ -5,8 +5,8 @@ use std::sync::Arc;
 use sidestep_transport::{self as transport, Key, LinkId};
 
 use super::failure::Cause;
-use super::{Engine, Form, Placement, index_of};
-use crate::args::Block;
+use super::{Engine, index_of};
+use crate::args::CollArgs;
 use crate::memory::Interface;
 use crate::protocol::pair::Sent;
 use crate::{Member, Result};
@@ -26,19 +26,15 @@ impl Lifeline {
 
 impl Engine {
     /// A call whose bytes are not counted as payload, and that has no events.
-    ///
-    /// # Safety
-    /// As for [`run`](Self::run).
-    pub(crate) unsafe fn run_uncounted(
+    pub(crate) fn run_uncounted(
         &mut self,
-        blocks: &dyn Fn(usize) -> (Block, Block),
+        args: CollArgs<'_>,
         drive_host: &mut dyn FnMut(),
     ) -> Result<()> {
         let mut counted = [Sent::default(); transport::Kind::ALL.len()];
         counted.iter_mut().zip(&self.traffic).for_each(|(sent, traffic)| *sent = traffic.sent);
         let observer = std::mem::take(&mut self.observer);
-        // SAFETY: the caller's promise.
-        let outcome = unsafe { self.run(Form::Listed, Placement::Separate, blocks, drive_host) };
+        let outcome = self.run(args, drive_host);
         self.observer = observer;
         self.traffic.iter_mut().zip(counted).for_each(|(traffic, sent)| traffic.sent = sent);
         outcome

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::queue::{Entry, Queue};
-use super::{Exchange, Ticket, helping};
+use super::{Persistent, Ticket, helping};
+use crate::args::{CollArgs, StoredArgs};
 use crate::engine::{AbortOnUnwind, Engine, Progress};
+use crate::memory::Registration;
 use crate::{Context, Error, Result};
 
 pub(crate) struct Lender {
@@ -86,29 +88,46 @@ impl Lender {
     }
 
     /// Starts a call, or queues it. `idle` is called now and then by whoever waits for a request.
-    ///
-    /// # Safety
-    /// The blocks must be valid until the ticket says that the call is over.
     #[inline]
-    pub(crate) unsafe fn start(&mut self, exchange: &Exchange, idle: fn()) -> Ticket {
+    pub(crate) fn start(
+        &mut self,
+        args: CollArgs<'_>,
+        registrations: &[Arc<Registration>],
+        idle: fn(),
+    ) -> Ticket {
         if self.queue.is_none()
             && let Err(error) = self.open_queue(idle)
         {
             return Ticket::failed(self.refuse(error));
         }
         if self.engine.is_none()
-            && let Some(ticket) = self.enqueue_if_busy(|| Entry::Waiting(exchange.clone()))
+            && let Some(ticket) = self.enqueue_if_busy(|| {
+                Entry::Waiting(Persistent {
+                    args: StoredArgs::new(&args),
+                    registrations: registrations.into(),
+                })
+            })
         {
             return ticket;
         }
         let guard = AbortOnUnwind;
-        // SAFETY: the caller's promise, and the queue sees the call out.
-        let ticket = match unsafe { exchange.enter(self.own()) } {
+        let ticket = match self.own().with_registrations(registrations, |engine| engine.start(args))
+        {
             Progress::Done => Ticket::DONE,
             _ => self.lend(),
         };
         std::mem::forget(guard);
         ticket
+    }
+
+    #[inline]
+    pub(crate) fn start_persistent(&mut self, call: &Persistent, idle: fn()) -> Ticket {
+        self.start(call.args.get(), &call.registrations, idle)
+    }
+
+    pub(crate) unsafe fn persist(&self, args: CollArgs<'_>) -> Persistent {
+        // SAFETY: both functions have one contract.
+        unsafe { Persistent::new(&args, if self.has_network { self.size } else { 0 }) }
     }
 
     #[cold]

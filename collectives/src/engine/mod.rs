@@ -39,7 +39,7 @@ use sidestep_transport::{Completion, Direction, ProcessId};
 
 use self::connecting::Connecting;
 pub(crate) use self::control::Lifeline;
-pub use self::exchange::Exchange;
+pub use self::exchange::Persistent;
 use self::failure::{Cause, Health};
 pub use self::helping::help_all_teams;
 pub(crate) use self::lender::Lender;
@@ -53,7 +53,8 @@ use self::short::Caller;
 use self::stall::Stall;
 pub use self::ticket::Ticket;
 pub(crate) use self::wait::{AbortOnUnwind, Pause};
-use crate::args::{Block, Stores};
+use crate::args::{Block, CollArgs, Stores};
+pub(crate) use crate::args::{Form, Placement};
 use crate::memory::Registration;
 use crate::protocol::mailbox::Scheme;
 use crate::protocol::pacer::Pacer;
@@ -71,27 +72,6 @@ use crate::{Context, Counters, Member, Result};
 const PEERS_PER_POLL: usize = 32;
 /// The rank's own block is copied in pieces of this size, whenever the peers leave time for it.
 const OWN_PIECE: usize = 32 << 10;
-
-/// Whether a call receives into the blocks that it sends from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Placement {
-    /// What is sent and what is received do not overlap.
-    Separate,
-    /// Each peer's block is replaced by that peer's.
-    InPlace,
-}
-
-/// What every rank knows about the lengths in a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
-    /// A plain alltoall: all blocks of all ranks should be equally long, so their length may
-    /// choose the algorithm.
-    Even,
-    /// Each rank knows only its own.
-    Listed,
-    /// Likewise, and a block may be shorter than the one that receives it.
-    AtMost,
-}
 
 /// What one look at a call found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -226,19 +206,12 @@ impl Engine {
     /// `blocks` may be asked more than once for a rank.
     ///
     /// It is `Done` already if it is short and the peers are on time.
-    ///
-    /// # Safety
-    /// The last call must be over. The blocks must be valid (see [`Block`]) until
-    /// [`progress`](Self::progress) says that this one is, with `Done` or an error.
     #[inline(always)]
-    pub(crate) unsafe fn start(
-        &mut self,
-        form: Form,
-        placement: Placement,
-        blocks: impl FnMut(usize) -> (Block, Block),
-    ) -> Progress {
-        // SAFETY: the caller's promise.
-        unsafe { self.begin(form, (placement, Caller::GoesOn), blocks) }
+    pub(crate) fn start(&mut self, args: CollArgs<'_>) -> Progress {
+        // SAFETY: `CollArgs` keeps its blocks alive.
+        unsafe {
+            self.begin(args.form(), (args.placement(), Caller::GoesOn), |peer| args.pair(peer))
+        }
     }
 
     #[inline(always)]

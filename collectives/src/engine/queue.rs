@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use sidestep_transport::flow::Nanos;
 
-use super::Exchange;
+use super::Persistent;
 use super::thread::ProgressThread;
 use crate::engine::{AbortOnUnwind, Engine, Pause, Progress, Spin};
 use crate::{Error, Result};
@@ -51,7 +51,7 @@ struct Job {
 pub(crate) enum Entry {
     /// The engine's open call.
     Open,
-    Waiting(Exchange),
+    Waiting(Persistent),
     /// A call that was not made, for its bad arguments.
     Refusal(Error),
 }
@@ -263,8 +263,9 @@ impl Locked<'_> {
             }
             let Some(next) = self.state.jobs.front_mut() else { return true };
             progress = match std::mem::replace(&mut next.entry, Entry::Open) {
-                // SAFETY: the promise to `Lender::start`, and the last call is over.
-                Entry::Waiting(exchange) => Ok(unsafe { exchange.enter(self.engine()) }),
+                Entry::Waiting(call) => Ok(self
+                    .engine()
+                    .with_registrations(&call.registrations, |it| it.start(call.args.get()))),
                 Entry::Refusal(error) => Err(self.engine().refuse(error)),
                 Entry::Open => unreachable!("only the first job is open"),
             };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sidestep_transport::flow::Nanos;
 
 use super::{Engine, Form, Placement, Progress};
-use crate::args::Block;
+use crate::args::{Blocks, CollArgs};
 use crate::{Algorithm, Context, Error, Settings, Transports, setup};
 
 fn settle(engine: &mut Engine) {
@@ -21,10 +21,9 @@ fn a_relayed_call_times_out_on_a_frozen_peer_and_leaves_it_the_scratch() {
     let mut data = [(); 2].map(|()| vec![1u8; 2 * LEN]);
     let mut engines = setup::join_all(&contexts, std::thread::yield_now).unwrap();
     for (engine, data) in engines.iter_mut().zip(&mut data) {
-        let start = data.as_mut_ptr();
-        let blocks = |peer| [Block::contiguous(start.wrapping_add(peer * LEN), LEN); 2].into();
+        let blocks = Blocks::dense(data.as_mut_ptr(), LEN);
         // SAFETY: the data outlives the engines.
-        unsafe { engine.start(Form::Even, Placement::InPlace, blocks) };
+        engine.start(unsafe { CollArgs::new(Form::Even, Placement::InPlace, blocks, blocks) });
         settle(engine);
     }
 
@@ -48,9 +47,7 @@ fn a_connection_that_fails_on_demand_names_the_pair_and_the_remedy() {
     let contexts = [0, 1, 2, 3].map(context).map(Context::new);
     let mut engines = setup::join_all(&contexts, std::thread::yield_now).unwrap();
     engines[0].wiring.invite_len = Some(8);
-    let nothing = |_| (Block::EMPTY, Block::EMPTY);
-    // SAFETY: the blocks are empty.
-    let outcome = unsafe { engines[0].run(Form::Listed, Placement::Separate, nothing, &mut || {}) };
+    let outcome = engines[0].run(CollArgs::EMPTY, &mut || {});
     let error = outcome.unwrap_err().to_string();
     let words = ["cannot reach rank 2 ", "by ucx", "SIDESTEP_PRECONNECT=4"];
     assert!(words.iter().all(|it| error.contains(it)), "{error}");

@@ -5,9 +5,9 @@ use std::time::Duration;
 use sidestep_transport::flow::Nanos;
 
 use super::short::Caller;
-use super::{Engine, Form, Oversubscription, Placement, Progress};
+use super::{Engine, Oversubscription, Progress};
 use crate::Result;
-use crate::args::Block;
+use crate::args::CollArgs;
 
 /// How long a rank with a core of its own waits without a system call.
 const SPIN: Nanos = Nanos::micros(50);
@@ -46,17 +46,9 @@ impl Drop for AbortOnUnwind {
 
 impl Engine {
     /// Runs a whole call. `drive_host` is called now and then once the spin is over.
-    ///
-    /// # Safety
-    /// The blocks must be valid (see [`Block`]) until it returns.
     #[inline(always)]
-    pub(crate) unsafe fn run(
-        &mut self,
-        form: Form,
-        placement: Placement,
-        blocks: impl FnMut(usize) -> (Block, Block),
-        drive_host: &mut dyn FnMut(),
-    ) -> Result<()> {
+    pub(crate) fn run(&mut self, args: CollArgs<'_>, drive_host: &mut dyn FnMut()) -> Result<()> {
+        let (form, placement, blocks) = (args.form(), args.placement(), |peer| args.pair(peer));
         let guard = AbortOnUnwind;
         // SAFETY: the caller's promise, and `wait` sees the call out.
         let outcome = match unsafe { self.begin(form, (placement, Caller::Blocks), blocks) } {

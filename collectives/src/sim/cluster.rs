@@ -9,6 +9,7 @@ use sidestep_transport::sim::{Clock, Event, Landing, Model, Network, Sharing, Us
 use super::audit::{FlowAudit, Totals, Violation};
 use super::buffers::Buffers;
 use super::call::{Ending, Program};
+use crate::args::StoredArgs;
 use crate::engine::{Engine, Progress, Shuffled};
 use crate::{Context, Counters, Error, Settings, setup};
 
@@ -250,9 +251,10 @@ impl Cluster {
         *state = State::InCall;
         self.buffers.fill(call, number, rank);
         self.network.listen(rank, self.buffers.user_memory(call, rank));
-        let blocks = |peer| self.buffers.blocks(call, rank, peer);
-        // SAFETY: the rank's last call is over, and the buffers outlast every step.
-        let progress = unsafe { engine.start(call.form, call.placement, blocks) };
+        let blocks = (0..engine.size()).map(|peer| self.buffers.blocks(call, rank, peer));
+        // SAFETY: the buffers outlast the engines, and each call has its own part of them.
+        let args = unsafe { StoredArgs::listed(call.form, call.placement, blocks) };
+        let progress = engine.start(args.get());
         if self.is_mapped {
             self.network.wake_neighbours(rank);
         }

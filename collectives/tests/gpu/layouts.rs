@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use sidestep::raw::{self, Awareness, Block, Element, Layout, Memory, Placement};
+use sidestep::raw::{self, Awareness, Block, Blocks, CollArgs, Element, Layout, Memory, Placement};
 
 use crate::rank::{Dice, Rank, UNTOUCHED, assert_same, seed};
 
@@ -88,19 +88,12 @@ fn exchange(
         Block::of(base, types[side].count(), &elements[side])
     };
     let result = usize::from(placement == Placement::Separate);
-    let blocks = |peer| (block(0, peer), block(result, peer));
+    let [send, recv] =
+        [0, result].map(|side| Blocks::Even { first: block(side, 0), stride: types[side].span() });
     let memory = if places == [Place::Host; 2] { Memory::Host } else { Memory::HostOrCuda };
     // SAFETY: each block lies in its buffer.
-    unsafe {
-        raw::exchange_any_memory(
-            &mut rank.team,
-            (awareness, memory),
-            (raw::Form::Listed, placement),
-            &blocks,
-            &mut || {},
-        )
-    }
-    .unwrap();
+    let args = unsafe { CollArgs::new(raw::Form::Listed, placement, send, recv) };
+    raw::exchange_any_memory(&mut rank.team, (awareness, memory), args, &mut || {}).unwrap();
     match places[result] {
         Place::Host => assert_same(&host[result], &expected),
         Place::Gpu => rank.expect(gpu[result].as_slice(), &expected),

@@ -79,13 +79,7 @@ pub unsafe extern "C" fn sidestep_alltoall(
                 return rank.enqueue(&args);
             }
             let Rank { team, blocks, .. } = rank;
-            raw::exchange(
-                team,
-                blocks.form(),
-                blocks.placement(),
-                |peer| blocks.pair(peer),
-                raw::help_all_teams,
-            )
+            raw::exchange(team, blocks.args(), raw::help_all_teams)
         })
     })
 }

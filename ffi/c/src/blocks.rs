@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use sidestep::Result;
-use sidestep::raw::{Block, Exchange, Form, Placement};
+use sidestep::raw::{self, Block, CollArgs, Form, Placement};
 
 use crate::alltoall::{SIDESTEP_IN_PLACE, sidestep_alltoall_args_t};
 use crate::status::invalid;
@@ -17,6 +17,7 @@ pub(crate) struct Blocks {
     pub recv: Vec<Range<usize>>,
     is_in_place: bool,
     has_counts: bool,
+    lists: (Vec<Block>, Vec<Block>),
     sorted: Vec<Range<usize>>,
 }
 
@@ -78,12 +79,11 @@ impl Blocks {
         (block(&self.send[peer]), block(&self.recv[peer]))
     }
 
-    pub(crate) fn exchange(&self) -> Exchange {
-        Exchange::listed(
-            self.form(),
-            self.placement(),
-            (0..self.recv.len()).map(|peer| self.pair(peer)),
-        )
+    pub(crate) unsafe fn args(&mut self) -> CollArgs<'_> {
+        self.lists = (0..self.recv.len()).map(|peer| self.pair(peer)).unzip();
+        let [send, recv] = [&self.lists.0, &self.lists.1].map(|list| raw::Blocks::Listed(list));
+        // SAFETY: the program lends the blocks, which have been checked against each other.
+        unsafe { CollArgs::new(self.form(), self.placement(), send, recv) }
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! The nonblocking and persistent calls.
 
 use sidestep::Result;
-use sidestep::raw::{self, Exchange, Ticket};
+use sidestep::raw::{self, Persistent, Ticket};
 
 use crate::alltoall::{SIDESTEP_CUDA, sidestep_alltoall_args_t, with_team};
 use crate::pointers::{borrow, borrow_mut, cleared, from_handle, into_handle};
@@ -19,7 +19,7 @@ pub struct sidestep_request_t {
     ticket: Ticket,
     /// Whether it has been started, and the caller has not been told of its end.
     is_active: bool,
-    plan: Option<(Exchange, Seat)>,
+    plan: Option<(Persistent, Seat)>,
 }
 
 /// Starts sidestep_alltoall() and returns. Free the request when it is over.
@@ -33,8 +33,8 @@ pub unsafe extern "C" fn sidestep_alltoall_start(
     report(|| unsafe {
         let place = cleared("request", request);
         with_team(team, |rank| {
-            let (place, exchange) = (place?, describe(rank, args)?);
-            let ticket = raw::start(&mut rank.team, &exchange);
+            let (place, ()) = (place?, describe(rank, args)?);
+            let ticket = raw::start(&mut rank.team, rank.blocks.args());
             *place = into_handle(sidestep_request_t { ticket, is_active: true, plan: None });
             Ok(())
         })
@@ -55,8 +55,8 @@ pub unsafe extern "C" fn sidestep_alltoall_init(
         let place = cleared("request", request);
         let seat = borrow("team", team)?.seat.clone();
         with_team(team, |rank| {
-            let (place, mut exchange) = (place?, describe(rank, args)?);
-            raw::persist(&rank.team, &mut exchange);
+            let (place, ()) = (place?, describe(rank, args)?);
+            let exchange = raw::persist(&rank.team, rank.blocks.args());
             let plan = Some((exchange, seat));
             *place =
                 into_handle(sidestep_request_t { ticket: Ticket::DONE, is_active: false, plan });
@@ -80,8 +80,7 @@ pub unsafe extern "C" fn sidestep_request_start(
         if request.is_active {
             return invalid("the request has been started; test it or wait for it first");
         }
-        // SAFETY: the promise to `sidestep_alltoall_init`.
-        request.ticket = seat.with(|rank| Ok(unsafe { raw::start(&mut rank.team, exchange) }))?;
+        request.ticket = seat.with(|rank| Ok(raw::start_persistent(&mut rank.team, exchange)))?;
         request.is_active = true;
         Ok(())
     })
@@ -132,12 +131,12 @@ pub unsafe extern "C" fn sidestep_request_free(
     })
 }
 
-unsafe fn describe(rank: &mut Rank, args: *const sidestep_alltoall_args_t) -> Result<Exchange> {
+unsafe fn describe(rank: &mut Rank, args: *const sidestep_alltoall_args_t) -> Result<()> {
     // SAFETY: the caller's promise.
     if unsafe { rank.read(args) }?.flags & SIDESTEP_CUDA != 0 {
         return invalid(
             "a request is for host memory; with SIDESTEP_CUDA, sidestep_alltoall() only enqueues",
         );
     }
-    Ok(rank.blocks.exchange())
+    Ok(())
 }

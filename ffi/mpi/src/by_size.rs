@@ -52,14 +52,19 @@ pub(crate) unsafe fn leave_to_host(
     let mut outcome = Ok(());
     // SAFETY: the caller's promise, and `exchange` is given blocks in host memory.
     unsafe {
-        let blocks = |peer| plan.blocks(peer);
-        let mut exchange = |on_host: &dyn Fn(usize) -> (Block, Block)| {
-            outcome = exchange_packed(ranks, on_host, (packed.as_mut_ptr(), len), says_in_place);
+        let args = plan.args();
+        let mut exchange = |on_host: raw::CollArgs<'_>| {
+            outcome = exchange_packed(
+                ranks,
+                &|peer| on_host.pair(peer),
+                (packed.as_mut_ptr(), len),
+                says_in_place,
+            );
         };
         if is_on_gpu {
-            raw::with_host_blocks(team, plan.placement(), &blocks, &mut || idle(run), exchange)?;
+            raw::with_host_blocks(team, args, &mut || idle(run), exchange)?;
         } else {
-            exchange(&blocks);
+            exchange(args);
         }
     }
     run.recorder().add_passed_time(start.elapsed());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sidestep::raw::util::QuietFloats;
-use sidestep::raw::{self, Awareness, Block, Placement, Reason};
+use sidestep::raw::{self, Awareness, Blocks, CollArgs, Placement, Reason};
 use sidestep::{Error, Team};
 
 use crate::attribute::{Registry, forget_handles};
@@ -240,13 +240,14 @@ impl Communicator {
         let Route::Taken(team) = (unsafe { &mut *self.route.get() }) else {
             return None;
         };
-        let block = move |buffer: usize, peer: usize| {
-            Block::contiguous((buffer + peer * len) as *mut u8, len)
-        };
-        let blocks = move |peer| (block(send, peer), block(receive, peer));
+        let [send, receive] = [send, receive].map(|it| Blocks::dense(it as *mut u8, len));
         // SAFETY: the caller's promise.
         let result = unsafe {
-            raw::exchange(team, raw::Form::Even, Placement::Separate, blocks, || idle(run))
+            raw::exchange(
+                team,
+                CollArgs::new(raw::Form::Even, Placement::Separate, send, receive),
+                || idle(run),
+            )
         };
         Some(result.map_err(|error| Box::new(error.into())))
     }
@@ -353,14 +354,7 @@ unsafe fn exchange(
             && plan.is_direct()
             && (plan.bytes() == 0 || host_buffers.cover(run, call.buffers()))
         {
-            Ok(raw::exchange(
-                team,
-                plan.form(),
-                plan.placement(),
-                #[inline(always)]
-                |peer| plan.blocks(peer),
-                idle,
-            )?)
+            Ok(raw::exchange(team, plan.args(), idle)?)
         } else {
             cuda::exchange(run, team, awareness, plan, &mut idle)
         }

@@ -84,14 +84,7 @@ pub(crate) unsafe fn exchange(
     // SAFETY: the caller's promise; `staging` owns what it puts in the plan.
     unsafe {
         let staging = Staging::begin(run, plan, loaded)?;
-        let blocks = |peer| plan.blocks(peer);
-        raw::exchange_any_memory(
-            team,
-            (awareness, memory),
-            (plan.form(), plan.placement()),
-            &blocks,
-            idle,
-        )?;
+        raw::exchange_any_memory(team, (awareness, memory), plan.args(), idle)?;
         staging.finish(run)
     }
 }

@@ -111,6 +111,7 @@ pub(crate) struct Plan {
     receive: Side,
     is_in_place: bool,
     is_plain: bool,
+    lists: (Vec<Block>, Vec<Block>),
     /// The send pieces that reach into a receive piece's span, by peer.
     overlapped: Vec<usize>,
     is_opaque: bool,
@@ -257,6 +258,18 @@ impl Plan {
         len(&self.receive.first).filter(|&it| {
             !self.is_in_place && self.is_direct() && len(&self.send.first) == Some(it)
         })
+    }
+
+    pub(crate) unsafe fn args(&mut self) -> raw::CollArgs<'_> {
+        let mut lists = std::mem::take(&mut self.lists);
+        lists.0.clear();
+        lists.1.clear();
+        // SAFETY: the datatypes are alive.
+        lists.extend((0..self.peers).map(|peer| unsafe { self.blocks(peer) }));
+        self.lists = lists;
+        let [send, recv] = [&self.lists.0, &self.lists.1].map(|list| raw::Blocks::Listed(list));
+        // SAFETY: the program lends the blocks.
+        unsafe { raw::CollArgs::new(self.form(), self.placement(), send, recv) }
     }
 
     /// The send and receive blocks for `peer`.

@@ -13,7 +13,7 @@ use loom::thread;
 
 use self::shadow::Access;
 use super::{Engine, Form, Oversubscription, Placement, Progress};
-use crate::args::Block;
+use crate::args::{Block, StoredArgs};
 use crate::memory::Region;
 use crate::protocol::Endpoint;
 use crate::protocol::mailbox::{MAX_CHUNKS, SIGNAL, Slot};
@@ -159,7 +159,8 @@ impl Rank {
         let rank = self.engine.rank();
         let blocks = |peer| if peer == rank { (Block::EMPTY, Block::EMPTY) } else { (send, recv) };
         // SAFETY: the buffers last as long as the engine, and every program sees its calls out.
-        unsafe { self.engine.start(Form::Listed, placement, blocks) }
+        let args = unsafe { StoredArgs::listed(Form::Listed, placement, (0..2).map(blocks)) };
+        self.engine.start(args.get())
     }
 
     fn finish(&mut self, mut progress: Progress) -> Result<()> {

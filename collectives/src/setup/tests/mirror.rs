@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use sidestep_transport::shm::Heap;
 use sidestep_transport::sim::{Model, Network};
 
-use crate::args::Block;
+use crate::args::{Blocks, CollArgs};
 use crate::engine::{Engine, Form, Placement};
 use crate::setup::messages::{Hello, decode_all, encode};
 use crate::setup::{Bootstrap, Fallback, Vote, join};
@@ -68,12 +68,11 @@ impl Rank {
         }
         recv.fill(0);
         let starts = [send.as_mut_ptr(), recv.as_mut_ptr()];
-        let blocks = |peer: usize| {
-            starts.map(|start| Block::contiguous(start.wrapping_add(peer * len), len)).into()
-        };
+        let [sent, received] = starts.map(|start| Blocks::dense(start, len));
         let began = Instant::now();
         // SAFETY: the blocks lie in `memory`, which is borrowed until the call returns.
-        unsafe { self.engine.run(form, Placement::Separate, blocks, &mut || {}) }.unwrap();
+        let args = unsafe { CollArgs::new(form, Placement::Separate, sent, received) };
+        self.engine.run(args, &mut || {}).unwrap();
         let took = began.elapsed();
         for (peer, block) in recv.chunks(len).enumerate() {
             assert!(*block == send[(size - peer) % size * len..][..len], "from rank {peer}");
