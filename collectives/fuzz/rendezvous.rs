@@ -3,7 +3,7 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../src/rendezvous/wire.rs"]
+#[path = "../src/setup/rendezvous/wire.rs"]
 mod wire;
 
 use bytes::BytesMut;

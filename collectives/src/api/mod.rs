@@ -5,6 +5,8 @@ mod gpu;
 mod owned;
 mod plan;
 pub mod raw;
+#[cfg(feature = "rendezvous")]
+mod rendezvous;
 mod request;
 mod start;
 mod team;

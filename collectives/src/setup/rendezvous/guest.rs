@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::Plan;
+use super::config::Plan;
 use super::handshake::apply;
 use super::link::{Link, LinkError};
 use super::wire::Message;

@@ -11,7 +11,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Plan;
+use super::config::Plan;
 use super::handshake::{Applicant, interview};
 use super::link::{Link, LinkError};
 use super::meeting::{Decision, Meeting};

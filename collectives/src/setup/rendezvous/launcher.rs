@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::process::Command;
 
-use super::Rendezvous;
+use super::wire::MOST_RANKS;
 use crate::settings::{host_and_port, unwrapped, whole_number};
 use crate::{Error, Result};
 
@@ -21,6 +21,27 @@ const INNER_PLACES: [[&str; 2]; 3] = [
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
     ["PMI_RANK", "PMI_SIZE"],
 ];
+
+/// A rank's place in its job, and as much as the launcher says of where rank 0 is.
+#[derive(Clone, Debug)]
+pub(super) struct Placement {
+    pub rank: usize,
+    pub size: usize,
+    pub host: Option<String>,
+    pub port: Option<u16>,
+    pub job: String,
+}
+
+impl Placement {
+    pub(super) fn new(rank: usize, size: usize) -> std::result::Result<Self, String> {
+        if !(1..=MOST_RANKS).contains(&size) {
+            return Err(format!("a rendezvous has 1 to {MOST_RANKS} ranks, not {size}"));
+        } else if rank >= size {
+            return Err(format!("ranks count from 0, so there is no rank {rank} among {size}"));
+        }
+        Ok(Self { rank, size, host: None, port: None, job: String::new() })
+    }
+}
 
 struct Variables<F>(F);
 
@@ -46,17 +67,17 @@ impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
     }
 
     /// A rank and a size, if both are set.
-    fn place(&self, rank_name: &str, size_name: &str) -> Result<Option<Rendezvous>> {
+    fn place(&self, rank_name: &str, size_name: &str) -> Result<Option<Placement>> {
         let (Some(rank), Some(size)) = (self.number(rank_name)?, self.number(size_name)?) else {
             return Ok(None);
         };
-        Rendezvous::at_no_address(rank as usize, size as usize).map(Some).map_err(|problem| {
+        Placement::new(rank as usize, size as usize).map(Some).map_err(|problem| {
             Error::InvalidArgument(format!("{rank_name}={rank}, {size_name}={size}: {problem}"))
         })
     }
 
     /// A task's children inherit its place. In a step of one task, each would be a team by itself.
-    fn check_is_the_task(&self, task: &Rendezvous) -> Result<()> {
+    fn check_is_the_task(&self, task: &Placement) -> Result<()> {
         for (name, own) in INNER_PLACES.iter().flat_map(|it| it.iter().zip([task.rank, task.size]))
         {
             if let Some(other) = self.number(name)?.filter(|&other| other != own as u64) {
@@ -72,7 +93,7 @@ impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
 }
 
 /// torchrun's variables come first, since each `srun` task may be a torchrun with several ranks.
-pub(super) fn read(variable: impl Fn(&str) -> Option<OsString>) -> Result<Rendezvous> {
+pub(super) fn read(variable: impl Fn(&str) -> Option<OsString>) -> Result<Placement> {
     let variables = Variables(variable);
     let slurm_job = variables.number("SLURM_JOB_ID")?;
     let mut names = Vec::new();
@@ -113,7 +134,7 @@ pub(super) fn read(variable: impl Fn(&str) -> Option<OsString>) -> Result<Rendez
         names.push(format!("MASTER_PORT {port}"));
         found.port = Some(port_for(port.into()));
     }
-    found.launchers_job = names.join(", ");
+    found.job = names.join(", ");
     Ok(found)
 }
 

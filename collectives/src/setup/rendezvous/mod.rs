@@ -4,6 +4,7 @@
 //! connections close once the team is formed, and never carry a call's data.
 
 mod address;
+mod config;
 mod guest;
 mod handshake;
 mod hub;
@@ -17,15 +18,16 @@ mod tests;
 mod wire;
 
 use std::collections::BTreeSet;
-use std::fmt::Display;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use self::address::Address;
-use self::wire::{Card, MOST_RANKS};
+use self::config::Plan;
+use self::launcher::Placement;
+use self::wire::Card;
 use crate::settings::host_and_port;
-use crate::setup::{self, Bootstrap, Fallback, Vote};
-use crate::{Context, Error, Result, Secret, Settings, Team};
+use crate::setup::Bootstrap;
+use crate::{Error, Result, Secret, Settings};
 
 /// Two names fit a refusal, and that fits a frame of the handshake.
 const LONGEST_JOB: usize = 1024;
@@ -50,13 +52,9 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 30);
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Rendezvous {
-    rank: usize,
-    size: usize,
-    host: Option<String>,
-    port: Option<u16>,
+    place: Placement,
     /// A program that names an address may have several, so no setting replaces it.
     is_address_given: bool,
-    launchers_job: String,
     job: Option<String>,
     timeout: Option<Duration>,
     secret: Option<Secret>,
@@ -72,7 +70,7 @@ impl Rendezvous {
     /// # Errors
     /// If neither launcher's rank and size are set, or a value is bad.
     pub fn from_env() -> Result<Self> {
-        launcher::read(|name| std::env::var_os(name))
+        launcher::read(|name| std::env::var_os(name)).map(Self::at)
     }
 
     /// `rank` of `size` ranks, whose rank 0 listens at `address`, such as `node1:25000`.
@@ -85,27 +83,13 @@ impl Rendezvous {
                 "{address:?} is not a host and a port, such as node1:25000 or [fd00::1]:25000"
             )));
         };
-        let place = Self::at_no_address(rank, size).map_err(Error::InvalidArgument)?;
-        Ok(Self { host: Some(host.into()), port, is_address_given: true, ..place })
+        let place = Placement::new(rank, size).map_err(Error::InvalidArgument)?;
+        let place = Placement { host: Some(host.into()), port, ..place };
+        Ok(Self { is_address_given: true, ..Self::at(place) })
     }
 
-    fn at_no_address(rank: usize, size: usize) -> std::result::Result<Self, String> {
-        if !(1..=MOST_RANKS).contains(&size) {
-            return Err(format!("a rendezvous has 1 to {MOST_RANKS} ranks, not {size}"));
-        } else if rank >= size {
-            return Err(format!("ranks count from 0, so there is no rank {rank} among {size}"));
-        }
-        Ok(Self {
-            rank,
-            size,
-            host: None,
-            port: None,
-            is_address_given: false,
-            launchers_job: String::new(),
-            job: None,
-            timeout: None,
-            secret: None,
-        })
+    fn at(place: Placement) -> Self {
+        Self { place, is_address_given: false, job: None, timeout: None, secret: None }
     }
 
     /// Replaces [`Settings::rendezvous_job`], unless `name` is empty.
@@ -125,15 +109,31 @@ impl Rendezvous {
 
     /// This rank, from 0.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.place.rank
     }
 
     /// How many ranks there are.
     pub fn size(&self) -> usize {
-        self.size
+        self.place.size
+    }
+
+    /// Connects the ranks for as long as `form_team` runs.
+    pub(crate) fn run<T>(
+        &self,
+        settings: &Settings,
+        form_team: impl FnOnce(&mut dyn Bootstrap) -> Result<T>,
+    ) -> Result<T> {
+        if self.size() == 1 {
+            return form_team(&mut session::Alone);
+        }
+        let plan = self.plan(settings)?;
+        let team = session::run(&plan, form_team)?;
+        series().insert((plan.address, plan.card.job, plan.card.size));
+        Ok(team)
     }
 
     fn plan(&self, settings: &Settings) -> Result<Plan> {
+        let place @ &Placement { rank, size, .. } = &self.place;
         let chosen = settings.rendezvous().filter(|_| !self.is_address_given);
         let (host, port) = chosen.and_then(host_and_port).unzip();
         let unset = |variable| {
@@ -143,47 +143,23 @@ impl Rendezvous {
             ))
         };
         let address = Address {
-            host: host.or(self.host.as_deref()).ok_or_else(|| unset("MASTER_ADDR"))?.into(),
-            port: port.flatten().or(self.port).ok_or_else(|| unset("MASTER_PORT"))?,
+            host: host.or(place.host.as_deref()).ok_or_else(|| unset("MASTER_ADDR"))?.into(),
+            port: port.flatten().or(place.port).ok_or_else(|| unset("MASTER_PORT"))?,
         };
-        let job = self.job.as_deref().or(settings.rendezvous_job()).unwrap_or(&self.launchers_job);
+        let job = self.job.as_deref().or(settings.rendezvous_job()).unwrap_or(&place.job);
         if job.len() > LONGEST_JOB || job.contains(char::is_control) {
             return Err(Error::InvalidArgument(format!(
                 "a job's name has up to {LONGEST_JOB} bytes, and no control characters"
             )));
         }
         let secret = self.secret.as_ref().or(settings.rendezvous_secret());
-        let has_met = series().contains(&(address.clone(), job.into(), self.size));
+        let has_met = series().contains(&(address.clone(), job.into(), size));
         Ok(Plan {
             address,
-            card: Card { job: job.into(), rank: self.rank, size: self.size, has_met },
+            card: Card { job: job.into(), rank, size, has_met },
             timeout: self.timeout.unwrap_or(settings.rendezvous_timeout()),
             secret: secret.cloned().map_or_else(key::of_user, Ok)?,
         })
-    }
-}
-
-impl Team {
-    /// This rank's handle on a team of the ranks that come to `rendezvous`, in any order.
-    /// Collective. Once it has returned, the same rendezvous can form another team of them.
-    ///
-    /// It blocks, and needs no tokio runtime; in one, call it through `spawn_blocking`.
-    ///
-    /// # Errors
-    /// [`Error::RanksMissing`] if time runs out. [`Error::Bootstrap`] if there is neither a secret
-    /// nor a usable `~/.sidestep-key`, rank 0 cannot listen or turns this rank away, or a rank
-    /// leaves. On every rank, if shared settings differ or some pair of ranks cannot connect.
-    pub fn from_rendezvous(rendezvous: &Rendezvous, context: &Context) -> Result<Self> {
-        let join = |bootstrap: &mut dyn Bootstrap| {
-            setup::join(context, bootstrap, rendezvous.rank, Vote::Join, Fallback::None)
-        };
-        if rendezvous.size == 1 {
-            return join(&mut session::Alone).map(Self::new);
-        }
-        let plan = rendezvous.plan(context.settings())?;
-        let engine = session::run(&plan, join)?;
-        series().insert((plan.address, plan.card.job, plan.card.size));
-        Ok(Self::new(engine))
     }
 }
 
@@ -192,23 +168,4 @@ impl Team {
 fn series() -> MutexGuard<'static, BTreeSet<(Address, String, usize)>> {
     static SERIES: Mutex<BTreeSet<(Address, String, usize)>> = Mutex::new(BTreeSet::new());
     SERIES.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A rendezvous with the settings filled in.
-#[derive(Clone)]
-struct Plan {
-    address: Address,
-    card: Card,
-    timeout: Duration,
-    secret: Secret,
-}
-
-impl Plan {
-    fn failure(&self, cause: impl Display) -> Error {
-        Error::Bootstrap(format!("at {}, {cause}", self.address))
-    }
-
-    fn time_out(&self, ranks: Vec<usize>, cause: impl Display) -> Error {
-        Error::RanksMissing { ranks, cause: format!("at {}, {cause}", self.address) }
-    }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::runtime;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::Plan;
+use super::config::Plan;
 use super::guest::Guest;
 use super::hub::Hub;
 use crate::Result;

@@ -13,6 +13,7 @@ const SRUN: &str = "SLURM_PROCID=3;SLURM_STEP_NUM_TASKS=4;SLURM_NTASKS=64;SLURM_
 fn read(assignments: &str) -> Result<Rendezvous> {
     let pairs = || assignments.rsplit(';').filter_map(|pair| pair.split_once('='));
     launcher::read(|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
+        .map(Rendezvous::at)
 }
 
 fn plan(assignments: &str) -> Result<Plan> {
@@ -63,7 +64,7 @@ fn rank_0_is_on_the_first_node_of_the_step() {
 fn no_master_port_leads_to_itself() {
     for port in 1..=u16::MAX {
         let chosen =
-            read(&format!("RANK=0;WORLD_SIZE=2;MASTER_PORT={port}")).unwrap().port.unwrap();
+            read(&format!("RANK=0;WORLD_SIZE=2;MASTER_PORT={port}")).unwrap().place.port.unwrap();
         assert!(chosen != port && (20_000..29_000).contains(&chosen));
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::net::TcpSocket;
 
 use super::super::hub::SPARE_CONNECTIONS;
+use super::super::launcher::Placement;
 use super::super::wire::{self, BANNER, FRAME_LIMIT, Message};
 use super::super::{Rendezvous, session};
 use crate::setup::Bootstrap;
@@ -124,7 +125,7 @@ fn a_process_that_came_late_for_one_team_is_not_in_the_next() {
 
 #[test]
 fn a_lone_rank_needs_no_address() {
-    join(&Rendezvous::at_no_address(0, 1).unwrap()).unwrap();
+    join(&Rendezvous::at(Placement::new(0, 1).unwrap())).unwrap();
 }
 
 #[test]
@@ -199,7 +200,8 @@ fn those_who_do_not_belong_are_turned_away_and_the_job_goes_on() {
     let (mut refused, seated): (Vec<_>, _) = twins.into_iter().partition(JoinHandle::is_finished);
     assert_says(refused.remove(0).join().unwrap(), "rank 1 from 127.0.0.1 is there already");
 
-    let larger = Rendezvous { size: 9, rank: 8, ..venue.rank(2) };
+    let mut larger = venue.rank(2);
+    (larger.place.rank, larger.place.size) = (8, 9);
     assert_says(join(&larger), "it is one of 9 ranks, and rank 0 one of 3");
     assert_says(join(&venue.rank(2).job("theirs")), "job `theirs`, and rank 0 to `ours`");
     assert_says(join(&venue.rank(0)), "rank 0 cannot listen at 127.0.0.1");
@@ -267,7 +269,8 @@ fn a_team_counts_as_met_only_at_its_own_host() {
     let venue = Venue::new(2);
     let other = start(venue.rank(1));
     join(&venue.rank(0)).and(other.join().unwrap()).unwrap();
-    let elsewhere = Rendezvous { host: Some("127.0.0.2".into()), ..venue.rank(0) };
+    let mut elsewhere = venue.rank(0);
+    elsewhere.place.host = Some("127.0.0.2".into());
     let has_met = |it: Rendezvous| it.plan(&Settings::default()).unwrap().card.has_met;
     assert_eq!([venue.rank(0), elsewhere].map(has_met), [true, false]);
 }
