@@ -4,18 +4,18 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use super::address::Address;
-use super::wire::Card;
+use super::wire::Identity;
 use crate::{Error, Secret};
 
 #[derive(Clone)]
-pub(super) struct Plan {
+pub(super) struct Config {
     pub address: Address,
-    pub card: Card,
+    pub identity: Identity,
     pub timeout: Duration,
     pub secret: Secret,
 }
 
-impl Plan {
+impl Config {
     pub(super) fn failure(&self, cause: impl Display) -> Error {
         Error::Bootstrap(format!("at {}, {cause}", self.address))
     }

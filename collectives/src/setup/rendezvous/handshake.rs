@@ -1,4 +1,4 @@
-//! A rank and the hub show each other that they know the secret, without sending it.
+//! A rank and the server show each other that they know the secret, without sending it.
 
 use std::io;
 
@@ -7,53 +7,56 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::Sha256;
 
 use super::link::{Link, LinkError};
-use super::wire::{Card, Message, Nonce, Proof};
+use super::wire::{Identity, Message, Nonce, Proof};
 use crate::Secret;
 
 /// Part of each proof, so that one cannot be played back to its maker.
 #[derive(Clone, Copy)]
 enum Prover {
     Rank,
-    Hub,
+    Server,
 }
 
-/// A connection that has said who it is, and awaits the hub's answer.
-pub(super) struct Applicant {
+/// A connection that has said who it is, and awaits the server's answer.
+pub(super) struct Candidate {
     pub link: Link,
-    pub card: Card,
-    /// The hub's proof. `None` if the applicant's own was wrong.
+    pub identity: Identity,
+    /// The server's proof. `None` if the candidate's own was wrong.
     pub welcome: Option<Proof>,
 }
 
-/// The hub's side, up to its answer.
-pub(super) async fn interview(mut link: Link, secret: &Secret) -> Result<Applicant, LinkError> {
+/// The server's side, up to its answer.
+pub(super) async fn challenge_client(
+    mut link: Link,
+    secret: &Secret,
+) -> Result<Candidate, LinkError> {
     let challenge = random_nonce()?;
     link.send_banner().await?;
     link.send(&Message::Challenge(challenge)).await?;
-    let Message::Hello { card, nonce, proof } = link.receive().await? else {
+    let Message::Hello { identity, nonce, proof } = link.receive().await? else {
         return Err(LinkError::OutOfTurn);
     };
-    let claim_by = |prover| Claim::new(secret, prover, [challenge, nonce], &card);
+    let claim_by = |prover| Claim::new(secret, prover, [challenge, nonce], &identity);
     let is_proved = claim_by(Prover::Rank).accepts(&proof);
-    let welcome = is_proved.then(|| claim_by(Prover::Hub).proof());
-    Ok(Applicant { link, card, welcome })
+    let welcome = is_proved.then(|| claim_by(Prover::Server).proof());
+    Ok(Candidate { link, identity, welcome })
 }
 
 /// A rank's side, after the banner. The inner error says why it may not join.
-pub(super) async fn apply(
+pub(super) async fn authenticate(
     link: &mut Link,
-    card: &Card,
+    identity: &Identity,
     secret: &Secret,
 ) -> Result<Result<(), String>, LinkError> {
     let Message::Challenge(challenge) = link.receive().await? else {
         return Err(LinkError::OutOfTurn);
     };
     let nonce = random_nonce()?;
-    let claim_by = |prover| Claim::new(secret, prover, [challenge, nonce], card);
+    let claim_by = |prover| Claim::new(secret, prover, [challenge, nonce], identity);
     let proof = claim_by(Prover::Rank).proof();
-    link.send(&Message::Hello { card: card.clone(), nonce, proof }).await?;
+    link.send(&Message::Hello { identity: identity.clone(), nonce, proof }).await?;
     match link.receive().await? {
-        Message::Welcome(proof) if claim_by(Prover::Hub).accepts(&proof) => Ok(Ok(())),
+        Message::Welcome(proof) if claim_by(Prover::Server).accepts(&proof) => Ok(Ok(())),
         Message::Welcome(_) => Ok(Err("what listens there does not know the secret".into())),
         Message::Failed { cause, .. } => Ok(Err(cause)),
         _ => Err(LinkError::OutOfTurn),
@@ -64,12 +67,12 @@ pub(super) async fn apply(
 struct Claim(Hmac<Sha256>);
 
 impl Claim {
-    fn new(secret: &Secret, prover: Prover, nonces: [Nonce; 2], card: &Card) -> Self {
+    fn new(secret: &Secret, prover: Prover, nonces: [Nonce; 2], identity: &Identity) -> Self {
         let mut mac = Hmac::new_from_slice(secret.0.as_ref()).expect("HMAC takes any key");
-        mac.update(&[prover as u8, card.has_met.into()]);
+        mac.update(&[prover as u8, identity.has_met.into()]);
         mac.update(nonces.as_flattened());
-        mac.update([card.rank, card.size].map(|n| (n as u32).to_le_bytes()).as_flattened());
-        mac.update(card.job.as_bytes());
+        mac.update([identity.rank, identity.size].map(|n| (n as u32).to_le_bytes()).as_flattened());
+        mac.update(identity.job.as_bytes());
         Self(mac)
     }
 
@@ -97,8 +100,9 @@ mod tests {
     /// The expected bytes come from Python's `hmac`.
     #[test]
     fn a_proof_is_the_standard_hmac() {
-        let card = Card { rank: 3, size: 4, job: "job".into(), has_met: true };
-        let claim = Claim::new(&Secret("key".into()), Prover::Hub, [[1; 16], [2; 16]], &card);
+        let identity = Identity { rank: 3, size: 4, job: "job".into(), has_met: true };
+        let claim =
+            Claim::new(&Secret("key".into()), Prover::Server, [[1; 16], [2; 16]], &identity);
         assert_eq!(claim.proof()[..8], 0x5693_8a19_4ba8_a021_u64.to_be_bytes());
     }
 }

@@ -25,7 +25,7 @@ pub(super) enum LinkError {
     OtherRelease,
 }
 
-/// TCP, or the pipe by which rank 0 talks to its own hub.
+/// TCP, or the pipe by which rank 0 talks to its own server.
 pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 
 impl<S: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for S {}

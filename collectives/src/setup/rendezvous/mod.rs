@@ -1,17 +1,17 @@
 //! Forms a team over TCP, for programs that have no MPI.
 //!
-//! Every rank calls rank 0, whose hub passes on the set-up's messages round by round. The
+//! Every rank connects to rank 0, whose server passes on the set-up's messages round by round. The
 //! connections close once the team is formed, and never carry a call's data.
 
 mod address;
+mod client;
 mod config;
-mod guest;
+mod coordinator;
 mod handshake;
-mod hub;
 mod key;
 mod launcher;
 mod link;
-mod meeting;
+mod server;
 mod session;
 #[cfg(test)]
 mod tests;
@@ -22,9 +22,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use self::address::Address;
-use self::config::Plan;
+use self::config::Config;
 use self::launcher::Placement;
-use self::wire::Card;
+use self::wire::Identity;
 use crate::settings::host_and_port;
 use crate::setup::Bootstrap;
 use crate::{Error, Result, Secret, Settings};
@@ -126,13 +126,13 @@ impl Rendezvous {
         if self.size() == 1 {
             return form_team(&mut session::Alone);
         }
-        let plan = self.plan(settings)?;
-        let team = session::run(&plan, form_team)?;
-        series().insert((plan.address, plan.card.job, plan.card.size));
+        let config = self.config(settings)?;
+        let team = session::run(&config, form_team)?;
+        series().insert((config.address, config.identity.job, config.identity.size));
         Ok(team)
     }
 
-    fn plan(&self, settings: &Settings) -> Result<Plan> {
+    fn config(&self, settings: &Settings) -> Result<Config> {
         let place @ &Placement { rank, size, .. } = &self.place;
         let chosen = settings.rendezvous().filter(|_| !self.is_address_given);
         let (host, port) = chosen.and_then(host_and_port).unzip();
@@ -154,9 +154,9 @@ impl Rendezvous {
         }
         let secret = self.secret.as_ref().or(settings.rendezvous_secret());
         let has_met = series().contains(&(address.clone(), job.into(), size));
-        Ok(Plan {
+        Ok(Config {
             address,
-            card: Card { job: job.into(), rank, size, has_met },
+            identity: Identity { job: job.into(), rank, size, has_met },
             timeout: self.timeout.unwrap_or(settings.rendezvous_timeout()),
             secret: secret.cloned().map_or_else(key::of_user, Ok)?,
         })
@@ -164,7 +164,7 @@ impl Rendezvous {
 }
 
 /// The address, job and size of each team that this process has formed. The next of the same is for
-/// the same processes, and not for one that came too late and is still calling.
+/// the same processes, and not for one that came too late and is still connecting.
 fn series() -> MutexGuard<'static, BTreeSet<(Address, String, usize)>> {
     static SERIES: Mutex<BTreeSet<(Address, String, usize)>> = Mutex::new(BTreeSet::new());
     SERIES.lock().unwrap_or_else(PoisonError::into_inner)

@@ -1,7 +1,7 @@
 //! Runs the rendezvous on a thread of its own, for as long as a team takes to form.
 //!
-//! So the caller may be inside a tokio runtime or not, and the hub goes on answering while rank 0
-//! opens its transports.
+//! So the caller may be inside a tokio runtime or not, and the server goes on answering while
+//! rank 0 opens its transports.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -10,9 +10,9 @@ use std::time::Duration;
 use tokio::runtime;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::config::Plan;
-use super::guest::Guest;
-use super::hub::Hub;
+use super::client::Client;
+use super::config::Config;
+use super::server::Server;
 use crate::Result;
 use crate::engine::help_all_teams;
 use crate::setup::Bootstrap;
@@ -20,50 +20,53 @@ use crate::setup::Bootstrap;
 /// A peer may come only once this process has done its part in an older team's request.
 const HELP_INTERVAL: Duration = Duration::from_millis(1);
 
-type Letters = Vec<Vec<u8>>;
+type Payloads = Vec<Vec<u8>>;
 
 struct Session<'a> {
-    plan: &'a Plan,
-    requests: UnboundedSender<Letters>,
-    answers: mpsc::Receiver<Result<Letters>>,
+    config: &'a Config,
+    requests: UnboundedSender<Payloads>,
+    answers: mpsc::Receiver<Result<Payloads>>,
 }
 
 impl Bootstrap for Session<'_> {
     fn rank(&self) -> usize {
-        self.plan.card.rank
+        self.config.identity.rank
     }
 
     fn size(&self) -> usize {
-        self.plan.card.size
+        self.config.identity.size
     }
 
-    fn exchange(&mut self, outgoing: Letters) -> Result<Letters> {
+    fn exchange(&mut self, outgoing: Payloads) -> Result<Payloads> {
         // A thread that has ended has left its error among the answers.
         let _ = self.requests.send(outgoing);
         loop {
             match self.answers.recv_timeout(HELP_INTERVAL) {
                 Ok(answer) => return answer,
                 Err(RecvTimeoutError::Timeout) => help_all_teams(),
-                Err(_) => return Err(self.plan.failure("the rendezvous is over")),
+                Err(_) => return Err(self.config.failure("the rendezvous is over")),
             }
         }
     }
 }
 
-/// Lends `work` the way to the other ranks. No socket outlasts the call.
-pub(super) fn run<T>(plan: &Plan, work: impl FnOnce(&mut dyn Bootstrap) -> Result<T>) -> Result<T> {
+/// Lets `work` exchange with the other ranks. No socket outlasts the call.
+pub(super) fn run<T>(
+    config: &Config,
+    work: impl FnOnce(&mut dyn Bootstrap) -> Result<T>,
+) -> Result<T> {
     let _guard = sidestep_util::StdioGuard::hold();
     let (requests, inbox) = unbounded_channel();
     let (outbox, answers) = mpsc::channel();
     let talk = move || {
         let outcome = match runtime::Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => {
-                let outcome = runtime.block_on(take_part(plan, inbox, &outbox));
+                let outcome = runtime.block_on(take_part(config, inbox, &outbox));
                 // A name lookup cannot be cancelled, and is not worth waiting for.
                 runtime.shutdown_background();
                 outcome
             }
-            Err(cause) => Err(plan.failure(cause)),
+            Err(cause) => Err(config.failure(cause)),
         };
         let _ = outcome.map_err(|error| outbox.send(Err(error)));
     };
@@ -71,30 +74,30 @@ pub(super) fn run<T>(plan: &Plan, work: impl FnOnce(&mut dyn Bootstrap) -> Resul
         let shelter = sidestep_util::Shelter::enter();
         let thread = thread::Builder::new().name("sidestep-meet".into()).spawn_scoped(scope, talk);
         drop(shelter);
-        thread.map_err(|cause| plan.failure(format!("cannot start a thread: {cause}")))?;
-        work(&mut Session { plan, requests, answers })
+        thread.map_err(|cause| config.failure(format!("cannot start a thread: {cause}")))?;
+        work(&mut Session { config, requests, answers })
     })
 }
 
 async fn take_part(
-    plan: &Plan,
-    inbox: UnboundedReceiver<Letters>,
-    outbox: &mpsc::Sender<Result<Letters>>,
+    config: &Config,
+    inbox: UnboundedReceiver<Payloads>,
+    outbox: &mpsc::Sender<Result<Payloads>>,
 ) -> Result<()> {
-    if plan.card.rank != 0 {
-        return relay(Guest::arrive(plan).await?, inbox, outbox).await;
+    if config.identity.rank != 0 {
+        return relay(Client::connect(config).await?, inbox, outbox).await;
     }
-    let (hub, link) = Hub::open(plan).await?;
-    tokio::join!(relay(Guest::new(plan, link), inbox, outbox), hub.serve()).0
+    let (server, link) = Server::open(config).await?;
+    tokio::join!(relay(Client::new(config, link), inbox, outbox), server.serve()).0
 }
 
 async fn relay(
-    mut guest: Guest<'_>,
-    mut inbox: UnboundedReceiver<Letters>,
-    outbox: &mpsc::Sender<Result<Letters>>,
+    mut client: Client<'_>,
+    mut inbox: UnboundedReceiver<Payloads>,
+    outbox: &mpsc::Sender<Result<Payloads>>,
 ) -> Result<()> {
     while let Some(outgoing) = inbox.recv().await {
-        let _ = outbox.send(Ok(guest.exchange(outgoing).await?));
+        let _ = outbox.send(Ok(client.exchange(outgoing).await?));
     }
     Ok(())
 }
@@ -111,7 +114,7 @@ impl Bootstrap for Alone {
         1
     }
 
-    fn exchange(&mut self, outgoing: Letters) -> Result<Letters> {
+    fn exchange(&mut self, outgoing: Payloads) -> Result<Payloads> {
         Ok(outgoing)
     }
 }

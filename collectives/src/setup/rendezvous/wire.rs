@@ -19,7 +19,7 @@ pub(super) type Proof = [u8; 32];
 
 /// Who a rank says that it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Card {
+pub(super) struct Identity {
     pub job: String,
     pub rank: usize,
     pub size: usize,
@@ -32,16 +32,16 @@ pub(super) enum Message {
     /// To a new connection.
     Challenge(Nonce),
     Hello {
-        card: Card,
+        identity: Identity,
         nonce: Nonce,
         proof: Proof,
     },
     Welcome(Proof),
-    /// From a rank: one letter for each rank, or one for all. To a rank: one from each.
-    Letters(Vec<Bytes>),
+    /// From a rank: one payload for each rank, or one for all. To a rank: one from each.
+    Data(Vec<Bytes>),
     /// From a rank whose time is up.
-    Impatient,
-    /// The last word to a rank, with the ranks that were waited for in vain, if that is the cause.
+    TimedOut,
+    /// The last message to a rank, with the missing ranks if a time-out is the cause.
     Failed {
         missing: Vec<usize>,
         cause: String,
@@ -73,21 +73,21 @@ pub(super) fn encode(message: &Message, limit: usize) -> Result<Vec<u8>> {
     };
     match message {
         Message::Challenge(nonce) => frame.extend([1].iter().chain(nonce)),
-        Message::Hello { card, nonce, proof } => {
+        Message::Hello { identity, nonce, proof } => {
             frame.push(2);
-            run(&mut frame, card.job.as_bytes());
-            number(&mut frame, card.rank);
-            number(&mut frame, card.size);
-            frame.push(card.has_met.into());
+            run(&mut frame, identity.job.as_bytes());
+            number(&mut frame, identity.rank);
+            number(&mut frame, identity.size);
+            frame.push(identity.has_met.into());
             frame.extend(nonce.iter().chain(proof));
         }
         Message::Welcome(proof) => frame.extend([3].iter().chain(proof)),
-        Message::Letters(letters) => {
+        Message::Data(payloads) => {
             frame.push(4);
-            number(&mut frame, letters.len());
-            letters.iter().for_each(|letter| run(&mut frame, letter));
+            number(&mut frame, payloads.len());
+            payloads.iter().for_each(|payload| run(&mut frame, payload));
         }
-        Message::Impatient => frame.push(5),
+        Message::TimedOut => frame.push(5),
         Message::Failed { missing, cause } => {
             frame.push(6);
             number(&mut frame, missing.len());
@@ -113,7 +113,7 @@ pub(super) fn decode(received: &mut BytesMut, limit: usize) -> Result<Option<Mes
     let message = match body.try_get_u8()? {
         1 => Message::Challenge(array(body)?),
         2 => Message::Hello {
-            card: Card {
+            identity: Identity {
                 job: text(body)?,
                 rank: number(body)?,
                 size: number(body)?,
@@ -123,8 +123,8 @@ pub(super) fn decode(received: &mut BytesMut, limit: usize) -> Result<Option<Mes
             proof: array(body)?,
         },
         3 => Message::Welcome(array(body)?),
-        4 => Message::Letters(list(body, run)?),
-        5 => Message::Impatient,
+        4 => Message::Data(list(body, run)?),
+        5 => Message::TimedOut,
         6 => Message::Failed { missing: list(body, number)?, cause: text(body)? },
         _ => return Err(WireError::Malformed),
     };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::super::{Plan, Rendezvous, launcher};
+use super::super::{Config, Rendezvous, launcher};
 use crate::{Result, Secret, Settings};
 
 const TORCHRUN: &str = "RANK=2;WORLD_SIZE=8;MASTER_ADDR=node1;MASTER_PORT=29500";
@@ -16,12 +16,12 @@ fn read(assignments: &str) -> Result<Rendezvous> {
         .map(Rendezvous::at)
 }
 
-fn plan(assignments: &str) -> Result<Plan> {
-    read(assignments)?.secret("hush").plan(&Settings::default())
+fn config(assignments: &str) -> Result<Config> {
+    read(assignments)?.secret("hush").config(&Settings::default())
 }
 
-fn summary(Plan { address, card, .. }: Plan) -> String {
-    format!("{} of {} at {address} in {}", card.rank, card.size, card.job)
+fn summary(Config { address, identity, .. }: Config) -> String {
+    format!("{} of {} at {address} in {}", identity.rank, identity.size, identity.job)
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn each_launcher_is_understood() {
             "3 of 4 at node1:22500 in Slurm step 100.2, MASTER_PORT 29500",
         ),
     ] {
-        assert_eq!(summary(plan(&assignments).unwrap()), expected);
+        assert_eq!(summary(config(&assignments).unwrap()), expected);
     }
 }
 
@@ -55,7 +55,7 @@ fn rank_0_is_on_the_first_node_of_the_step() {
         ("n[5,7-9],m1", "n5"),
         ("rack[2-3]n[001-128]-ib", "rack2n001-ib"),
     ] {
-        let found = plan(&format!("{SRUN};SLURM_STEP_NODELIST={list}")).unwrap();
+        let found = config(&format!("{SRUN};SLURM_STEP_NODELIST={list}")).unwrap();
         assert_eq!(found.address.host, first);
     }
 }
@@ -87,7 +87,7 @@ fn what_is_missing_or_bad_is_named() {
         (format!("{SRUN};SLURM_STEP_NODELIST=n[1-"), "expected a list of hosts"),
         (format!("{TORCHRUN};TORCHELASTIC_RUN_ID={}", "x".repeat(2000)), "up to 1024 bytes"),
     ] {
-        let error = plan(&assignments).err().unwrap().to_string();
+        let error = config(&assignments).err().unwrap().to_string();
         assert!(error.contains(expected), "{error}");
     }
 }
@@ -109,13 +109,13 @@ fn settings_replace_the_launchers_choices_and_not_the_programs() {
         let settings = settings.rendezvous_job(Some("set".into()));
         settings.rendezvous_secret(Some(Secret::new("hush"))).build().unwrap()
     };
-    let launched = |address| summary(read(TORCHRUN).unwrap().plan(&with(address)).unwrap());
+    let launched = |address| summary(read(TORCHRUN).unwrap().config(&with(address)).unwrap());
     assert_eq!(launched("ib0.node1"), "2 of 8 at ib0.node1:22500 in set");
     assert_eq!(launched("tcp://[fd00::1]:7"), "2 of 8 at [fd00::1]:7 in set");
 
     let given = Rendezvous::new("a:1", 0, 2).unwrap().job("given").secret("other");
     let given = given.timeout(Duration::MAX);
-    let found = given.plan(&with("b:2")).unwrap();
+    let found = given.config(&with("b:2")).unwrap();
     assert_eq!(found.secret, Secret::new("other"));
     assert_eq!(summary(found), "0 of 2 at a:1 in given");
 

@@ -1,5 +1,5 @@
 mod launchers;
-mod letters;
+mod messages;
 mod teams;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use tokio::net::TcpSocket;
 
-use super::super::hub::SPARE_CONNECTIONS;
 use super::super::launcher::Placement;
+use super::super::server::SPARE_CONNECTIONS;
 use super::super::wire::{self, BANNER, FRAME_LIMIT, Message};
 use super::super::{Rendezvous, session};
 use crate::setup::Bootstrap;
@@ -18,13 +18,13 @@ const MOMENT: Duration = Duration::from_millis(100);
 
 /// A port that is bound but not listened on. Rank 0 can take it, and the kernel gives it to no
 /// other program.
-struct Venue {
+struct ReservedPort {
     _reservation: TcpSocket,
     address: SocketAddr,
     size: usize,
 }
 
-impl Venue {
+impl ReservedPort {
     fn new(size: usize) -> Self {
         let socket = TcpSocket::new_v4().unwrap();
         socket.set_reuseaddr(true).unwrap();
@@ -71,7 +71,7 @@ fn start_bare(
     rendezvous: Rendezvous,
     work: impl FnOnce(&mut dyn Bootstrap) -> Result<()> + Send + 'static,
 ) -> JoinHandle<Result<()>> {
-    thread::spawn(move || session::run(&rendezvous.plan(&Settings::default())?, work))
+    thread::spawn(move || session::run(&rendezvous.config(&Settings::default())?, work))
 }
 
 fn finish(ranks: impl IntoIterator<Item = JoinHandle<Result<()>>>) {
@@ -92,18 +92,18 @@ fn assert_says(outcome: Result<()>, expected: &str) -> Error {
 #[test]
 fn ranks_arrive_in_any_order() {
     for order in [[0, 1, 2, 3], [3, 2, 1, 0], [2, 0, 3, 1]] {
-        let venue = Venue::new(4);
+        let port = ReservedPort::new(4);
         finish(order.map(|rank| {
             thread::sleep(MOMENT / 10);
-            start(venue.rank(rank))
+            start(port.rank(rank))
         }));
     }
 }
 
 #[test]
 fn one_rendezvous_forms_team_after_team_even_inside_a_runtime() {
-    let venue = Venue::new(3);
-    finish([0, 1, 2].map(|rank| venue.rank(rank)).map(|rendezvous| {
+    let port = ReservedPort::new(3);
+    finish([0, 1, 2].map(|rank| port.rank(rank)).map(|rendezvous| {
         thread::spawn(move || {
             let context = Context::new(Settings::default());
             let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
@@ -115,12 +115,12 @@ fn one_rendezvous_forms_team_after_team_even_inside_a_runtime() {
 
 #[test]
 fn a_process_that_came_late_for_one_team_is_not_in_the_next() {
-    let venue = Venue::new(2);
-    let late = venue.rank(1).plan(&Settings::default()).unwrap();
-    finish([0, 1].map(|rank| start(venue.rank(rank))));
-    let host = start(venue.rank(0));
+    let port = ReservedPort::new(2);
+    let late = port.rank(1).config(&Settings::default()).unwrap();
+    finish([0, 1].map(|rank| start(port.rank(rank))));
+    let host = start(port.rank(0));
     assert_says(session::run(&late, round), "it was not in rank 0's last team");
-    finish([host, start(venue.rank(1))]);
+    finish([host, start(port.rank(1))]);
 }
 
 #[test]
@@ -129,15 +129,15 @@ fn a_lone_rank_needs_no_address() {
 }
 
 #[test]
-fn many_ranks_and_long_letters_get_through() {
+fn many_ranks_and_long_payloads_get_through() {
     for (size, len) in [(100, 10), (3, 1 << 20)] {
-        let venue = Venue::new(size);
-        let letter = move |from: usize, to: usize| [from as u8, to as u8].repeat(len + to);
+        let port = ReservedPort::new(size);
+        let payload = move |from: usize, to: usize| [from as u8, to as u8].repeat(len + to);
         finish((0..size).map(|rank| {
-            start_bare(venue.rank(rank), move |bootstrap| {
+            start_bare(port.rank(rank), move |bootstrap| {
                 let incoming =
-                    bootstrap.exchange((0..size).map(|to| letter(rank, to)).collect())?;
-                assert!(incoming.into_iter().eq((0..size).map(|from| letter(from, rank))));
+                    bootstrap.exchange((0..size).map(|to| payload(rank, to)).collect())?;
+                assert!(incoming.into_iter().eq((0..size).map(|from| payload(from, rank))));
                 Ok(())
             })
         }));
@@ -146,10 +146,10 @@ fn many_ranks_and_long_letters_get_through() {
 
 #[test]
 fn a_time_out_names_the_missing_ranks_to_everyone_and_why_one_was_turned_away() {
-    let venue = Venue::new(6);
-    let host = start(venue.rank(0));
-    assert_says(join(&venue.rank(4).secret("wrong")), "SIDESTEP_RENDEZVOUS_SECRET");
-    let impatient = start(venue.rank(2).timeout(10 * MOMENT));
+    let port = ReservedPort::new(6);
+    let host = start(port.rank(0));
+    assert_says(join(&port.rank(4).secret("wrong")), "SIDESTEP_RENDEZVOUS_SECRET");
+    let impatient = start(port.rank(2).timeout(10 * MOMENT));
     for rank in [host, impatient] {
         let expected = "ranks 1, 3-5 of 6 did not arrive; rank 4 from 127.0.0.1 was turned away";
         let error = assert_says(rank.join().unwrap(), expected);
@@ -159,17 +159,17 @@ fn a_time_out_names_the_missing_ranks_to_everyone_and_why_one_was_turned_away() 
 
 #[test]
 fn a_missing_rank_0_is_named() {
-    let venue = Venue::new(2);
-    let error = assert_says(join(&venue.rank(1).timeout(MOMENT)), "did not answer in 100 ms");
+    let port = ReservedPort::new(2);
+    let error = assert_says(join(&port.rank(1).timeout(MOMENT)), "did not answer in 100 ms");
     assert!(matches!(error, Error::RanksMissing { ranks, .. } if ranks == [0]));
 }
 
 #[test]
 fn a_rank_that_stalls_between_rounds_is_named() {
-    let venue = Venue::new(2);
+    let port = ReservedPort::new(2);
     let (release, released) = std::sync::mpsc::channel::<()>();
-    let stalled = start_bare(venue.rank(0), move |it| round(it).map(|()| _ = released.recv()));
-    let waiting = start_bare(venue.rank(1).timeout(10 * MOMENT), |it| round(it).and(round(it)));
+    let stalled = start_bare(port.rank(0), move |it| round(it).map(|()| _ = released.recv()));
+    let waiting = start_bare(port.rank(1).timeout(10 * MOMENT), |it| round(it).and(round(it)));
     assert_says(waiting.join().unwrap(), "rank 0 of 2 arrived, and then stopped answering");
     drop(release);
     finish([stalled]);
@@ -178,13 +178,13 @@ fn a_rank_that_stalls_between_rounds_is_named() {
 #[test]
 fn a_rank_that_leaves_is_named_at_once() {
     for (leaver, name) in [(0, "rank 0 left"), (2, "rank 2 from 127.0.0.1 left")] {
-        let venue = Venue::new(3);
+        let port = ReservedPort::new(3);
         let work = |rank| {
             move |it: &mut dyn Bootstrap| {
                 (0..1 + usize::from(rank != leaver)).try_for_each(|_| round(it))
             }
         };
-        let mut ranks = Vec::from([0, 1, 2].map(|rank| start_bare(venue.rank(rank), work(rank))));
+        let mut ranks = Vec::from([0, 1, 2].map(|rank| start_bare(port.rank(rank), work(rank))));
         finish([ranks.remove(leaver)]);
         ranks.into_iter().for_each(|rank| drop(assert_says(rank.join().unwrap(), name)));
     }
@@ -192,42 +192,42 @@ fn a_rank_that_leaves_is_named_at_once() {
 
 #[test]
 fn those_who_do_not_belong_are_turned_away_and_the_job_goes_on() {
-    let venue = Venue::new(3);
-    let (host, twins) = (start(venue.rank(0)), [1, 1].map(|rank| start(venue.rank(rank))));
+    let port = ReservedPort::new(3);
+    let (host, twins) = (start(port.rank(0)), [1, 1].map(|rank| start(port.rank(rank))));
     while !twins.iter().any(JoinHandle::is_finished) {
         thread::sleep(MOMENT / 100);
     }
-    let (mut refused, seated): (Vec<_>, _) = twins.into_iter().partition(JoinHandle::is_finished);
+    let (mut refused, joined): (Vec<_>, _) = twins.into_iter().partition(JoinHandle::is_finished);
     assert_says(refused.remove(0).join().unwrap(), "rank 1 from 127.0.0.1 is there already");
 
-    let mut larger = venue.rank(2);
+    let mut larger = port.rank(2);
     (larger.place.rank, larger.place.size) = (8, 9);
     assert_says(join(&larger), "it is one of 9 ranks, and rank 0 one of 3");
-    assert_says(join(&venue.rank(2).job("theirs")), "job `theirs`, and rank 0 to `ours`");
-    assert_says(join(&venue.rank(0)), "rank 0 cannot listen at 127.0.0.1");
-    let stranger = venue.rank(2).job("theirs").secret("wrong");
+    assert_says(join(&port.rank(2).job("theirs")), "job `theirs`, and rank 0 to `ours`");
+    assert_says(join(&port.rank(0)), "rank 0 cannot listen at 127.0.0.1");
+    let stranger = port.rank(2).job("theirs").secret("wrong");
     assert!(!assert_says(join(&stranger), "SECRET").to_string().contains("ours"));
-    finish(seated.into_iter().chain([host, start(venue.rank(2))]));
+    finish(joined.into_iter().chain([host, start(port.rank(2))]));
 }
 
 #[test]
 fn stray_connections_are_dropped_and_the_job_goes_on() {
-    let venue = Venue::new(2);
-    let host = start(venue.rank(0));
+    let port = ReservedPort::new(2);
+    let host = start(port.rank(0));
     let is_dropped = |mut stream: TcpStream| {
         stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         let end = stream.read_to_end(&mut Vec::new());
         !matches!(end, Err(cause) if cause.kind() == std::io::ErrorKind::WouldBlock)
     };
-    let early = wire::encode(&Message::Impatient, FRAME_LIMIT).unwrap();
+    let early = wire::encode(&Message::TimedOut, FRAME_LIMIT).unwrap();
     for words in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[1, 16, 0, 0], &[0; 4], &early] {
-        let mut stream = venue.stray();
+        let mut stream = port.stray();
         stream.write_all(words).unwrap();
         assert!(is_dropped(stream), "{words:?}");
     }
-    let mut silent: Vec<_> = (0..SPARE_CONNECTIONS + 2).map(|_| venue.stray()).collect();
+    let mut silent: Vec<_> = (0..SPARE_CONNECTIONS + 2).map(|_| port.stray()).collect();
     assert!(is_dropped(silent.remove(0)));
-    finish([host, start(venue.rank(1))]);
+    finish([host, start(port.rank(1))]);
 }
 
 #[test]
@@ -240,9 +240,9 @@ fn a_rank_does_not_trust_whatever_listens() {
         (b"sidestep\x01".into(), "the same Sidestep release", false),
         (pretence.concat(), "does not know the secret", true),
     ] {
-        let (venue, answer): (_, Vec<u8>) = (Venue::new(2), answer);
-        let listener = TcpListener::bind(venue.address).unwrap();
-        let rank = start(venue.rank(1));
+        let (port, answer): (_, Vec<u8>) = (ReservedPort::new(2), answer);
+        let listener = TcpListener::bind(port.address).unwrap();
+        let rank = start(port.rank(1));
         let (mut stream, mut heard) = (listener.accept().unwrap().0, Vec::new());
         stream.write_all(&answer).unwrap();
         assert_says(rank.join().unwrap(), expected);
@@ -254,9 +254,9 @@ fn a_rank_does_not_trust_whatever_listens() {
 
 #[test]
 fn settings_that_differ_are_the_error_on_every_rank() {
-    let venue = Venue::new(2);
+    let port = ReservedPort::new(2);
     let ranks = [(0, FlowMode::Rtt), (1, FlowMode::Off)].map(|(rank, flow)| {
-        let (rendezvous, settings) = (venue.rank(rank), Settings::builder().flow(flow).build());
+        let (rendezvous, settings) = (port.rank(rank), Settings::builder().flow(flow).build());
         thread::spawn(move || form_and_check(&rendezvous, &Context::new(settings?)))
     });
     for rank in ranks {
@@ -266,11 +266,11 @@ fn settings_that_differ_are_the_error_on_every_rank() {
 
 #[test]
 fn a_team_counts_as_met_only_at_its_own_host() {
-    let venue = Venue::new(2);
-    let other = start(venue.rank(1));
-    join(&venue.rank(0)).and(other.join().unwrap()).unwrap();
-    let mut elsewhere = venue.rank(0);
+    let port = ReservedPort::new(2);
+    let other = start(port.rank(1));
+    join(&port.rank(0)).and(other.join().unwrap()).unwrap();
+    let mut elsewhere = port.rank(0);
     elsewhere.place.host = Some("127.0.0.2".into());
-    let has_met = |it: Rendezvous| it.plan(&Settings::default()).unwrap().card.has_met;
-    assert_eq!([venue.rank(0), elsewhere].map(has_met), [true, false]);
+    let has_met = |it: Rendezvous| it.config(&Settings::default()).unwrap().identity.has_met;
+    assert_eq!([port.rank(0), elsewhere].map(has_met), [true, false]);
 }

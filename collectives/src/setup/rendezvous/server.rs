@@ -11,16 +11,16 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::config::Plan;
-use super::handshake::{Applicant, interview};
+use super::config::Config;
+use super::coordinator::{Coordinator, Decision};
+use super::handshake::{Candidate, challenge_client};
 use super::link::{Link, LinkError};
-use super::meeting::{Decision, Meeting};
 use super::wire::Message;
 use crate::observe::say;
 use crate::{Error, Result};
 
-/// Connections that have yet to say who they are, beyond one for each empty seat. Past that the
-/// oldest is dropped, so strays cannot use up the descriptors. A real rank would call again.
+/// Connections that have yet to say who they are, beyond one for each absent rank. Past that the
+/// oldest is dropped, so strays cannot use up the descriptors. A real rank would connect again.
 pub(super) const SPARE_CONNECTIONS: usize = 64;
 
 /// How long a taken port may take to come free: a forked child may hold the last team's a moment.
@@ -32,134 +32,134 @@ const LINGER: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(20);
 
 enum Event {
-    Applied(Box<Applicant>, IpAddr),
-    Heard(usize, std::result::Result<Message, LinkError>),
+    Greeted(Box<Candidate>, IpAddr),
+    Received(usize, std::result::Result<Message, LinkError>),
 }
 
-pub(super) struct Hub {
-    plan: Plan,
-    meeting: Meeting,
-    /// Closed once all are seated, before any rank can go on to meet here for another team.
+pub(super) struct Server {
+    config: Config,
+    coordinator: Coordinator,
+    /// Closed once all have joined, before any rank can go on to meet here for another team.
     listener: Option<TcpListener>,
-    interviews: VecDeque<AbortHandle>,
+    handshakes: VecDeque<AbortHandle>,
     outboxes: Vec<Option<UnboundedSender<Message>>>,
-    attendants: JoinSet<()>,
+    member_tasks: JoinSet<()>,
     has_warned: bool,
     events: (UnboundedSender<Event>, UnboundedReceiver<Event>),
 }
 
-impl Hub {
-    /// The hub, and rank 0's own link to it.
-    pub(super) async fn open(plan: &Plan) -> Result<(Self, Link)> {
-        check_descriptors(plan.card.size)?;
-        let mut hub = Self {
-            plan: plan.clone(),
-            meeting: Meeting::new(&plan.card),
-            listener: Some(listen(plan).await?),
-            interviews: VecDeque::new(),
-            outboxes: vec![None; plan.card.size],
-            attendants: JoinSet::new(),
+impl Server {
+    /// The server, and rank 0's own connection to it.
+    pub(super) async fn open(config: &Config) -> Result<(Self, Link)> {
+        check_descriptors(config.identity.size)?;
+        let mut server = Self {
+            config: config.clone(),
+            coordinator: Coordinator::new(&config.identity),
+            listener: Some(listen(config).await?),
+            handshakes: VecDeque::new(),
+            outboxes: vec![None; config.identity.size],
+            member_tasks: JoinSet::new(),
             has_warned: false,
             events: unbounded_channel(),
         };
         let (near, far) = tokio::io::duplex(256 << 10);
-        hub.seat(0, Link::new(far));
-        Ok((hub, Link::new(near).admitted()))
+        server.add_member(0, Link::new(far));
+        Ok((server, Link::new(near).admitted()))
     }
 
-    /// Runs until a rank leaves or loses patience.
+    /// Runs until a rank leaves or times out.
     pub(super) async fn serve(mut self) {
-        let last_word = loop {
+        let last_message = loop {
             let event = tokio::select! {
                 Some(event) = self.events.1.recv() => event,
-                call = accept(self.listener.as_ref()) => {
-                    self.answer(call).await;
+                accepted = accept(self.listener.as_ref()) => {
+                    self.on_accept(accepted).await;
                     continue;
                 }
             };
             match self.decide(event) {
                 Decision::Wait => {}
                 Decision::Deliver(rows) => {
-                    let letters = rows.into_iter().map(Message::Letters);
-                    letters.enumerate().for_each(|(rank, letters)| self.tell(rank, letters));
+                    let payloads = rows.into_iter().map(Message::Data);
+                    payloads.enumerate().for_each(|(rank, payloads)| self.send(rank, payloads));
                 }
-                Decision::End(last_word) => break last_word,
+                Decision::End(last_message) => break last_message,
             }
         };
         self.listener = None;
-        (0..self.outboxes.len()).for_each(|rank| self.tell(rank, last_word.clone()));
+        (0..self.outboxes.len()).for_each(|rank| self.send(rank, last_message.clone()));
         self.outboxes.clear();
-        let _ = timeout(LINGER, self.attendants.join_all()).await;
+        let _ = timeout(LINGER, self.member_tasks.join_all()).await;
     }
 
-    async fn answer(&mut self, call: io::Result<(TcpStream, IpAddr)>) {
-        let (stream, origin) = match call {
-            Ok(call) => call,
+    async fn on_accept(&mut self, accepted: io::Result<(TcpStream, IpAddr)>) {
+        let (stream, origin) = match accepted {
+            Ok(accepted) => accepted,
             Err(cause) => {
-                self.meeting.note(format!("rank 0 could not accept a connection: {cause}"));
+                self.coordinator.note(format!("rank 0 could not accept a connection: {cause}"));
                 return sleep(PAUSE).await;
             }
         };
-        self.interviews.retain(|interview| !interview.is_finished());
-        if self.interviews.len() >= self.meeting.empty_seats() + SPARE_CONNECTIONS {
-            self.interviews.pop_front().inspect(AbortHandle::abort);
+        self.handshakes.retain(|task| !task.is_finished());
+        if self.handshakes.len() >= self.coordinator.absent() + SPARE_CONNECTIONS {
+            self.handshakes.pop_front().inspect(AbortHandle::abort);
         }
-        let (secret, events) = (self.plan.secret.clone(), self.events.0.clone());
+        let (secret, events) = (self.config.secret.clone(), self.events.0.clone());
         let task = tokio::spawn(async move {
-            if let Ok(applicant) = interview(Link::new(stream), &secret).await {
-                let _ = events.send(Event::Applied(Box::new(applicant), origin));
+            if let Ok(candidate) = challenge_client(Link::new(stream), &secret).await {
+                let _ = events.send(Event::Greeted(Box::new(candidate), origin));
             }
         });
-        self.interviews.push_back(task.abort_handle());
-        // Lets the interview start, and the dropped one close, before the next call is taken.
+        self.handshakes.push_back(task.abort_handle());
+        // Lets the handshake start, and the dropped one close, before the next is accepted.
         tokio::task::yield_now().await;
     }
 
     fn decide(&mut self, event: Event) -> Decision {
         match event {
-            Event::Heard(rank, Ok(message)) => self.meeting.hear(rank, message),
-            Event::Heard(rank, Err(cause)) => self.meeting.lose(rank, &cause.to_string()),
-            Event::Applied(applicant, origin) => {
-                self.consider(*applicant, origin);
+            Event::Received(rank, Ok(message)) => self.coordinator.on_message(rank, message),
+            Event::Received(rank, Err(cause)) => self.coordinator.on_loss(rank, &cause.to_string()),
+            Event::Greeted(candidate, origin) => {
+                self.consider(*candidate, origin);
                 Decision::Wait
             }
         }
     }
 
-    fn consider(&mut self, Applicant { mut link, card, welcome }: Applicant, origin: IpAddr) {
-        if let Err(cause) = self.meeting.admit(&card, origin, welcome.is_some()) {
+    fn consider(&mut self, Candidate { mut link, identity, welcome }: Candidate, origin: IpAddr) {
+        if let Err(cause) = self.coordinator.admit(&identity, origin, welcome.is_some()) {
             // It may be a stranger, who must neither end the job nor fill its log.
             if welcome.is_none() && !std::mem::replace(&mut self.has_warned, true) {
-                say(format_args!("at {}, {cause}. Rank 0 goes on waiting", self.plan.address));
+                say(format_args!("at {}, {cause}. Rank 0 goes on waiting", self.config.address));
             }
             let refusal = Message::Failed { missing: Vec::new(), cause };
             // It fits the socket's empty buffer, so the task ends at once.
             tokio::spawn(async move { link.send(&refusal).await });
             return;
         }
-        self.seat(card.rank, link);
-        self.tell(card.rank, Message::Welcome(welcome.expect("it knew the secret")));
-        if self.meeting.empty_seats() == 0 {
+        self.add_member(identity.rank, link);
+        self.send(identity.rank, Message::Welcome(welcome.expect("it knew the secret")));
+        if self.coordinator.absent() == 0 {
             self.listener = None;
         }
     }
 
-    fn seat(&mut self, rank: usize, link: Link) {
+    fn add_member(&mut self, rank: usize, link: Link) {
         let (sender, outbox) = unbounded_channel();
         self.outboxes[rank] = Some(sender);
-        self.attendants.spawn(attend(rank, link.admitted(), outbox, self.events.0.clone()));
+        self.member_tasks.spawn(serve_member(rank, link.admitted(), outbox, self.events.0.clone()));
     }
 
-    fn tell(&self, rank: usize, message: Message) {
+    fn send(&self, rank: usize, message: Message) {
         if let Some(outbox) = &self.outboxes[rank] {
-            // An attendant that has ended has reported why.
+            // A task that has ended has reported why.
             let _ = outbox.send(message);
         }
     }
 }
 
 /// Carries one rank's messages, so that a slow rank holds up nobody else's.
-async fn attend(
+async fn serve_member(
     rank: usize,
     mut link: Link,
     mut outbox: UnboundedReceiver<Message>,
@@ -172,14 +172,14 @@ async fn attend(
                 None => return link.close().await,
             },
             incoming = link.receive() => {
-                incoming.map(|message| drop(events.send(Event::Heard(rank, Ok(message)))))
+                incoming.map(|message| drop(events.send(Event::Received(rank, Ok(message)))))
             }
         };
         if let Err(cause) = step {
             break cause;
         }
     };
-    let _ = events.send(Event::Heard(rank, Err(cause)));
+    let _ = events.send(Event::Received(rank, Err(cause)));
 }
 
 async fn accept(listener: Option<&TcpListener>) -> io::Result<(TcpStream, IpAddr)> {
@@ -188,7 +188,7 @@ async fn accept(listener: Option<&TcpListener>) -> io::Result<(TcpStream, IpAddr
     Ok((stream, origin.ip().to_canonical()))
 }
 
-async fn listen(Plan { address, .. }: &Plan) -> Result<TcpListener> {
+async fn listen(Config { address, .. }: &Config) -> Result<TcpListener> {
     let deadline = Instant::now() + BIND_TIME;
     loop {
         match address.listen() {

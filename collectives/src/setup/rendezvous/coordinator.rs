@@ -1,4 +1,4 @@
-//! What the hub decides: who may join, who gets which letters, and who is to blame. No I/O.
+//! What the server decides: who may join, who gets which payloads, and who is to blame. No I/O.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -6,18 +6,18 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 
 use super::key;
-use super::wire::{Card, Message};
+use super::wire::{Identity, Message};
 
-/// A message names no more stretches of ranks than this.
-const MOST_STRETCHES: usize = 20;
+/// A message names no more runs of ranks than this.
+const MOST_RUNS: usize = 20;
 
 #[derive(Clone, Default)]
-struct Seat {
-    is_taken: bool,
+struct Member {
+    has_joined: bool,
     /// Rank 0 has none.
     origin: Option<IpAddr>,
     /// What it has posted in this round.
-    letters: Option<Vec<Bytes>>,
+    payloads: Option<Vec<Bytes>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -25,70 +25,70 @@ pub(super) enum Decision {
     Wait,
     /// The round is over. Each rank gets its own row.
     Deliver(Vec<Vec<Bytes>>),
-    /// The meeting is over. Every rank gets this.
+    /// The rendezvous is over. Every rank gets this.
     End(Message),
 }
 
-pub(super) struct Meeting {
+pub(super) struct Coordinator {
     job: String,
     has_met: bool,
-    seats: Vec<Seat>,
-    seated: usize,
+    members: Vec<Member>,
+    joined: usize,
     posted: usize,
     /// It may explain a missing rank.
     last_trouble: Option<String>,
 }
 
-impl Meeting {
-    /// Rank 0 has its seat from the start.
-    pub(super) fn new(host: &Card) -> Self {
-        let mut seats = vec![Seat::default(); host.size];
-        seats[0].is_taken = true;
+impl Coordinator {
+    /// Rank 0 is a member from the start.
+    pub(super) fn new(host: &Identity) -> Self {
+        let mut members = vec![Member::default(); host.size];
+        members[0].has_joined = true;
         Self {
             job: host.job.clone(),
             has_met: host.has_met,
-            seats,
-            seated: 1,
+            members,
+            joined: 1,
             posted: 0,
             last_trouble: None,
         }
     }
 
-    pub(super) fn empty_seats(&self) -> usize {
-        self.seats.len() - self.seated
+    pub(super) fn absent(&self) -> usize {
+        self.members.len() - self.joined
     }
 
     pub(super) fn note(&mut self, trouble: String) {
         self.last_trouble = Some(trouble);
     }
 
-    /// Gives a seat, or says why not. A stranger learns nothing about the job.
+    /// Admits a rank, or says why not. A stranger learns nothing about the job.
     pub(super) fn admit(
         &mut self,
-        card: &Card,
+        identity: &Identity,
         origin: IpAddr,
         knows_secret: bool,
     ) -> Result<(), String> {
-        let (rank, size) = (card.rank, self.seats.len());
+        let (rank, size) = (identity.rank, self.members.len());
         let objection = if !knows_secret {
             format!(
                 "its secret is not rank 0's. Unless all ranks have one user and one ~/{}, set \
                  SIDESTEP_RENDEZVOUS_SECRET to the same random text on each",
                 key::FILE_NAME
             )
-        } else if card.job != self.job {
-            format!("it belongs to the job `{}`, and rank 0 to `{}`", card.job, self.job)
-        } else if card.size != size || rank >= size {
-            format!("it is one of {} ranks, and rank 0 one of {size}", card.size)
-        } else if card.has_met != self.has_met {
+        } else if identity.job != self.job {
+            format!("it belongs to the job `{}`, and rank 0 to `{}`", identity.job, self.job)
+        } else if identity.size != size || rank >= size {
+            format!("it is one of {} ranks, and rank 0 one of {size}", identity.size)
+        } else if identity.has_met != self.has_met {
             "it was not in rank 0's last team there. A team of other processes needs another \
              SIDESTEP_RENDEZVOUS_JOB"
                 .into()
-        } else if self.seats[rank].is_taken {
+        } else if self.members[rank].has_joined {
             format!("{} is there already", self.name(rank))
         } else {
-            self.seats[rank] = Seat { is_taken: true, origin: Some(origin), letters: None };
-            self.seated += 1;
+            self.members[rank] = Member { has_joined: true, origin: Some(origin), payloads: None };
+            self.joined += 1;
             return Ok(());
         };
         let refusal = format!("rank {rank} from {origin} was turned away, as {objection}");
@@ -96,41 +96,42 @@ impl Meeting {
         Err(refusal)
     }
 
-    pub(super) fn hear(&mut self, rank: usize, message: Message) -> Decision {
-        let (size, has_posted) = (self.seats.len(), self.seats[rank].letters.is_some());
+    pub(super) fn on_message(&mut self, rank: usize, message: Message) -> Decision {
+        let (size, has_posted) = (self.members.len(), self.members[rank].payloads.is_some());
         match message {
-            Message::Letters(letters) if !has_posted && [1, size].contains(&letters.len()) => {
-                self.seats[rank].letters = Some(letters);
+            Message::Data(payloads) if !has_posted && [1, size].contains(&payloads.len()) => {
+                self.members[rank].payloads = Some(payloads);
                 self.posted += 1;
                 if self.posted == size { self.deliver() } else { Decision::Wait }
             }
-            Message::Impatient if has_posted => self.time_out(),
-            // The letters that it waits for are on their way.
-            Message::Impatient => Decision::Wait,
-            _ => self.lose(rank, "it sent a message out of turn"),
+            Message::TimedOut if has_posted => self.time_out(),
+            // The payloads that it waits for are on their way.
+            Message::TimedOut => Decision::Wait,
+            _ => self.on_loss(rank, "it sent a message out of turn"),
         }
     }
 
-    /// This is also how a good meeting ends: ranks that have their team read no further.
-    pub(super) fn lose(&self, rank: usize, cause: &str) -> Decision {
+    /// This is also how a good rendezvous ends: ranks that have their team read no further.
+    pub(super) fn on_loss(&self, rank: usize, cause: &str) -> Decision {
         let cause = format!("{} left before the team was formed: {cause}", self.name(rank));
         Decision::End(Message::Failed { missing: Vec::new(), cause })
     }
 
     fn deliver(&mut self) -> Decision {
         self.posted = 0;
-        let posts: Vec<_> = self.seats.iter_mut().filter_map(|seat| seat.letters.take()).collect();
+        let posts: Vec<_> =
+            self.members.iter_mut().filter_map(|member| member.payloads.take()).collect();
         let row = |to: usize| posts.iter().map(|post| post[to % post.len()].clone()).collect();
         Decision::Deliver((0..posts.len()).map(row).collect())
     }
 
     fn time_out(&self) -> Decision {
-        let is_full = self.empty_seats() == 0;
+        let is_full = self.absent() == 0;
         let is_missing =
-            |seat: &Seat| if is_full { seat.letters.is_none() } else { !seat.is_taken };
+            |member: &Member| if is_full { member.payloads.is_none() } else { !member.has_joined };
         let missing: Vec<_> =
-            (0..self.seats.len()).filter(|&rank| is_missing(&self.seats[rank])).collect();
-        let who = format!("{} of {}", name_all(&missing), self.seats.len());
+            (0..self.members.len()).filter(|&rank| is_missing(&self.members[rank])).collect();
+        let who = format!("{} of {}", name_all(&missing), self.members.len());
         let cause = match &self.last_trouble {
             _ if is_full => format!("{who} arrived, and then stopped answering"),
             Some(trouble) => format!("{who} did not arrive; {trouble}"),
@@ -140,7 +141,7 @@ impl Meeting {
     }
 
     fn name(&self, rank: usize) -> String {
-        match self.seats[rank].origin {
+        match self.members[rank].origin {
             Some(origin) => format!("rank {rank} from {origin}"),
             None => format!("rank {rank}"),
         }
@@ -149,15 +150,15 @@ impl Meeting {
 
 /// Such as "ranks 2, 8-15". They are in order.
 pub(super) fn name_all(ranks: &[usize]) -> String {
-    let stretches = ranks.chunk_by(|rank, next| rank + 1 == *next);
-    let mut stretches = stretches.map(|stretch| stretch[0]..=stretch[stretch.len() - 1]);
-    let spell = |stretch: RangeInclusive<usize>| match stretch.into_inner() {
+    let runs = ranks.chunk_by(|rank, next| rank + 1 == *next);
+    let mut runs = runs.map(|run| run[0]..=run[run.len() - 1]);
+    let spell = |run: RangeInclusive<usize>| match run.into_inner() {
         (first, last) if first == last => first.to_string(),
         (first, last) => format!("{first}-{last}"),
     };
-    let named: Vec<_> = stretches.by_ref().take(MOST_STRETCHES).map(spell).collect();
+    let named: Vec<_> = runs.by_ref().take(MOST_RUNS).map(spell).collect();
     let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-    match stretches.flatten().count() {
+    match runs.flatten().count() {
         0 => format!("{noun} {}", named.join(", ")),
         more => format!("{noun} {} and {more} more", named.join(", ")),
     }

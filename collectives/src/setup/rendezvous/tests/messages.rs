@@ -1,4 +1,4 @@
-//! The decoder and the hub's decisions, without sockets.
+//! The decoder and the server's decisions, without sockets.
 
 use std::net::Ipv4Addr;
 
@@ -7,8 +7,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use super::super::meeting::{Decision, Meeting, name_all};
-use super::super::wire::{self, Card, FRAME_LIMIT, MOST_RANKS, Message, WireError};
+use super::super::coordinator::{Coordinator, Decision, name_all};
+use super::super::wire::{self, FRAME_LIMIT, Identity, MOST_RANKS, Message, WireError};
 
 fn encode(message: &Message) -> Vec<u8> {
     wire::encode(message, FRAME_LIMIT).unwrap()
@@ -20,24 +20,24 @@ fn decode(bytes: &[u8]) -> Result<Option<Message>, WireError> {
 
 fn any_message() -> impl Strategy<Value = Message> {
     let (text, number) = ("[ -~é]{0,12}", || 0..=u32::MAX as usize);
-    let card = (text, number(), number(), any::<bool>())
-        .prop_map(|(job, rank, size, has_met)| Card { job, rank, size, has_met });
+    let identity = (text, number(), number(), any::<bool>())
+        .prop_map(|(job, rank, size, has_met)| Identity { job, rank, size, has_met });
     prop_oneof![
         any::<[u8; 16]>().prop_map(Message::Challenge),
-        (card, any::<[u8; 16]>(), any::<[u8; 32]>())
-            .prop_map(|(card, nonce, proof)| Message::Hello { card, nonce, proof }),
+        (identity, any::<[u8; 16]>(), any::<[u8; 32]>())
+            .prop_map(|(identity, nonce, proof)| Message::Hello { identity, nonce, proof }),
         any::<[u8; 32]>().prop_map(Message::Welcome),
-        vec(vec(any::<u8>(), 0..20).prop_map(Bytes::from), 0..6).prop_map(Message::Letters),
-        Just(Message::Impatient),
+        vec(vec(any::<u8>(), 0..20).prop_map(Bytes::from), 0..6).prop_map(Message::Data),
+        Just(Message::TimedOut),
         (vec(number(), 0..6), text).prop_map(|(missing, cause)| Message::Failed { missing, cause }),
     ]
 }
 
-fn card(rank: usize, size: usize) -> Card {
-    Card { job: "job".into(), rank, size, has_met: false }
+fn identity(rank: usize, size: usize) -> Identity {
+    Identity { job: "job".into(), rank, size, has_met: false }
 }
 
-fn letters(texts: impl IntoIterator<Item = String>) -> Vec<Bytes> {
+fn payloads(texts: impl IntoIterator<Item = String>) -> Vec<Bytes> {
     texts.into_iter().map(Bytes::from).collect()
 }
 
@@ -80,7 +80,7 @@ proptest! {
     }
 
     #[test]
-    fn in_any_order_each_rank_gets_its_letters_or_the_absent_are_named(
+    fn in_any_order_each_rank_gets_its_payloads_or_the_absent_are_named(
         order in (2..9usize).prop_flat_map(|size| Just(Vec::from_iter(1..size)).prop_shuffle()),
         (stop, for_all) in (any::<Index>(), any::<u8>()),
     ) {
@@ -89,22 +89,22 @@ proptest! {
         let text = |from, to| if is_for_all(from) { format!("{from}") } else { format!("{from}>{to}") };
         let post = |from| {
             let count = if is_for_all(from) { 1 } else { size };
-            Message::Letters(letters((0..count).map(|to| text(from, to))))
+            Message::Data(payloads((0..count).map(|to| text(from, to))))
         };
-        let mut meeting = Meeting::new(&card(0, size));
-        let mut decision = meeting.hear(0, post(0));
+        let mut coordinator = Coordinator::new(&identity(0, size));
+        let mut decision = coordinator.on_message(0, post(0));
         for &rank in &order[..stop] {
             prop_assert_eq!(decision, Decision::Wait);
-            let mut admit = || meeting.admit(&card(rank, size), Ipv4Addr::LOCALHOST.into(), true);
+            let mut admit = || coordinator.admit(&identity(rank, size), Ipv4Addr::LOCALHOST.into(), true);
             prop_assert!(admit().is_ok() && admit().is_err());
-            decision = meeting.hear(rank, post(rank));
+            decision = coordinator.on_message(rank, post(rank));
         }
         let mut absent = order[stop..].to_vec();
         absent.sort_unstable();
-        match meeting.hear(0, Message::Impatient) {
+        match coordinator.on_message(0, Message::TimedOut) {
             Decision::End(Message::Failed { missing, .. }) => prop_assert_eq!(missing, absent),
             late => {
-                let rows = (0..size).map(|to| letters((0..size).map(|from| text(from, to))));
+                let rows = (0..size).map(|to| payloads((0..size).map(|from| text(from, to))));
                 prop_assert_eq!((decision, late), (Decision::Deliver(rows.collect()), Decision::Wait));
             }
         }
@@ -117,9 +117,9 @@ fn limits_hold_before_the_bytes_arrive() {
     let too_long = WireError::TooLong { len, limit: FRAME_LIMIT };
     assert_eq!(decode(&(len as u32).to_le_bytes()), Err(too_long));
     assert_eq!(decode(&(FRAME_LIMIT as u32).to_le_bytes()), Ok(None));
-    assert_eq!(wire::encode(&Message::Impatient, 0), Err(WireError::TooLong { len: 1, limit: 0 }));
+    assert_eq!(wire::encode(&Message::TimedOut, 0), Err(WireError::TooLong { len: 1, limit: 0 }));
 
-    let empty = |count| decode(&encode(&Message::Letters(vec![Bytes::new(); count])));
+    let empty = |count| decode(&encode(&Message::Data(vec![Bytes::new(); count])));
     assert!(empty(MOST_RANKS).is_ok() && empty(MOST_RANKS + 1).is_err());
     let steering = Message::Failed { missing: Vec::new(), cause: "\x1b[2J".into() };
     assert_eq!(decode(&encode(&steering)), Err(WireError::Malformed));
@@ -132,13 +132,15 @@ fn format_1_keeps_its_bytes() {
 }
 
 #[test]
-fn a_rank_that_posts_wrongly_ends_the_meeting_by_name() {
-    let post = |count| Message::Letters(vec![Bytes::new(); count]);
+fn a_rank_that_posts_wrongly_ends_the_rendezvous_by_name() {
+    let post = |count| Message::Data(vec![Bytes::new(); count]);
     for messages in
         [vec![post(0)], vec![post(2)], vec![post(3), post(3)], vec![Message::Welcome([0; 32])]]
     {
-        let mut meeting = Meeting::new(&card(0, 3));
-        let last = messages.into_iter().fold(Decision::Wait, |_, message| meeting.hear(0, message));
+        let mut coordinator = Coordinator::new(&identity(0, 3));
+        let last = messages
+            .into_iter()
+            .fold(Decision::Wait, |_, message| coordinator.on_message(0, message));
         let Decision::End(Message::Failed { cause, .. }) = last else { panic!("{last:?}") };
         assert!(cause.starts_with("rank 0 left") && cause.ends_with("out of turn"), "{cause}");
     }
