@@ -68,6 +68,22 @@ fn a_spec_plans_the_same_however_it_is_saved() {
 }
 
 #[test]
+fn each_spelling_of_a_field_means_the_same() {
+    let install = with_nodes(&["sim", "seed"]);
+    let with = |fields| plan(&install, SPEC.replacen('{', &format!("{{{fields},"), 1), &[]).stdout;
+    for (clean, typed) in [
+        (r#""needs_gpus": false"#, r#""Needs GPUs": " No ""#),
+        (r#""needs_gpus": false"#, r#""needsGpus": 0"#),
+        (r#""fabric": "nvlink_only""#, r#""FABRIC": "NVLink-Only""#),
+        (r#""master_port": 1000, "backend": "7""#, r#""master-port": "1e3", "backend": 7"#),
+        (r#""nodes": ["sim-node-1", "sim-node-3"]"#, r#""nodes": [" sim-node-3 ", "sim-node-1",]"#),
+        (r#""format": 1"#, r#""Format": "1", "timeout_s": " 1.5", "env": {"a-B": 1, "AB": ""}"#),
+    ] {
+        assert!(with(clean).contains("graph_digest") && with(clean) == with(typed), "{typed}");
+    }
+}
+
+#[test]
 fn a_wrong_field_is_named() {
     let install = with_nodes(&["sim", "seed"]);
     for (field, said) in [
@@ -82,10 +98,26 @@ fn a_wrong_field_is_named() {
         (r#""env": {"A": []}"#, "`env.A`: expected text"),
         (r#""honesty_level": "L3""#, "`honesty_level`: l3 needs a quote from TEE hardware"),
         (r#""format": 2, "new": 1"#, "`format`: expected"),
+        (r#""MASTER_PROT": null"#, "spec.json: `MASTER_PROT`: there is no such field"),
+        (r#""policy": "pack", "Policy": null"#, "`policy`: it is given twice"),
+        (r#""needs_gpus": "maybe""#, r#"`needs_gpus`: expected true or false, not "maybe""#),
+        (r#""seed": "1.000""#, "`seed`: expected a whole number"),
+        (r#""min_efficiency": 50"#, "`min_efficiency`: expected a number from 0 to 1, not 50"),
+        (r#""nodes": ["a", " "]"#, "`nodes[1]`: it is empty"),
+        (r#""entrypoint": "./app""#, "`entrypoint`: expected a list, in [ ]"),
+        (r#""env": {"A=": ""}"#, "`env.A=`: it cannot be the name of a variable"),
+        (r#""image_digest": "abc""#, "`image_digest`: expected sha256: and 64 hex digits"),
     ] {
         plan(&install, SPEC.replacen('{', &format!("{{{field},"), 1), &[]).assert_said(2, said);
     }
-    plan(&install, SPEC.replace(": 4,", ": 1e12,"), &[]).assert_said(2, "from 1 to 2000000");
+    for (from, to, said) in [
+        (": 4,", ": 1e12,", "from 1 to 2000000"),
+        (r#""j""#, "null", "spec.json: `job_id`: it is required"),
+        ("job_id", "job", "`job`: there is no such field; the nearest is `job_id`"),
+        (r#""nodes.json""#, "[[5]]", "`node_reports[0][0]`: expected an object"),
+    ] {
+        plan(&install, SPEC.replace(from, to), &[]).assert_said(2, said);
+    }
     let nodes = fs::read_to_string(install.path("nodes.json")).unwrap();
     fs::write(install.path("nodes.json"), nodes.replace("\"port\": 1", "\"port\": 0")).unwrap();
     plan(&install, SPEC, &[]).assert_said(2, "nodes.json: `[0].ib_devices[0].port`: expected");
