@@ -129,6 +129,13 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_switch_is_on_however_the_manual_spells_it() {
+        for text in ["true", "yes", "y", "1", "TRUE", "Y"] {
+            assert!(Variables::new([("X", text)]).switch("X"), "{text}");
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), ..Default::default() })]
 

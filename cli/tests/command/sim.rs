@@ -94,6 +94,37 @@ fn a_file_is_read_as_people_save_it() {
 }
 
 #[test]
+fn every_spelling_in_the_manual_reads() {
+    for (field, shown, spellings) in [
+        ("block", "9000 B", &["9000", "9,000"][..]),
+        ("block", "64 KiB", &["64k", "64 KB"]),
+        ("queue", "1536 KiB", &["1.5 MiB"]),
+        ("queue", "1258291 B", &["1.2 MiB"]),
+        ("burst", "0", &["0"]),
+        ("rate", "200 Mbit/s", &["200 Mbit/s", "200Mbit/s"]),
+        ("rate", "400 Gbit/s", &["400G"]),
+        ("rate", "100 Gbit/s", &["12.5 GB/s"]),
+        ("copy rate", "unlimited", &["unlimited"]),
+        ("delay", "2 us", &["2 \u{b5}s", "2 \u{3bc}s", "2us", "2000 ns", "2 microseconds"]),
+        ("delay", "100 ms", &["0.1 s"]),
+        ("timeout", "1074 ms", &["1074 ms"]),
+        ("post time", "0", &["0"]),
+        ("hot dwell", "forever", &["forever"]),
+        ("hot speed", "10%", &["10%"]),
+        ("oversubscription", "4x", &["4", "4x", "4:1"]),
+        ("preconnect", "1024", &["1,024"]),
+        ("shared memory", "yes", &["yes", "on", "True"]),
+        ("dead rank", "none", &["none"]),
+        ("dead rank", "0", &["0"]),
+    ] {
+        for spelling in spellings {
+            let (_, stdout, stderr) = congestion(&["--show", &format!("--set={field}={spelling}")]);
+            assert!(stdout.contains(&format!("\n{field} = {shown}\n")), "{spelling}: {stderr}");
+        }
+    }
+}
+
+#[test]
 fn a_bad_file_is_named_with_its_line() {
     for (content, message) in [
         ("format = 1\n\nqeue = 64k", "line 3: `qeue` is not a field; the nearest is `queue`"),

@@ -44,6 +44,31 @@ fn values_are_read_as_people_type_them() {
 }
 
 #[test]
+fn every_spelling_in_the_manual_reads() {
+    for (variable, canonical, spellings) in [
+        ("SIDESTEP_SUMMARY", "on", &["on", "1", "yes", "true", "ON", " 'True'\r\n"][..]),
+        ("SIDESTEP_SUMMARY", "off", &["off", "0", "no", "false", "No"]),
+        ("SIDESTEP_TIMEOUT", "off", &["off"]),
+        ("SIDESTEP_TIMEOUT", "100 ms", &["100 ms", "0.1", ".1 s", "100 milliseconds"]),
+        ("SIDESTEP_TIMEOUT", "90 s", &["90", "1.5 min"]),
+        ("SIDESTEP_TIMEOUT", "5 min", &["5 min", "5m", "5M"]),
+        ("SIDESTEP_TIMEOUT", "90 min", &["1h30m"]),
+        ("SIDESTEP_TIMEOUT", "168 h", &["168 h"]),
+        ("SIDESTEP_RENDEZVOUS_TIMEOUT", "1 ms", &["1 ms"]),
+        ("SIDESTEP_PERCENT_BW", "25%", &["25", "25%"]),
+        ("SIDESTEP_TRAFFIC_CLASS", "106", &["0x6a"]),
+        ("SIDESTEP_TRANSPORT", "shm,ucx", &["shm,ucx", "ucx+shm", "shm ucx"]),
+        ("SIDESTEP_BY_SIZE", "any: 64K- get", &["64K- get", "64KB- get", "64KiB- get"]),
+        ("SIDESTEP_BY_SIZE", "any: 0-1M put", &["-1M put", "-1024K put", "-1MiB put"]),
+        ("SIDESTEP_BY_SIZE", "any: 8 node, 2G host", &["8 node, 2GB host"]),
+    ] {
+        for spelling in spellings {
+            assert_eq!(understood(variable, spelling).as_deref(), Some(canonical), "{spelling:?}");
+        }
+    }
+}
+
+#[test]
 fn doubtful_values_are_refused_not_guessed_at() {
     for (variable, spellings) in [
         ("SIDESTEP_TRANSPORT", &["tcp", "shm,tcp", "auto,shm", ",", "^ucx"][..]),
