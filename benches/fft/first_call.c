@@ -2,7 +2,7 @@
  *
  * usage: first_call BYTES_PER_PEER
  * Prints a line for each kind of communicator: its name and the microseconds. */
-#include "timing.h"
+#include "../timing.h"
 
 #include <string.h>
 

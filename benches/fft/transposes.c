@@ -4,7 +4,7 @@
  * usage: transposes [--fresh-types] [--alloc-mem] EDGE...
  * The first option makes and frees the types within each timed call. The second takes the arrays from MPI_Alloc_mem.
  * Prints a line for each case: edge, decomposition, direction, host's and preloaded microseconds, and their ratio. */
-#include "timing.h"
+#include "../timing.h"
 
 #include <stdbool.h>
 #include <string.h>

@@ -4,33 +4,15 @@
  *
  * Prints "call START END" for each timed call: from a start that all ranks agreed on to the last
  * rank's return, in nanoseconds on the monotonic clock. So the ranks must share one machine. */
-#include <mpi.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
+#include "../../benches/timing.h"
+
 #include <string.h>
-#include <time.h>
 
 enum { SECOND = 1000000000, NAP_NS = 200000 };
 
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (int64_t)time.tv_sec * SECOND + time.tv_nsec;
-}
-
 static void sleep_until(int64_t moment) {
     struct timespec time = {moment / SECOND, moment % SECOND};
-    while (now() < moment) clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL);
-}
-
-/* It naps, so that a rank which is done leaves the cores to those that are not. */
-static int64_t latest_of_all(int64_t moment) {
-    MPI_Request request;
-    int is_done;
-    MPI_Iallreduce(MPI_IN_PLACE, &moment, 1, MPI_INT64_T, MPI_MAX, MPI_COMM_WORLD, &request);
-    while (MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), !is_done) sleep_until(now() + NAP_NS);
-    return moment;
+    while (now_ns() < moment) clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL);
 }
 
 static void fill(unsigned char *block, size_t len, int call, int from, int to) {
@@ -39,34 +21,28 @@ static void fill(unsigned char *block, size_t len, int call, int from, int to) {
     memset(block, call + 3 * from + 7 * to, len);
 }
 
-static void fail(int rank, const char *problem) {
-    fprintf(stderr, "timer: rank %d %s\n", rank, problem);
-    MPI_Abort(MPI_COMM_WORLD, 1);
-    exit(1);
-}
-
 int main(int argc, char **argv) {
     int rank, ranks;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    if (argc != 5) fail(rank, "needs four arguments");
+    if (argc != 5) give_up("needs four arguments");
     size_t block = strtoull(argv[1], NULL, 10);
     int warm_up = atoi(argv[2]), calls = atoi(argv[3]);
     int64_t notice = atoll(argv[4]);
     unsigned char *send = malloc(block * ranks), *recv = calloc(block, ranks), *expected = malloc(block);
-    if (!send || !recv || !expected) fail(rank, "has no memory for its buffers");
+    if (!send || !recv || !expected) give_up("has no memory for its buffers");
 
     for (int call = 1; call <= warm_up + calls; call++) {
         for (int peer = 0; peer < ranks; peer++) fill(send + peer * block, block, call, rank, peer);
-        int64_t start = latest_of_all(now()) + notice;
+        int64_t start = greatest_napping(now_ns(), NAP_NS) + notice;
         sleep_until(start);
         MPI_Alltoall(send, (int)block, MPI_BYTE, recv, (int)block, MPI_BYTE, MPI_COMM_WORLD);
-        int64_t end = latest_of_all(now());
+        int64_t end = greatest_napping(now_ns(), NAP_NS);
         if (rank == 0 && call > warm_up) printf("call %lld %lld\n", (long long)start, (long long)end);
         for (int peer = 0; peer < ranks; peer++) {
             fill(expected, block, call, peer, rank);
-            if (memcmp(expected, recv + peer * block, block)) fail(rank, "received wrong bytes");
+            if (memcmp(expected, recv + peer * block, block)) give_up("received wrong bytes");
         }
     }
     free(send), free(recv), free(expected);

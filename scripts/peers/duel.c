@@ -5,14 +5,9 @@
  * FILE holds cells, each a word (plain or v) and then the bytes from every rank to every rank.
  * For each, rank 0 prints "cell CALLS HOST_NS SIDESTEP_NS", the last two being medians.
  * The method is sidestep-bench's on a shared clock, so the ranks must share one machine. */
-#include <mpi.h>
-#include <sched.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
+#include "../../benches/timing.h"
+
 #include <string.h>
-#include <time.h>
 
 enum Side { HOST, SIDESTEP, SIDES };
 enum { CALLS_PER_TURN = 5, LEAST_CALLS = 3, MOST_CALLS = 2000, TRIALS = 15 };
@@ -30,38 +25,7 @@ static bool is_crowded, is_plain;
 static int64_t notice;
 static struct Blocks sent, received;
 
-static void require(bool condition, const char *problem) {
-    if (condition) return;
-    fprintf(stderr, "duel: rank %d %s\n", rank, problem);
-    MPI_Abort(MPI_COMM_WORLD, 1);
-    exit(1);
-}
-
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
-}
-
-/* When crowded it naps, since a spinning rank would take the core from one that is still in a call. */
-static int64_t greatest(int64_t value) {
-    MPI_Request request;
-    int is_done;
-    MPI_Iallreduce(MPI_IN_PLACE, &value, 1, MPI_INT64_T, MPI_MAX, MPI_COMM_WORLD, &request);
-    while (MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), !is_done)
-        if (is_crowded) nanosleep(&(struct timespec){0, NAP_NS}, NULL);
-    return value;
-}
-
-static int earlier(const void *one, const void *other) {
-    int64_t a = *(const int64_t *)one, b = *(const int64_t *)other;
-    return (a > b) - (a < b);
-}
-
-static int64_t median(int64_t *times, int count) {
-    qsort(times, count, sizeof *times, earlier);
-    return (times[(count - 1) / 2] + times[count / 2]) / 2;
-}
+static int64_t of_slowest(int64_t value) { return greatest_napping(value, is_crowded ? NAP_NS : 0); }
 
 static const uint64_t STEP = 0x9e3779b97f4a7c15;
 
@@ -90,9 +54,9 @@ static int64_t checked_call(enum Side side) {
     call++;
     for (int to = 0; to < ranks; to++) fill(sent.bytes + sent.places[to], sent.counts[to], first_word(call, rank, to));
     /* Ranks finish filling at different times. */
-    greatest(0);
-    int64_t start = greatest(now()) + notice;
-    while (now() < start)
+    of_slowest(0);
+    int64_t start = of_slowest(now_ns()) + notice;
+    while (now_ns() < start)
         if (is_crowded) sched_yield();
     if (is_plain)
         (side == HOST ? PMPI_Alltoall : MPI_Alltoall)(sent.bytes, sent.counts[0], MPI_BYTE, received.bytes,
@@ -100,7 +64,7 @@ static int64_t checked_call(enum Side side) {
     else
         (side == HOST ? PMPI_Alltoallv : MPI_Alltoallv)(sent.bytes, sent.counts, sent.places, MPI_BYTE, received.bytes,
                                                         received.counts, received.places, MPI_BYTE, MPI_COMM_WORLD);
-    int64_t time = greatest(now() - start);
+    int64_t time = of_slowest(now_ns() - start);
     for (int from = 0; from < ranks; from++)
         require(holds(received.bytes + received.places[from], received.counts[from], first_word(call, from, rank)),
                 side == HOST ? "got wrong bytes from the host MPI" : "got wrong bytes from Sidestep");
@@ -108,8 +72,8 @@ static int64_t checked_call(enum Side side) {
 }
 
 static void measure(double seconds) {
-    static int64_t times[SIDES][MOST_CALLS];
-    int64_t warm[SIDES] = {checked_call(HOST), checked_call(SIDESTEP)}, began = now();
+    static double times[SIDES][MOST_CALLS];
+    int64_t warm[SIDES] = {checked_call(HOST), checked_call(SIDESTEP)}, began = now_ns();
     int calls = 0;
     do {
         bool is_long = warm[HOST] > LONG_CALL_NS && warm[SIDESTEP] > LONG_CALL_NS;
@@ -120,7 +84,7 @@ static void measure(double seconds) {
             for (int call = calls; call < calls + turn; call++) warm[side] = times[side][call] = checked_call(side);
         }
         calls += turn;
-    } while (calls < LEAST_CALLS || greatest(now() - began) < seconds * 1e9);
+    } while (calls < LEAST_CALLS || of_slowest(now_ns() - began) < seconds * 1e9);
     if (rank == 0)
         printf("cell %d %lld %lld\n", calls, (long long)median(times[HOST], calls),
                (long long)median(times[SIDESTEP], calls));
@@ -163,10 +127,10 @@ int main(int argc, char **argv) {
     sent = (struct Blocks){NULL, numbers[0], numbers[1]};
     received = (struct Blocks){NULL, numbers[2], numbers[3]};
 
-    int64_t delays[TRIALS];
+    double delays[TRIALS];
     for (int trial = 0; trial < TRIALS; trial++) {
-        int64_t latest = greatest(now());
-        delays[trial] = greatest(now() - latest);
+        int64_t latest = of_slowest(now_ns());
+        delays[trial] = of_slowest(now_ns() - latest);
     }
     notice = (is_crowded ? CROWDED_NOTICE_NS : NOTICE_NS) + 2 * median(delays, TRIALS);
 

@@ -3,13 +3,14 @@
 
 #include <mpi.h>
 #include <sched.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
 /* Long enough for ranks that share a core to hear of the instant. */
-#define NOTICE_NS 500000
+#define START_NOTICE_NS 500000
 
 static inline int64_t now_ns(void) {
     struct timespec now;
@@ -22,8 +23,18 @@ static inline int64_t greatest(int64_t value) {
     return value;
 }
 
+/* A rank that naps leaves the cores to those that are still in a call. With 0 it spins. */
+static inline int64_t greatest_napping(int64_t value, long nap_ns) {
+    MPI_Request request;
+    int is_done;
+    MPI_Iallreduce(MPI_IN_PLACE, &value, 1, MPI_INT64_T, MPI_MAX, MPI_COMM_WORLD, &request);
+    while (MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), !is_done)
+        if (nap_ns) nanosleep(&(struct timespec){0, nap_ns}, NULL);
+    return value;
+}
+
 static inline int64_t start_together(void) {
-    int64_t start = greatest(now_ns()) + NOTICE_NS;
+    int64_t start = greatest(now_ns()) + START_NOTICE_NS;
     while (now_ns() < start) sched_yield();
     return start;
 }
@@ -41,8 +52,15 @@ static inline double median(double *values, int count) {
 }
 
 static inline void give_up(const char *why) {
-    fprintf(stderr, "%s\n", why);
+    int rank;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    fprintf(stderr, "rank %d: %s\n", rank, why);
     MPI_Abort(MPI_COMM_WORLD, 1);
+    exit(1);
+}
+
+static inline void require(bool condition, const char *why) {
+    if (!condition) give_up(why);
 }
 
 static inline void require_one_machine(void) {
