@@ -51,7 +51,7 @@ impl Refusal {
     pub(crate) fn print(&self) {
         match self {
             Self::Arguments(error) => drop(error.print()),
-            other => say(other),
+            other => warn(other),
         }
     }
 }
@@ -79,6 +79,6 @@ pub(crate) enum Failure {
 }
 
 /// Writes a line to stderr in one piece, so that the lines of several ranks do not mix.
-pub(crate) fn say(message: impl Display) {
+pub(crate) fn warn(message: impl Display) {
     let _ = io::stderr().write_all(format!("sidestep-bench: {message}\n").as_bytes());
 }

@@ -29,7 +29,7 @@ use sidestep::raw::Environment;
 use sidestep::{Context, Team};
 
 use buffers::Buffers;
-use failure::{Failure, Refusal, say};
+use failure::{Failure, Refusal, warn};
 use gpu::Gpu;
 use job::{Job, Stop};
 use machine::Census;
@@ -65,7 +65,7 @@ fn main() -> ExitCode {
         Err(Stop(status)) => return status.into(),
     };
     if let Err(failure) = run(prepared) {
-        say(format_args!("rank {}: {failure}", job.rank()));
+        warn(format_args!("rank {}: {failure}", job.rank()));
         job.abort();
     }
     ExitCode::SUCCESS
@@ -88,7 +88,7 @@ fn prepare(job: &mut Job) -> Result<Prepared<'_>, Stop> {
     let Environment { settings, errors, unknown, .. } = environment.clone();
     job.agree(errors.into_iter().next().map_or(Ok(()), |error| Err(Refusal::Setting(error))))?;
     if job.rank() == 0 {
-        unknown.iter().for_each(|variable| say(format_args!("warning: {variable}")));
+        unknown.iter().for_each(|variable| warn(format_args!("warning: {variable}")));
     }
 
     let largest = options.pattern.shape(job.rank(), job.size(), options.sizes().largest());

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::{Command, say};
+use crate::{Command, warn};
 
 #[derive(clap::Args)]
 #[command(after_help = "In ~/.bashrc:  source <(sidestep completions bash)")]
@@ -21,7 +21,7 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     clap_complete::generate(arguments.shell, &mut Command::command(), "sidestep", &mut script);
     match io::stdout().write_all(&script) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            say(format_args!("cannot write to stdout: {error}"));
+            warn(format_args!("cannot write to stdout: {error}"));
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

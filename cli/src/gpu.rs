@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use serde::Serialize;
 use sidestep_gpu::{Clock, TimeUnit, Trace, TraceRow};
 
-use crate::say;
+use crate::warn;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -35,18 +35,18 @@ pub(crate) fn main(Command::Trace { file, json }: &Command) -> ExitCode {
     let trace = match Trace::load(file) {
         Ok(trace) => trace,
         Err(error) => {
-            say(error);
+            warn(error);
             return ExitCode::FAILURE;
         }
     };
     for warning in trace.warnings() {
-        say(format_args!("{}: {warning}", file.display()));
+        warn(format_args!("{}: {warning}", file.display()));
     }
     let mut out = BufWriter::new(io::stdout().lock());
     let written = if *json { write_json(&mut out, &trace) } else { write_table(&mut out, &trace) };
     match written.and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            say(format_args!("cannot write the steps: {error}"));
+            warn(format_args!("cannot write the steps: {error}"));
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

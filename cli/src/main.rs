@@ -61,6 +61,6 @@ fn main() -> ExitCode {
 }
 
 /// Writes a line to stderr in one piece, so that the lines of several ranks do not mix.
-fn say(message: impl Display) {
+fn warn(message: impl Display) {
     let _ = io::stderr().write_all(format!("sidestep: {message}\n").as_bytes());
 }

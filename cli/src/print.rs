@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use crate::say;
+use crate::warn;
 
 /// Prints `text` and a line end in one piece. Returns `status`, unless that fails.
 pub(crate) fn line(text: impl Display, status: ExitCode) -> ExitCode {
@@ -31,14 +31,14 @@ pub(crate) fn status(is_good: bool) -> ExitCode {
 
 /// Says what is wrong with the user's input, and returns the status for that.
 pub(crate) fn bad_input(problem: impl Display) -> ExitCode {
-    say(problem);
+    warn(problem);
     ExitCode::from(2)
 }
 
 fn finish(written: io::Result<()>, status: ExitCode) -> ExitCode {
     match written {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            say(format_args!("cannot write to stdout: {error}"));
+            warn(format_args!("cannot write to stdout: {error}"));
             ExitCode::FAILURE
         }
         _ => status,

@@ -211,7 +211,7 @@ fn groups_for(totals: &[u32], sms: u32) -> Result<usize> {
 fn warn_once(error: &Error) {
     static WARNING: Once = Once::new();
     WARNING.call_once(|| {
-        sidestep_util::say(format_args!("using ordinary streams, as {error}"));
+        sidestep_util::warn(format_args!("using ordinary streams, as {error}"));
     });
 }
 

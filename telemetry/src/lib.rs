@@ -20,7 +20,7 @@ use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 pub use communicator::{Collective, Communicator, Ticket};
 pub use event::{Function, Identity, Mark, Operation, Shape, Side, Time};
 pub use recorder::{Recorder, Segment, Transfer};
-pub use sidestep_util::say as warn;
+pub use sidestep_util::warn;
 pub use sinks::{Queue, TimelineFile, flush};
 
 /// Ends each hosted plugin's last communicator, and flushes the sinks. It also runs at exit.

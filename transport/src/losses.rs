@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use sidestep_util::{Kept, open};
+use sidestep_util::{CheckedFd, open};
 
 /// Reading takes at most one part in this many of the time. An adapter's firmware may be slow.
 const DUTY: u32 = 100;
@@ -23,7 +23,7 @@ const RDMA_COUNTERS: [&str; 4] =
 
 /// Tells whether a set of counters has risen. With none, it never has.
 pub(crate) struct LossMeter {
-    files: Vec<Kept<File>>,
+    files: Vec<CheckedFd<File>>,
     parse: fn(&str) -> u64,
     total: u64,
     next_reading: Instant,
@@ -43,7 +43,7 @@ impl LossMeter {
     }
 
     fn new(files: impl IntoIterator<Item = File>, parse: fn(&str) -> u64) -> Self {
-        let files = files.into_iter().flat_map(Kept::new).collect();
+        let files = files.into_iter().flat_map(CheckedFd::new).collect();
         let mut meter = Self { files, parse, total: 0, next_reading: Instant::now() };
         meter.has_risen();
         meter
@@ -56,7 +56,7 @@ impl LossMeter {
             return false;
         }
         let mut buffer = [0; 8192];
-        let mut read = |file: &Kept<File>| {
+        let mut read = |file: &CheckedFd<File>| {
             let len = file.get().and_then(|file| file.read_at(&mut buffer, 0)).unwrap_or(0);
             str::from_utf8(&buffer[..len]).map_or(0, self.parse)
         };

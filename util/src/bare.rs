@@ -5,11 +5,11 @@ use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 use std::{io, mem, ptr};
 
-use crate::Shelter;
+use crate::SpawnGuard;
 
 const STACK: usize = 128 << 10;
 
-/// A thread that starts under a [`Shelter`] and allocates nothing. Dropping it waits for its end.
+/// A thread that starts under a [`SpawnGuard`] and allocates nothing. Dropping it waits for its end.
 pub struct BareThread {
     id: libc::pthread_t,
     _work: Arc<dyn Send + Sync>,
@@ -25,7 +25,7 @@ impl BareThread {
             work();
             ptr::null_mut()
         }
-        let (task, _shelter) = (Arc::new((name.to_owned(), work)), Shelter::enter());
+        let (task, _spawning) = (Arc::new((name.to_owned(), work)), SpawnGuard::enter());
         // SAFETY: the attributes are initialised before use, and `run` gets the type that it reads.
         unsafe {
             let (mut id, mut attributes) = mem::zeroed();

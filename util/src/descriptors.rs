@@ -39,7 +39,7 @@ pub struct StdioGuard {
 impl StdioGuard {
     /// Plugs those that are closed now.
     pub fn hold() -> Self {
-        if crate::apart::is_apart() {
+        if crate::unshared::is_apart() {
             return Self { is_counted: false };
         }
         let mut plugs = plugs();
@@ -103,12 +103,12 @@ pub fn peer_of(socket: RawFd) -> io::Result<libc::ucred> {
 
 /// A descriptor that stays open while the program runs. The program may close it, as some close
 /// all that they do not know, and get its number for a file that must then be left alone.
-pub struct Kept<T: AsFd = OwnedFd> {
+pub struct CheckedFd<T: AsFd = OwnedFd> {
     file: ManuallyDrop<T>,
     identity: (u64, u64),
 }
 
-impl<T: AsFd + From<OwnedFd>> Kept<T> {
+impl<T: AsFd + From<OwnedFd>> CheckedFd<T> {
     /// Keeps `file`, which was opened under a [`StdioGuard`].
     pub fn new(mut file: T) -> io::Result<Self> {
         // Another thread of the program has closed that one since the guard looked.
@@ -119,7 +119,7 @@ impl<T: AsFd + From<OwnedFd>> Kept<T> {
     }
 }
 
-impl<T: AsFd> Kept<T> {
+impl<T: AsFd> CheckedFd<T> {
     /// The file, unless the program has closed it.
     pub fn get(&self) -> io::Result<&T> {
         let is_ours = identity(self.file.as_fd())? == self.identity;
@@ -127,7 +127,7 @@ impl<T: AsFd> Kept<T> {
     }
 }
 
-impl<T: AsFd> Drop for Kept<T> {
+impl<T: AsFd> Drop for CheckedFd<T> {
     fn drop(&mut self) {
         if self.get().is_ok() {
             // SAFETY: the field is not used again.

@@ -72,12 +72,12 @@ pub fn without_write_signals<T>(write: impl FnOnce() -> io::Result<T>) -> io::Re
 
 /// Writes to stderr in one piece, so that the ranks' lines do not mix.
 pub fn print(text: &str) {
-    if !crate::apart::pass_on(text) {
+    if !crate::unshared::pass_on(text) {
         let _ = without_write_signals(|| io::stderr().write_all(text.as_bytes()));
     }
 }
 
 /// Prints one line under Sidestep's name.
-pub fn say(message: impl Display) {
+pub fn warn(message: impl Display) {
     print(&format!("sidestep: {message}\n"));
 }

@@ -20,12 +20,12 @@ unsafe extern "C" {
 /// Until it is dropped, this thread takes no signal and has the default floating-point
 /// environment. Threads that start meanwhile, a library's too, stay so.
 #[must_use]
-pub struct Shelter {
+pub struct SpawnGuard {
     before: FloatEnvironment,
     _blocked: Blocked,
 }
 
-impl Shelter {
+impl SpawnGuard {
     /// Saves what the program had.
     pub fn enter() -> Self {
         let (_blocked, mut before) = (Blocked::all(), FloatEnvironment::default());
@@ -38,19 +38,19 @@ impl Shelter {
     }
 }
 
-impl Drop for Shelter {
+impl Drop for SpawnGuard {
     fn drop(&mut self) {
         // SAFETY: `fegetenv` filled it on this thread.
         unsafe { fesetenv(&self.before) };
     }
 }
 
-/// Starts a thread under a [`Shelter`].
+/// Starts a thread under a [`SpawnGuard`].
 pub fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
-    let _shelter = Shelter::enter();
+    let _spawning = SpawnGuard::enter();
     Builder::new().name(name.into()).spawn(work)
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::os::fd::AsRawFd;
 
-use sidestep_util::{Kept, StdioGuard, open, without_write_signals};
+use sidestep_util::{CheckedFd, StdioGuard, open, without_write_signals};
 
 #[test]
 fn the_programs_descriptors_stay_its_own() {
@@ -29,7 +29,7 @@ fn the_programs_descriptors_stay_its_own() {
     assert!(is_open(0));
 
     close(0);
-    let kept = Kept::new(File::open("/dev/null").unwrap()).unwrap();
+    let kept = CheckedFd::new(File::open("/dev/null").unwrap()).unwrap();
     let number = kept.get().unwrap().as_raw_fd();
     assert!(number > 2 && !is_open(0));
     replace(number, &theirs);

@@ -10,7 +10,7 @@ use sidestep::{Algorithm, CmaMode, SizeRules};
 
 use super::{Candidate, ranges};
 use crate::destination::{self, Unwritable};
-use crate::failure::{Failure, Refusal, say};
+use crate::failure::{Failure, Refusal, warn};
 use crate::job::{Job, Stop};
 
 const CONFIG: &str = "SIDESTEP_CONFIG";
@@ -42,13 +42,15 @@ fn warn_of_what_is_ignored(found: &Environment, path: &Path) {
     let actual = Environment::read();
     let place = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
     if let Some(other) = actual.settings.config().filter(|&other| place(other) != place(path)) {
-        say(format_args!("warning: {CONFIG} names {other:?}, which is ignored in tuning {path:?}"));
+        warn(format_args!(
+            "warning: {CONFIG} names {other:?}, which is ignored in tuning {path:?}"
+        ));
     }
     if env::var_os(BY_SIZE).is_some_and(|value| !value.is_empty()) {
-        say(format_args!("warning: the file's rules will not apply while {BY_SIZE} is set"));
+        warn(format_args!("warning: the file's rules will not apply while {BY_SIZE} is set"));
     }
     if found.settings.algorithm() != Algorithm::Auto {
-        say("warning: the file's rules will not apply until SIDESTEP_ALGORITHM is auto");
+        warn("warning: the file's rules will not apply until SIDESTEP_ALGORITHM is auto");
     }
 }
 

@@ -7,7 +7,7 @@ use std::process;
 use sidestep::{Context, Pod, Rendezvous, Settings, Team};
 
 use super::World;
-use crate::failure::{Refusal, say};
+use crate::failure::{Refusal, warn};
 use crate::options::Options;
 
 pub(super) struct Met {
@@ -29,7 +29,7 @@ impl Met {
 
     fn all_gather<T: Pod>(&self, own: &[T], all: &mut [T]) {
         if let Err(error) = self.team.borrow_mut().alltoall(&own.repeat(self.size()), all) {
-            say(format_args!("rank {}: {error}", self.rank()));
+            warn(format_args!("rank {}: {error}", self.rank()));
             self.abort();
         }
     }

@@ -10,7 +10,7 @@ use sidestep_fabric::{Endpoint, Spec, Status, sim};
 
 use super::{StoreOption, user_folder};
 use crate::library::Library;
-use crate::{print, say, search};
+use crate::{print, search, warn};
 
 /// As in `timeout`.
 const TIMED_OUT: u8 = 124;
@@ -67,21 +67,21 @@ pub(super) fn main(arguments: &Arguments) -> ExitCode {
         Err(problem) => return print::bad_input(problem),
     };
     for (name, _) in env::vars_os().filter(|(name, _)| sim::is_inject(&name.to_string_lossy())) {
-        say(format_args!("warning: {name:?} is only for `sidestep sim`, and is ignored"));
+        warn(format_args!("warning: {name:?} is only for `sidestep sim`, and is ignored"));
     }
     let outcome = match launch(&spec, &options) {
         Ok(Some(outcome)) => outcome,
         Ok(None) => {
-            say("the plan puts no rank on this node");
+            warn("the plan puts no rank on this node");
             return ExitCode::SUCCESS;
         }
         Err(error) => {
-            say(error);
+            warn(error);
             return ExitCode::FAILURE;
         }
     };
-    outcome.warnings().for_each(|warning| say(format_args!("warning: {warning}")));
-    say(&outcome);
+    outcome.warnings().for_each(|warning| warn(format_args!("warning: {warning}")));
+    warn(&outcome);
     let status = match outcome.status() {
         Status::Succeeded => ExitCode::SUCCESS,
         Status::Failed => ExitCode::FAILURE,

@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use sidestep_fabric::launch::{Store, rank};
 use sidestep_fabric::scan::{self, Scan};
 
-use crate::{print, run, say};
+use crate::{print, run, warn};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -79,7 +79,7 @@ pub(crate) fn main(command: &Command) -> ExitCode {
         Command::Scan { node_id } => {
             let node_id = node_id.clone().unwrap_or_else(scan::host_name);
             let Scan { report, notes } = scan::scan(&node_id);
-            notes.iter().for_each(|note| say(format_args!("{}: {note}", node_id.escape_debug())));
+            notes.iter().for_each(|note| warn(format_args!("{}: {note}", node_id.escape_debug())));
             print::json_line(&report, ExitCode::SUCCESS)
         }
         Command::Plan(arguments) => plan::main(arguments),
@@ -90,7 +90,7 @@ pub(crate) fn main(command: &Command) -> ExitCode {
             match store.open().and_then(read) {
                 Ok(outcome) => print::json(&outcome, ExitCode::SUCCESS),
                 Err(error) => {
-                    say(error);
+                    warn(error);
                     ExitCode::FAILURE
                 }
             }
@@ -98,7 +98,7 @@ pub(crate) fn main(command: &Command) -> ExitCode {
         Command::Rank { role, phase, attempt } => match rank(role, phase, attempt, probe::join) {
             Ok(status) => status.into(),
             Err(error) => {
-                say(error);
+                warn(error);
                 run::give_up(run::OWN_FAILURE)
             }
         },

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use sidestep_fabric::{Hostfile, Plan, Spec};
 
-use crate::{print, say};
+use crate::{print, warn};
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if the plan is refused, and 2 if the spec is wrong.")]
@@ -32,10 +32,10 @@ pub(super) fn main(arguments: &Arguments) -> ExitCode {
     };
     let plan = Plan::new(&spec);
     if let Some(refusal) = plan.refusal() {
-        say(refusal);
+        warn(refusal);
         return print::json(&plan, ExitCode::FAILURE);
     }
-    plan.warnings().iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    plan.warnings().iter().for_each(|warning| warn(format_args!("warning: {warning}")));
     for (path, format) in [
         (&arguments.openmpi_hostfile, Hostfile::OpenMpi),
         (&arguments.mpich_hostfile, Hostfile::Mpich),
@@ -44,7 +44,7 @@ pub(super) fn main(arguments: &Arguments) -> ExitCode {
         let Some(path) = path else { continue };
         let text = plan.hostfile(format, format.naming(&[])).map_err(std::io::Error::other);
         if let Err(cause) = text.and_then(|text| fs::write(path, text)) {
-            say(format_args!("cannot write {path:?}: {cause}"));
+            warn(format_args!("cannot write {path:?}: {cause}"));
             return ExitCode::FAILURE;
         }
     }

@@ -58,7 +58,7 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(Error::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(error) => {
-            crate::say(&error);
+            crate::warn(&error);
             ExitCode::from(if matches!(error, Error::Page(..) | Error::Output(_)) { 1 } else { 2 })
         }
     }

@@ -56,7 +56,7 @@ pub(super) fn folders(directory: &Path) -> Result<Vec<Folder>, Error> {
     let mut folders = vec![Folder::read(directory, &top)];
     for run in runs {
         // Another user's run may be closed to this one.
-        let paths = list(run).inspect_err(|error| crate::say(error)).unwrap_or_default();
+        let paths = list(run).inspect_err(|error| crate::warn(error)).unwrap_or_default();
         folders.push(Folder::read(directory, &paths));
     }
     Ok(folders)

@@ -14,7 +14,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use sidestep::raw::Environment;
 
 use crate::library::Library;
-use crate::say;
+use crate::warn;
 use exec_error::ExecError;
 
 /// As in `env` and `timeout`: the wrapper failed, not the program.
@@ -47,19 +47,19 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     // SIDESTEP_DISABLE is the way out of any trouble, so nothing else may stop it.
     if !environment.errors.is_empty() && !environment.settings.disable() {
         // Every rank speaks: they may differ, and a launcher kills the rest when one exits.
-        environment.errors.iter().for_each(say);
+        environment.errors.iter().for_each(warn);
         return give_up(OWN_FAILURE);
     }
     let library = match Library::find() {
         Ok(library) => library,
         Err(error) => {
-            say(error);
+            warn(error);
             return give_up(OWN_FAILURE);
         }
     };
     if !arguments.quiet && is_first_rank() {
         for caution in cautions::about(program, &environment.settings) {
-            say(format_args!("warning: {caution}"));
+            warn(format_args!("warning: {caution}"));
         }
     }
 
@@ -90,7 +90,7 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     command.env("ASAN_OPTIONS", options);
     inherited::hand_on(&mut command);
     let error = ExecError::explain(program, command.exec());
-    say(&error);
+    warn(&error);
     give_up(error.status())
 }
 

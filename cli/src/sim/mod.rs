@@ -67,7 +67,7 @@ pub(crate) fn main(command: &Command) -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(Error::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(error) => {
-            crate::say(&error);
+            crate::warn(&error);
             ExitCode::from(if matches!(error, Error::Run(..) | Error::Output(_)) { 1 } else { 2 })
         }
     }

@@ -172,7 +172,7 @@ impl Context {
             return;
         }
         self.0.memlock_notice.call_once(|| {
-            sidestep_util::say(format_args!("buffers are staged, which costs a copy: {cause}"));
+            sidestep_util::warn(format_args!("buffers are staged, which costs a copy: {cause}"));
         });
     }
 

@@ -7,7 +7,7 @@ use sidestep_transport::flow::Nanos;
 use super::Engine;
 use super::failure::Cause;
 use crate::Member;
-use crate::observe::{Awaited, Due, Waiting, Watchdog, say};
+use crate::observe::{Awaited, Due, Waiting, Watchdog, warn};
 
 /// What a peer that is in the call gets at least to answer a farewell, on a busy machine too.
 const LEAST_GRACE: Duration = Duration::from_secs(5);
@@ -67,7 +67,7 @@ impl Engine {
             Due::Nothing | Due::Note => {}
             Due::Warning => {
                 self.context.recorder().write_in_call();
-                say(account);
+                warn(account);
             }
             Due::TimeOut if !has_failed => {
                 let indices = if absent.is_empty() { unfinished } else { absent };
@@ -86,7 +86,7 @@ impl Engine {
                     self.error()
                 );
                 self.context.recorder().fail(&last_words);
-                say(last_words);
+                warn(last_words);
                 std::process::abort();
             }
         }

@@ -14,7 +14,7 @@ mod watchdog;
 mod words;
 mod writer;
 
-pub(crate) use sidestep_util::say;
+pub(crate) use sidestep_util::warn;
 
 pub use self::counters::Counters;
 pub use self::file::Places;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sidestep_transport::flow::Nanos;
 
 use super::format::Waiting;
-use super::say;
+use super::warn;
 use crate::{Context, Error, Member, Result, Settings};
 
 /// From here on a wait is in the report.
@@ -84,7 +84,7 @@ pub fn await_joiners(
             Due::TimeOut => return Err(Error::TimedOut { peers: Vec::new(), account }),
             Due::Warning => {
                 recorder.write_in_call();
-                say(account);
+                warn(account);
             }
             Due::Note | Due::Nothing => {}
         }

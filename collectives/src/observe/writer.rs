@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use sidestep_util::spawn_apart;
+use sidestep_util::spawn_unshared;
 
 use super::file::ReportFile;
 use super::format::{Report, State};
-use super::{lock, say};
+use super::{lock, warn};
 
 /// The pause doubles from this, so that a job that dies early also leaves a recent report.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -51,10 +51,10 @@ impl Writer {
             }
         };
         let thread = interval
-            .map(|it| spawn_apart("sidestep-report", move || keep_writing(it)))
+            .map(|it| spawn_unshared("sidestep-report", move || keep_writing(it)))
             .transpose()
             .unwrap_or_else(|cause| {
-                say(format_args!(
+                warn(format_args!(
                     "no thread writes the report periodically (see `ulimit -u`): {cause}"
                 ));
                 None
@@ -83,11 +83,11 @@ impl Writer {
             desk.write();
             drop(done);
         };
-        let Ok(write) = spawn_apart("sidestep-report", write) else {
+        let Ok(write) = spawn_unshared("sidestep-report", write) else {
             return self.desk.write();
         };
         if outcome.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
-            say(format_args!(
+            warn(format_args!(
                 "the report (SIDESTEP_REPORT) was not written within {patience:?}, and the call \
                  goes on without it"
             ));
@@ -131,14 +131,14 @@ impl Desk {
         }
         let outcome = file.write(&report);
         if let (Err(error), false) = (&outcome, *has_failed) {
-            say(error);
+            warn(error);
         }
         *has_failed = outcome.is_err();
         if let Some(folder) = file.folder.as_ref().filter(|_| report.identity.rank == 0)
             && before.as_ref().unwrap_or(&file.directory) != folder
         {
             let directory = &file.directory;
-            say(format_args!("{directory:?} holds another job's reports; these go to {folder:?}"));
+            warn(format_args!("{directory:?} holds another job's reports; these go to {folder:?}"));
         }
     }
 }

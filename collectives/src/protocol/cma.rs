@@ -152,7 +152,7 @@ impl Lender {
         *self = Self::OutOfReach;
         if site.context.settings().cma() == CmaMode::On {
             NOTICE.call_once(|| {
-                sidestep_util::say(format_args!(
+                sidestep_util::warn(format_args!(
                     "SIDESTEP_CMA is on, but a peer's memory cannot be read, so its blocks are \
                      staged: {cause}"
                 ));

@@ -146,6 +146,6 @@ unsafe fn settings(list: *const *const c_char) -> Result<Settings> {
     let Environment { settings, errors, unknown, .. } =
         Environment::read_with(&overrides).or_else(invalid)?;
     static WARNING: Once = Once::new();
-    WARNING.call_once(|| unknown.iter().for_each(raw::util::say));
+    WARNING.call_once(|| unknown.iter().for_each(raw::util::warn));
     errors.into_iter().next().map_or(Ok(settings), |error| Err(error.into()))
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use crate::attribute::{ByHandle, generation};
 use crate::call::{Binding, Call, Form};
 use crate::communicator::{Communicator, Workspace};
-use crate::error::{Failure, Pass, Stop, contain, contain_call, say};
+use crate::error::{Failure, Pass, Stop, contain, contain_call, warn};
 use crate::host::Muted;
 use crate::host::abi::{Handle, SUCCESS};
 use crate::next::{Next, Owner};
@@ -215,7 +215,7 @@ unsafe fn fail(run: &Run, call: &Call, failure: Box<Failure>, pass: &dyn Fn() ->
     unsafe {
         let is_split = contain(|| {
             run.recorder().fail(&failure);
-            say(&failure);
+            warn(&failure);
             // The default handler ends the job, and runs no exit handlers.
             static FLUSHED: std::sync::Once = std::sync::Once::new();
             FLUSHED.call_once(sidestep::raw::flush_telemetry);

@@ -111,7 +111,7 @@ impl HostError {
 }
 
 /// Prints one line on stderr, in one write so that ranks do not interleave.
-pub(crate) fn say(message: impl Display) {
+pub(crate) fn warn(message: impl Display) {
     print_line(&format!("sidestep: {message}"));
 }
 

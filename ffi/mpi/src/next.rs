@@ -6,7 +6,7 @@ use std::mem::transmute;
 use std::sync::Mutex;
 
 use crate::call::{Form, MAX_WORDS};
-use crate::error::say;
+use crate::error::warn;
 use crate::host::Host;
 use crate::host::abi::SUCCESS;
 use crate::loader::Address;
@@ -113,7 +113,7 @@ impl Next {
 
     #[cold]
     unsafe fn refuse(&self, why: &str, words: &[usize]) -> c_int {
-        say(format_args!("{} {why}", self.name));
+        warn(format_args!("{} {why}", self.name));
         // MPI_ERR_OTHER in the standard ABI.
         let code = Host::get().map_or(16, |host| host.integers.err_other);
         let is_c = self.name.contains(char::is_lowercase) && self.name.contains(char::is_uppercase);

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use sidestep::{Error, raw};
 
 use crate::bootstrap::Collectives;
-use crate::error::{HostError, say};
+use crate::error::{HostError, warn};
 use crate::host::abi::{Handle, Status};
 use crate::host::pmpi;
 use crate::run::Run;
@@ -77,7 +77,7 @@ impl Collectives<'_> {
 fn warn_of_missing_preload(run: &Run) {
     static SAID: Once = Once::new();
     SAID.call_once(|| {
-        say(format_args!(
+        warn(format_args!(
             "warning: rank {} has waited {} s for the other ranks in a first alltoall. Unless they \
              are late, the likely cause is a rank that lacks the preload: start every rank with \
              `sidestep run`, or with libsidestep_mpi.so in LD_PRELOAD",

@@ -11,7 +11,7 @@ use sidestep::{Context, SettingError};
 
 use crate::attribute::Key;
 use crate::compare::Comparison;
-use crate::error::{HostError, contain, print_line, say};
+use crate::error::{HostError, contain, print_line, warn};
 use crate::host::abi::{Handle, SUCCESS};
 use crate::host::{Host, pmpi};
 use crate::next::Next;
@@ -79,11 +79,11 @@ impl Run {
             if !host.is_running() {
                 static SAID: Once = Once::new();
                 SAID.call_once(|| {
-                    say("calls made without MPI_Init, as under MPI Sessions, go to the host MPI");
+                    warn("calls made without MPI_Init, as under MPI Sessions, go to the host MPI");
                 });
                 return None;
             }
-            let complain = |error: &HostError| say(format_args!("cannot start: {error}"));
+            let complain = |error: &HostError| warn(format_args!("cannot start: {error}"));
             // SAFETY: MPI is running.
             RUN.get_or_init(|| unsafe { Self::start(host) }.inspect_err(complain).ok()).as_ref()
         })?
@@ -109,7 +109,7 @@ impl Run {
 
         let Environment { settings, errors, unknown, .. } = Environment::read();
         if rank == 0 {
-            unknown.iter().for_each(say);
+            unknown.iter().for_each(warn);
         }
         let run = Self {
             host,
@@ -181,7 +181,7 @@ impl Run {
             datatype::forget_all();
             self.communicator_key.free();
             self.datatype_key.free();
-            self.progress.finish(self.host, self.private).unwrap_or_else(say);
+            self.progress.finish(self.host, self.private).unwrap_or_else(warn);
             (self.host.functions.comm_free)(&mut { self.private });
         }
         let report = self.recorder().finish();
@@ -192,13 +192,13 @@ impl Run {
             self.sum_up(&report);
         }
         if let Some(comparison) = &self.comparison {
-            comparison.finish(self).unwrap_or_else(say);
+            comparison.finish(self).unwrap_or_else(warn);
         }
     }
 
     fn sum_up(&self, report: &Report) {
         if !self.has_voted.load(Ordering::Relaxed) {
-            self.bad_setting.iter().for_each(say);
+            self.bad_setting.iter().for_each(warn);
         }
         if self.context.settings().summary() {
             print_line(&report.summary());

@@ -81,7 +81,7 @@ unsafe extern "C" fn init_v5(
     _logger: Option<Logger>,
 ) -> Code {
     // Reading the settings is the only floating-point work on NCCL's threads.
-    let _shelter = sidestep_util::Shelter::enter();
+    let _spawning = sidestep_util::SpawnGuard::enter();
     contain(|| {
         let [nodes, size, rank] = [nodes, size, rank].map(|number| number as usize);
         let identity = Identity { hash, rank, size, nodes, world_ranks: Vec::new() };

@@ -254,5 +254,5 @@ impl fmt::Debug for Scope<'_> {
 }
 
 fn warn(message: impl fmt::Display) {
-    sidestep_util::say(message);
+    sidestep_util::warn(message);
 }

@@ -50,7 +50,7 @@ impl Exporter {
     pub(super) fn start(signal: &'static str, collector: Collector) -> std::io::Result<Self> {
         let ((jobs, inbox), counts) = (mpsc::channel(), Arc::<Counts>::default());
         let exporter = Self { jobs, counts: counts.clone() };
-        sidestep_util::spawn_apart(&format!("sidestep-{signal}"), move || {
+        sidestep_util::spawn_unshared(&format!("sidestep-{signal}"), move || {
             let (backlog, backoff) = (VecDeque::new(), Backoff::new(Instant::now()));
             ExportThread { signal, collector, tls: None, inbox, backlog, backoff }.run(&counts);
         })?;

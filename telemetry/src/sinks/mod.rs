@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
-use sidestep_util::spawn_apart;
+use sidestep_util::spawn_unshared;
 
 pub use self::queue::Queue;
 pub(crate) use self::queue::{Batch, Source};
@@ -52,7 +52,7 @@ impl SinkThread {
     fn start() -> std::io::Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let worker = Worker::new(OTEL.as_ref().map(Pipeline::start).transpose()?);
-        spawn_apart("sidestep-events", move || worker.run(&inbox))?;
+        spawn_unshared("sidestep-events", move || worker.run(&inbox))?;
         crate::finish_at_exit();
         let has_spans = OTEL.as_ref().is_some_and(|config| config.traces.is_some());
         Ok(Self { commands, has_spans, is_stalled: AtomicBool::new(false) })

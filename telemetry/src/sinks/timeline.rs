@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use sidestep_util::{Kept, StdioGuard};
+use sidestep_util::{CheckedFd, StdioGuard};
 
 use super::Batch;
 use crate::event::{Identity, Mark, Operation, Shape, Side, Time, hex};
@@ -43,7 +43,7 @@ enum Track {
 
 pub(super) struct Timeline {
     /// `None` once it has failed or is full.
-    file: Option<Kept<File>>,
+    file: Option<CheckedFd<File>>,
     path: PathBuf,
     /// The bytes before [`END`].
     written: u64,
@@ -107,7 +107,7 @@ impl Timeline {
             }
             File::create_new(folder.join(&name))
         })?;
-        (self.path, self.file) = (folder.join(name), Some(Kept::new(file)?));
+        (self.path, self.file) = (folder.join(name), Some(CheckedFd::new(file)?));
         Ok(())
     }
 
@@ -197,7 +197,7 @@ impl Timeline {
     }
 
     fn write(&mut self) -> io::Result<()> {
-        let Some(file) = self.file.as_ref().map(Kept::get).transpose()? else { return Ok(()) };
+        let Some(file) = self.file.as_ref().map(CheckedFd::get).transpose()? else { return Ok(()) };
         let len = self.text.len() as u64;
         if self.written + len > MOST_BYTES {
             return Err(io::Error::other(format!("it has reached {} MiB", MOST_BYTES >> 20)));

@@ -20,7 +20,7 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use sidestep_util::{BareThread, Kept, StdioGuard};
+use sidestep_util::{BareThread, CheckedFd, StdioGuard};
 
 use super::Heap;
 use crate::{Error, Result, os};
@@ -53,7 +53,7 @@ pub(super) struct Invitation {
 pub(super) struct Offer {
     pub heap: Arc<Heap>,
     invitation: Invitation,
-    socket: Kept,
+    socket: CheckedFd,
     is_over: AtomicBool,
 }
 
@@ -71,7 +71,7 @@ impl FdServer {
             sockopt::set_socket_passcred(&socket, true)?;
             sockopt::set_socket_timeout(&socket, Timeout::Send, Some(TIMEOUT))?;
             net::bind(&socket, &address(invitation.name)?)?;
-            Kept::new(socket)
+            CheckedFd::new(socket)
         };
         let socket = listen().map_err(Error::during("listen for peers on this machine"))?;
         let offer = Arc::new(Offer { heap, invitation, socket, is_over: AtomicBool::new(false) });
@@ -200,7 +200,7 @@ impl Invitation {
     }
 
     /// Asks the process that made the offer for its file.
-    pub(super) fn fetch_file(self) -> Result<Kept> {
+    pub(super) fn fetch_file(self) -> Result<CheckedFd> {
         let _guard = StdioGuard::hold();
         let file = self.ask(os::random()?).map_err(|cause| match cause {
             Errno::CONNREFUSED | Errno::ACCESS | Errno::PIPE => Error::Unreachable(format!(
@@ -209,7 +209,7 @@ impl Invitation {
             )),
             _ => Error::during("get a peer's shared memory (see `ulimit -n`)")(cause),
         });
-        Kept::new(file?).map_err(Error::during("keep a peer's shared memory"))
+        CheckedFd::new(file?).map_err(Error::during("keep a peer's shared memory"))
     }
 
     fn ask(self, own_name: u128) -> rustix::io::Result<OwnedFd> {

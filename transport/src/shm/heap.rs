@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode};
 use rustix::process::{self, Pid, Resource};
-use sidestep_util::{Kept, StdioGuard};
+use sidestep_util::{CheckedFd, StdioGuard};
 
 use super::free_list::FreeList;
 use super::liveness;
@@ -28,7 +28,7 @@ const RESERVED_AT_ONCE: usize = 256 << 10;
 /// mapping therefore cannot go stale, and an allocation costs no descriptor or mapping. Freed
 /// pages go back to the kernel. The file has no name, so nothing outlives its last user.
 pub struct Heap {
-    file: Kept,
+    file: CheckedFd,
     lock_mapping: Option<Mapped>,
     owner: Pid,
     /// Under strict overcommit, touching a page that the kernel cannot back is a SIGBUS.
@@ -57,7 +57,7 @@ impl Heap {
     pub fn new() -> Result<Self> {
         let _guard = StdioGuard::hold();
         let file = fs::memfd_create("sidestep", MemfdFlags::CLOEXEC);
-        let file = (file.map_err(io::Error::from).and_then(Kept::new))
+        let file = (file.map_err(io::Error::from).and_then(CheckedFd::new))
             .map_err(Error::during("create shared memory"))?;
         let lock_mapping = file.get().and_then(|file| {
             fs::fchmod(file, Mode::RUSR | Mode::WUSR)?;

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 
 use rustix::process::getpid;
-use sidestep_util::Kept;
+use sidestep_util::CheckedFd;
 
 use super::fd_passing::{Invitation, Offer};
 use super::mapped::{Extent, Mapped};
@@ -21,7 +21,7 @@ pub(super) struct Peer {
 }
 
 enum Owner {
-    Process(Kept),
+    Process(CheckedFd),
     Thread { heap: Arc<Heap>, offer: Weak<Offer> },
     Released,
 }

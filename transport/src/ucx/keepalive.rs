@@ -30,7 +30,7 @@ impl Keepalive {
     /// # Safety
     /// `address` must be a whole worker address.
     pub(super) unsafe fn new(shared: &mut KeepaliveWorker, address: &[u8]) -> Option<Self> {
-        let _guards = (sidestep_util::Shelter::enter(), sidestep_util::StdioGuard::hold());
+        let _guards = (sidestep_util::SpawnGuard::enter(), sidestep_util::StdioGuard::hold());
         let _trying = Caller::Trying.enter();
         let fresh = || Some(Rc::new(RefCell::new(Worker::new(&config::KEEPALIVE).ok()?)));
         let worker = shared.0.upgrade().or_else(fresh)?;

@@ -29,7 +29,7 @@ struct MemoryOptions {
 
 pub(super) fn load() -> Result<Api, libloading::Error> {
     // Some builds of UCX start a thread as they load.
-    let _shelter = sidestep_util::Shelter::enter();
+    let _spawning = sidestep_util::SpawnGuard::enter();
     let (had_ucp, had_ucs) = (loaded(LIBRARY).is_some(), loaded("libucs.so.0").is_some());
     // SAFETY: UCX's initialisers are tamed by `OVERRIDES` or have run, and the bindings come from its headers.
     let open = || unsafe { Api::new(sidestep_util::search::library(LIBRARY)) };

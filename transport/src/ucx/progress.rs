@@ -38,7 +38,7 @@ pub(super) struct ProgressThread {
 impl ProgressThread {
     pub(super) fn start() -> Result<Self> {
         // UCX starts a thread too. Neither may take the application's signals.
-        let _blocked = sidestep_util::Shelter::enter();
+        let _blocked = sidestep_util::SpawnGuard::enter();
         let _ours = Caller::Sidestep.enter();
         let shared = Arc::new(Shared {
             state: Mutex::new(State::new()?),

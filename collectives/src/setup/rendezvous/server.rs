@@ -16,7 +16,7 @@ use super::coordinator::{Coordinator, Decision};
 use super::handshake::{Candidate, challenge_client};
 use super::link::{Link, LinkError};
 use super::wire::Message;
-use crate::observe::say;
+use crate::observe::warn;
 use crate::{Error, Result};
 
 /// Connections that have yet to say who they are, beyond one for each absent rank. Past that the
@@ -130,7 +130,7 @@ impl Server {
         if let Err(cause) = self.coordinator.admit(&identity, origin, welcome.is_some()) {
             // It may be a stranger, who must neither end the job nor fill its log.
             if welcome.is_none() && !std::mem::replace(&mut self.has_warned, true) {
-                say(format_args!("at {}, {cause}. Rank 0 goes on waiting", self.config.address));
+                warn(format_args!("at {}, {cause}. Rank 0 goes on waiting", self.config.address));
             }
             let refusal = Message::Failed { missing: Vec::new(), cause };
             // It fits the socket's empty buffer, so the task ends at once.

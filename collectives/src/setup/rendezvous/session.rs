@@ -71,9 +71,9 @@ pub(super) fn run<T>(
         let _ = outcome.map_err(|error| outbox.send(Err(error)));
     };
     thread::scope(|scope| {
-        let shelter = sidestep_util::Shelter::enter();
+        let spawning = sidestep_util::SpawnGuard::enter();
         let thread = thread::Builder::new().name("sidestep-meet".into()).spawn_scoped(scope, talk);
-        drop(shelter);
+        drop(spawning);
         thread.map_err(|cause| config.failure(format!("cannot start a thread: {cause}")))?;
         work(&mut Session { config, requests, answers })
     })

@@ -8,7 +8,7 @@ use sidestep::raw::report::Seconds;
 
 use super::{Comparison, Table};
 use crate::bootstrap::Collectives;
-use crate::error::{HostError, print_line, say};
+use crate::error::{HostError, print_line, warn};
 use crate::host::pmpi;
 use crate::lock;
 use crate::roll_call::BARRIERS;
@@ -52,10 +52,10 @@ fn have_all_come(run: &Run, world: &Collectives) -> Result<bool, HostError> {
     while !world.barrier(&mut request)? {
         let (rank, waited) = (world.rank, start.elapsed());
         if settings.timeout().is_some_and(|limit| waited >= limit) {
-            say(format_args!("rank {rank} has given up waiting {HINT}"));
+            warn(format_args!("rank {rank} has given up waiting {HINT}"));
             return Ok(false);
         } else if warning.take_if(|after| waited >= *after).is_some() {
-            say(format_args!("rank {rank} has waited {} {HINT}", Seconds(waited.as_secs_f64())));
+            warn(format_args!("rank {rank} has waited {} {HINT}", Seconds(waited.as_secs_f64())));
         }
         std::thread::sleep(Duration::from_micros(100));
     }

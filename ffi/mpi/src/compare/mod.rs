@@ -18,7 +18,7 @@ use self::table::{LeftOut, Row, Table};
 use crate::bootstrap::Collectives;
 use crate::call::{Call, Form};
 use crate::communicator::Workspace;
-use crate::error::{Failure, Stop, say};
+use crate::error::{Failure, Stop, warn};
 use crate::host::Muted;
 use crate::host::abi::{Family, SUCCESS};
 use crate::run::Run;
@@ -134,7 +134,7 @@ impl Comparison {
                 if host_first {
                     (ours, theirs) = (theirs, ours);
                 }
-                say(format_args!(
+                warn(format_args!(
                     "RESULTS DIFFER in call {} ({}) on {}: byte {} of the block that rank {} has \
                      from rank {} is {ours:#04x} by Sidestep and {theirs:#04x} by the host MPI",
                     turns.calls,

@@ -12,7 +12,7 @@ use abi::{Family, Handle, Handles, Integers};
 pub(crate) use functions::{Delete, Functions};
 pub(crate) use muted::Muted;
 
-use crate::error::say;
+use crate::error::warn;
 use crate::loader::{self, Address, Loaded};
 use crate::next::Owner;
 
@@ -69,7 +69,7 @@ impl Host {
             None => {
                 static SAID: Once = Once::new();
                 SAID.call_once(|| {
-                    say(format_args!(
+                    warn(format_args!(
                         "{name} has neither Open MPI's nor MPICH's binary interface, so every \
                          call is passed to it"
                     ));

@@ -54,7 +54,10 @@ impl Drop for Serving {
 
 /// Like [`spawn`](crate::spawn), for `work` that shares no descriptor with any other thread. Where
 /// the kernel refuses it a table, it uses the program's.
-pub fn spawn_apart(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub fn spawn_unshared(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
     let relay = Arc::<Relay>::default();
     let served = relay.clone();
     let _thread = BareThread::spawn(c"sidestep-stderr", move || served.serve())?;
@@ -110,7 +113,7 @@ mod tests {
             (format!("/proc/thread-self/fdinfo/{}", file.as_raw_fd()), mpsc::channel());
         let theirs = path.clone();
         let work = move || tell.send(std::fs::exists(theirs).unwrap()).unwrap();
-        spawn_apart("test", work).unwrap().join().unwrap();
+        spawn_unshared("test", work).unwrap().join().unwrap();
         assert!(!told.recv().unwrap());
         assert!(std::fs::read_to_string(path).unwrap().contains("POSIX"));
     }
