@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
@@ -19,7 +19,7 @@ struct Plugs {
 
 fn plugs() -> MutexGuard<'static, Plugs> {
     static PLUGS: Mutex<Plugs> = Mutex::new(Plugs { guards: 0, held: [const { None }; STDIO] });
-    PLUGS.lock().unwrap_or_else(PoisonError::into_inner)
+    crate::lock(&PLUGS)
 }
 
 pub(crate) fn plug() -> rustix::io::Result<OwnedFd> {
@@ -39,7 +39,7 @@ pub struct StdioGuard {
 impl StdioGuard {
     /// Plugs those that are closed now.
     pub fn hold() -> Self {
-        if crate::unshared::is_apart() {
+        if crate::stderr::is_unshared() {
             return Self { is_counted: false };
         }
         let mut plugs = plugs();

@@ -1,17 +1,30 @@
-//! Sidestep is a guest in a program's process. Its threads, descriptors and writes go through
-//! here, so that the program notices none of them. None of this is stable.
+//! The plumbing that all of Sidestep shares. None of it is stable.
+//!
+//! Sidestep runs inside another program's process. Its threads, descriptors and writes go through
+//! here, so that the program notices none of them.
 
+pub mod atomic;
 mod bare;
 mod descriptors;
 mod floats;
+pub mod log;
+pub mod names;
+mod process;
 pub mod search;
 mod signals;
+mod stderr;
+pub mod syntax;
+pub mod text;
 mod threads;
+pub mod units;
 mod unshared;
+pub mod words;
 
 pub use bare::BareThread;
 pub use descriptors::{CheckedFd, StdioGuard, open, peer_of, read_to_string};
 pub use floats::QuietFloats;
-pub use signals::{print, warn, without_write_signals};
-pub use threads::{SpawnGuard, spawn};
+pub use process::{ForkCheck, hostname};
+pub use signals::without_write_signals;
+pub use stderr::{print, warn};
+pub use threads::{SpawnGuard, lock, spawn};
 pub use unshared::spawn_unshared;

@@ -54,10 +54,10 @@ pub unsafe fn library(name: &str) -> PathBuf {
     folders.extend(system.map(PathBuf::from));
     // Where there is none, this makes `dlopen` say so.
     let absent = || Path::new("/usr/lib").join(name);
-    stand_in(name, &folders, &mut BTreeSet::new()).unwrap_or_else(absent)
+    resolve(name, &folders, &mut BTreeSet::new()).unwrap_or_else(absent)
 }
 
-fn stand_in(name: &str, folders: &[PathBuf], seen: &mut BTreeSet<String>) -> Option<PathBuf> {
+fn resolve(name: &str, folders: &[PathBuf], seen: &mut BTreeSet<String>) -> Option<PathBuf> {
     if !seen.insert(name.into()) || load(name.as_ref(), libc::RTLD_NOLOAD) {
         return Some(name.into());
     }
@@ -65,7 +65,7 @@ fn stand_in(name: &str, folders: &[PathBuf], seen: &mut BTreeSet<String>) -> Opt
     let (file, needs) = files.find_map(|file| Some((file.clone(), needs(&file)?))).unzip();
     for needed in needs.unwrap_or_default() {
         // The loader looks for no library whose name one that is loaded has.
-        let path = stand_in(&needed, folders, seen)?;
+        let path = resolve(&needed, folders, seen)?;
         (path == Path::new(&needed) || load(&path, 0)).then_some(())?;
     }
     if Path::new(name).exists() { file } else { Some(name.into()) }
@@ -74,8 +74,8 @@ fn stand_in(name: &str, folders: &[PathBuf], seen: &mut BTreeSet<String>) -> Opt
 /// It stays loaded.
 fn load(path: &Path, flags: c_int) -> bool {
     let Ok(path) = CString::new(path.as_os_str().as_bytes()) else { return false };
-    // SAFETY: the path is a C string, and `library`'s caller allows initialisers to run. `dlerror`
-    // clears a failure, which the program might take for its own.
+    // SAFETY: the path is a C string. Only `library` leads here, for libraries that the `dlopen`
+    // after it would initialise anyway. `dlerror` clears a failure that is not the program's.
     unsafe {
         let is_loaded = !libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | flags).is_null();
         libc::dlerror();

@@ -1,10 +1,8 @@
 //! Writes that fail instead of raising a signal.
 
 use std::ffi::c_int;
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::marker::PhantomData;
-use std::{mem, ptr};
+use std::{io, mem, ptr};
 
 /// What a write raises on a pipe that nobody reads, and past `ulimit -f`.
 const WRITE_SIGNALS: [c_int; 2] = [libc::SIGPIPE, libc::SIGXFSZ];
@@ -68,16 +66,4 @@ pub fn without_write_signals<T>(write: impl FnOnce() -> io::Result<T>) -> io::Re
             }
         }
     })
-}
-
-/// Writes to stderr in one piece, so that the ranks' lines do not mix.
-pub fn print(text: &str) {
-    if !crate::unshared::pass_on(text) {
-        let _ = without_write_signals(|| io::stderr().write_all(text.as_bytes()));
-    }
-}
-
-/// Prints one line under Sidestep's name.
-pub fn warn(message: impl Display) {
-    print(&format!("sidestep: {message}\n"));
 }

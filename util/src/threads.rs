@@ -1,6 +1,7 @@
 //! Threads that take none of the program's signals, and inherit none of its floating-point traps.
 
 use std::ffi::c_int;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{Builder, JoinHandle};
 use std::{io, ptr};
 
@@ -52,6 +53,11 @@ pub fn spawn<T: Send + 'static>(
 ) -> io::Result<JoinHandle<T>> {
     let _spawning = SpawnGuard::enter();
     Builder::new().name(name.into()).spawn(work)
+}
+
+/// For a mutex under which no update can be left half done, so that poison means nothing.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -1,44 +1,13 @@
 //! Threads with a descriptor table of their own. Whatever opens a file in the program's table, at
 //! a time that the program does not choose, can get between its `close(1)` and its `open`.
 
-use std::cell::RefCell;
-use std::io;
-use std::mem::{self, ManuallyDrop};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::{io, mem};
 
 use crate::BareThread;
 use crate::descriptors::{STDIO, plug};
-
-thread_local! {
-    /// It has no destructor, which the program's threads would have to register.
-    static RELAY: RefCell<ManuallyDrop<Option<Arc<Relay>>>> =
-        const { RefCell::new(ManuallyDrop::new(None)) };
-}
-
-/// Takes messages to a thread that has the program's stderr. A copy of that would miss a
-/// redirection, and keep a pipe open that the program has closed.
-#[derive(Default)]
-struct Relay {
-    /// What is yet to be printed, and whether no more will come.
-    state: Mutex<(String, bool)>,
-    changed: Condvar,
-}
-
-impl Relay {
-    fn when(&self, is_due: fn(&(String, bool)) -> bool) -> MutexGuard<'_, (String, bool)> {
-        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        self.changed.wait_while(state, |it| !is_due(it)).unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn serve(&self) {
-        while let (text, false) = &mut *self.when(|(text, is_over)| !text.is_empty() || *is_over) {
-            crate::print(text);
-            text.clear();
-            self.changed.notify_all();
-        }
-    }
-}
+use crate::stderr::{Relay, set_relay};
 
 struct Serving {
     relay: Arc<Relay>,
@@ -47,8 +16,7 @@ struct Serving {
 
 impl Drop for Serving {
     fn drop(&mut self) {
-        self.relay.when(|_| true).1 = true;
-        self.relay.changed.notify_all();
+        self.relay.close();
     }
 }
 
@@ -71,29 +39,11 @@ pub fn spawn_unshared(
         if status == 0 {
             // What a library writes to stderr must not land in a file of ours.
             (0..STDIO).for_each(|_| mem::forget(plug()));
-            RELAY.set(ManuallyDrop::new(Some(serving.relay.clone())));
+            set_relay(Some(serving.relay.clone()));
         }
         work();
-        RELAY.with_borrow_mut(|relay| relay.take());
+        set_relay(None);
     })
-}
-
-fn relay() -> Option<Arc<Relay>> {
-    RELAY.with_borrow(|relay| Option::clone(relay))
-}
-
-/// Whether this thread has a table of its own.
-pub(crate) fn is_apart() -> bool {
-    relay().is_some()
-}
-
-/// Has `text` printed if this thread cannot, and says whether that is so.
-pub(crate) fn pass_on(text: &str) -> bool {
-    let Some(relay) = relay() else { return false };
-    relay.when(|_| true).0.push_str(text);
-    relay.changed.notify_all();
-    drop(relay.when(|(text, _)| text.is_empty()));
-    true
 }
 
 #[cfg(test)]
