@@ -92,7 +92,7 @@ impl Team {
     /// If a call failed after it was enqueued, or the GPU did.
     pub fn synchronize(&mut self) -> Result<()> {
         let Self { device: Some(device), engine, drive_host, .. } = self else { return Ok(()) };
-        device.finish(&mut Talk { engine: engine.own(), idle: drive_host })
+        device.finish(&mut Talk::new(engine, drive_host))
     }
 }
 
@@ -115,15 +115,10 @@ fn enqueue(
     mut drive_host: fn(),
 ) -> Result<()> {
     let args = args.map_err(|error| engine.refuse(error))?;
-    let engine = engine.own();
-    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(engine)));
+    let talk = &mut Talk::new(engine, &mut drive_host);
+    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(talk)));
     // SAFETY: `CollArgs` keeps its blocks alive.
-    unsafe {
-        device.exchange(
-            &mut Talk { engine, idle: &mut drive_host },
-            &Call::new(args, Memory::HostOrCuda),
-        )
-    }
+    unsafe { device.exchange(talk, &Call::new(args, Memory::HostOrCuda)) }
 }
 
 /// What a team's ranks have agreed about GPU memory.
@@ -143,16 +138,14 @@ pub fn exchange_any_memory(
     args: CollArgs<'_>,
     idle: &mut dyn FnMut(),
 ) -> Result<()> {
-    let engine = engine.own();
-    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(engine)));
-    let (talk, call) = (&mut Talk { engine, idle }, &Call::new(args, memory));
+    let talk = &mut Talk::new(engine, idle);
+    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(talk)));
+    let call = &Call::new(args, memory);
     // SAFETY: `CollArgs` keeps its blocks alive.
     unsafe {
         match awareness {
             Awareness::Shared => device.exchange(talk, call),
-            Awareness::Alone => {
-                device.exchange_alone(talk, call, |talk, args| talk.engine.run(args, talk.idle))
-            }
+            Awareness::Alone => device.exchange_alone(talk, call, |talk, args| talk.run(args)),
         }
     }
 }
@@ -164,17 +157,13 @@ pub fn with_host_blocks(
     idle: &mut dyn FnMut(),
     exchange: impl FnOnce(CollArgs<'_>),
 ) -> Result<()> {
-    let engine = engine.own();
-    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(engine)));
+    let talk = &mut Talk::new(engine, idle);
+    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(talk)));
     // SAFETY: `CollArgs` keeps its blocks alive.
     unsafe {
-        device.exchange_alone(
-            &mut Talk { engine, idle },
-            &Call::new(args, Memory::HostOrCuda),
-            |_, args| {
-                exchange(args);
-                Ok(())
-            },
-        )
+        device.exchange_alone(talk, &Call::new(args, Memory::HostOrCuda), |_, args| {
+            exchange(args);
+            Ok(())
+        })
     }
 }

@@ -12,8 +12,7 @@ use super::pinned::HostBuffer;
 use super::talk::Talk;
 use super::{Call, DeviceSide, plan};
 use crate::Result;
-use crate::args::{Block, Blocks, CollArgs};
-use crate::engine::{Form, Placement};
+use crate::args::{Block, Blocks, CollArgs, Form, Placement};
 
 impl DeviceSide {
     /// `exchange` is given the blocks, in host memory.
@@ -28,12 +27,12 @@ impl DeviceSide {
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         let outcome = unsafe {
-            self.admit(talk.engine, call).and_then(|stream| match stream {
+            self.admit(talk, call).and_then(|stream| match stream {
                 Some(stream) => self.exchange_stand_ins(talk, call, &stream, exchange),
                 None => exchange(talk, call.args),
             })
         };
-        outcome.map_err(|error| talk.engine.refuse(error))
+        outcome.map_err(|error| talk.refuse(error))
     }
 
     unsafe fn exchange_stand_ins(

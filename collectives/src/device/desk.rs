@@ -104,7 +104,7 @@ impl Desk {
         queue: &Queue<'_>,
         copies: &mut Vec<Rows>,
     ) -> Result<()> {
-        if talk.engine.rank() == 0 {
+        if talk.rank() == 0 {
             // A rank that fails clears its tray before it returns, so the locks keep it here.
             let trays: [_; MOST_RANKS] = std::array::from_fn(|rank| self.trays.get(rank).map(lock));
             let trays = || trays.iter().flatten().enumerate();
@@ -115,7 +115,7 @@ impl Desk {
                     let ((from, sent), (to, expected)) =
                         (source.blocks[receiver][0], target.blocks[sender][1]);
                     // The pair's own ranks refuse a short block, where that is an error.
-                    talk.engine.compare((sender, sent), (receiver, expected), true)?;
+                    talk.compare((sender, sent), (receiver, expected), true)?;
                     copies.push(Rows::run(from, to, sent));
                 }
             }

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 impl DeviceSide {
     /// Waits for the last call to end, and says whether it failed after it was enqueued.
     pub(crate) fn finish(&mut self, talk: &mut Talk<'_>) -> Result<()> {
-        talk.engine.check()?;
+        talk.check()?;
         // After a reset, calls on host memory go on.
         let gpu = self.gpu.as_ref().filter(|gpu| gpu.device.is_intact());
         let _mode = gpu.map(|_| RelaxedCapture::new());
@@ -23,7 +23,7 @@ impl DeviceSide {
             (None, _) => Ok(true),
         };
         let outcome = talk.wait_until(has_ended).and_then(|()| {
-            self.links.check(talk.engine)?;
+            self.links.check(talk)?;
             self.relay.as_ref().map_or(Ok(()), Relay::check)
         });
         outcome.map(|()| self.links.tidy()).map_err(|error| self.abandon(talk, None, error))
@@ -40,7 +40,7 @@ impl DeviceSide {
         // Waiting for a stream would end its capture, and it has been given nothing.
         let stream =
             stream.filter(|_| !matches!(error, Error::Gpu(sidestep_gpu::Error::Capturing)));
-        let error = talk.engine.refuse(error);
+        let error = talk.refuse(error);
         self.wind_down(stream);
         self.links.give_up();
         let _ = talk.wait_until(|| Ok(self.links.have_stopped()));

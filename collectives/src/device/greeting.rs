@@ -9,7 +9,7 @@ use super::leader::Manifest;
 use super::links::Reach;
 use super::plan::staging_chunk;
 use super::talk::Talk;
-use crate::engine::{Engine, Placement};
+use crate::args::Placement;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,7 +72,7 @@ impl DeviceSide {
         placement: Placement,
         queue: Option<&Queue<'_>>,
     ) -> Result<Needs> {
-        let (rank, is_in_place) = (talk.engine.rank(), placement == Placement::InPlace);
+        let (rank, is_in_place) = (talk.rank(), placement == Placement::InPlace);
         let desk = self.links.desk.as_ref().zip(queue).filter(|_| !is_in_place);
         let may_be_led = self.links.is_time_shared && queue.is_some() && !is_in_place;
         self.manifest = may_be_led.then(|| Manifest::of(&self.pairs)).flatten();
@@ -113,7 +113,7 @@ impl DeviceSide {
         let said = self.said.iter().map(|&greeting| Greeting { needs, ..greeting });
         talk.swap(&mut self.mail, said, |greeting| self.heard.push(greeting))?;
         if let Some(peer) = self.heard.iter().position(|theirs| theirs.is_in_place != is_in_place) {
-            let peer = talk.engine.member(peer);
+            let peer = talk.member(peer);
             return Err(Error::InvalidArgument(format!(
                 "either this rank or {peer} works in place; all ranks must, or none"
             )));
@@ -122,11 +122,11 @@ impl DeviceSide {
     }
 
     /// Also cuts each receive block to what its peer sends.
-    pub(super) fn compare_lengths(&mut self, engine: &mut Engine, takes_less: bool) -> Result<()> {
-        let rank = engine.rank();
+    pub(super) fn compare_lengths(&mut self, talk: &mut Talk<'_>, takes_less: bool) -> Result<()> {
+        let rank = talk.rank();
         for (peer, (ours, theirs)) in self.said.iter().zip(&self.heard).enumerate() {
-            engine.compare((peer, theirs.sends), (rank, ours.expects), takes_less)?;
-            engine.compare((rank, ours.sends), (peer, theirs.expects), takes_less)?;
+            talk.compare((peer, theirs.sends), (rank, ours.expects), takes_less)?;
+            talk.compare((rank, ours.sends), (peer, theirs.expects), takes_less)?;
             self.pairs[peer].recv.block.truncate(theirs.sends as usize);
         }
         Ok(())

@@ -12,7 +12,6 @@ use super::DeviceSide;
 use super::gpu::{Located, Pair};
 use super::links::Reach;
 use super::talk::Talk;
-use crate::setup::Bootstrap;
 use crate::{Error, Result};
 
 const LEADER: usize = 0;
@@ -98,11 +97,11 @@ impl DeviceSide {
         unsafe {
             if talk.rank() != LEADER {
                 queue.signal(own_flag, ready)?;
-                talk.exchange(letters)?;
+                talk.exchange_bytes(letters)?;
                 talk.meet()?;
                 return Ok(queue.await_signals(&flags[LEADER..=LEADER], done)?);
             }
-            let letters = talk.exchange(letters)?;
+            let letters = talk.exchange_bytes(letters)?;
             let _mappings = self.plan_for_all(talk, &letters)?;
             queue.await_signals(&flags, ready)?;
             queue.copy(&self.copies)?;
@@ -116,7 +115,7 @@ impl DeviceSide {
         let (mut manifests, mut mappings) = (Vec::new(), Vec::new());
         for (rank, letter) in letters.iter().enumerate() {
             let mut manifest: Manifest = postcard::from_bytes(letter)
-                .map_err(|_| Error::PeerFailed { peer: talk.engine.member(rank).clone() })?;
+                .map_err(|_| Error::PeerFailed { peer: talk.member(rank) })?;
             for side in [&mut manifest.send, &mut manifest.recv] {
                 mappings.extend(side.map(self.links.reach(rank, LEADER))?);
             }

@@ -11,10 +11,8 @@ use sidestep_transport::Key;
 use super::desk::Desk;
 use super::flag::{Flag, OwnFlag};
 use super::gpu::{Gpu, allocate};
-use super::talk::{Mail, Talk};
+use super::talk::{Lifeline, Mail, Talk};
 use super::watch::Watcher;
-use crate::engine::{Engine, Lifeline};
-use crate::setup::Bootstrap;
 use crate::{Error, Result};
 
 /// The driver's unit of mapping, so the probe shares its mapping with nothing else.
@@ -97,17 +95,17 @@ impl Links {
     pub(super) fn connect(&mut self, talk: &mut Talk<'_>, gpu: Option<&Gpu>) -> Result<()> {
         let (rank, size) = (talk.rank(), talk.size());
         if let (Some(gpu), None) = (gpu, &self.own) {
-            self.own = Some(Own::new(talk.engine, &gpu.device)?);
+            self.own = Some(Own::new(talk, &gpu.device)?);
         }
         let own = self.own.as_ref().map(|own| &own.card);
         let card = postcard::to_allocvec(&own).expect("plain data encodes into a vector");
-        let cards = talk.exchange(vec![card; size])?;
+        let cards = talk.exchange_bytes(vec![card; size])?;
         let cards: Vec<Option<Card>> =
             cards.iter().map(|card| postcard::from_bytes(card).ok().flatten()).collect();
 
         for peer in (0..size).filter(|&peer| peer != rank) {
             if let (Some(gpu), Some(card), None) = (gpu, &cards[peer], &self.peers[peer]) {
-                self.peers[peer] = Link::open(talk.engine, &gpu.device, peer, card);
+                self.peers[peer] = Link::open(talk, &gpu.device, peer, card);
             }
         }
         let (mail, mut verdicts) = (&mut Mail::default(), Vec::new());
@@ -149,13 +147,13 @@ impl Links {
     }
 
     /// Fails if a peer went before it had sent all that it owed.
-    pub(super) fn check(&self, engine: &Engine) -> Result<()> {
+    pub(super) fn check(&self, talk: &Talk<'_>) -> Result<()> {
         for (peer, link) in self.peers.iter().enumerate() {
             if let Some(link) = link
                 && link.flag.is_gone()
                 && link.flag.step() < link.awaited
             {
-                let peer = engine.member(peer).clone();
+                let peer = talk.member(peer);
                 return Err(match link.lifeline.check() {
                     Err(cause) => Error::PeerLost { peer, cause: cause.to_string() },
                     Ok(()) => Error::PeerFailed { peer },
@@ -178,9 +176,9 @@ impl Links {
 }
 
 impl Own {
-    fn new(engine: &Engine, device: &Device) -> Result<Self> {
-        let flag = OwnFlag::new(engine.context(), device)?;
-        let heap = engine.context().heap()?;
+    fn new(talk: &Talk<'_>, device: &Device) -> Result<Self> {
+        let flag = OwnFlag::new(talk.context(), device)?;
+        let heap = talk.context().heap()?;
         let key = heap.key(ptr::without_provenance(flag.home), 1);
         let (probe, allocation) = allocate(device, PROBE)?;
         let _current = device.enter()?;
@@ -199,9 +197,9 @@ impl Own {
 
 impl Link {
     /// Whatever fails, the pair can still go through host memory.
-    fn open(engine: &Engine, device: &Device, peer: usize, card: &Card) -> Option<Self> {
+    fn open(talk: &Talk<'_>, device: &Device, peer: usize, card: &Card) -> Option<Self> {
         let page = (card.flag_address, rustix::param::page_size());
-        let (page, lifeline) = engine.map(peer, &Key::new(&card.flag_key)?, page)?;
+        let (page, lifeline) = talk.map(peer, &Key::new(&card.flag_key)?, page)?;
         let reach = if card.process != ProcessToken::own() {
             let importer = Importer::new(card.process, device);
             importer.import(card.probe.as_ref()?).ok()?;

@@ -35,8 +35,7 @@ use self::observer::Observer;
 use self::pinned::HostBuffer;
 use self::relay::Relay;
 use self::talk::{Mail, Talk};
-use crate::args::CollArgs;
-use crate::engine::{Engine, Form, Placement};
+use crate::args::{CollArgs, Form, Placement};
 use crate::{Context, Counters, Result};
 
 /// Where a rank's blocks may be.
@@ -96,7 +95,7 @@ pub(crate) struct DeviceSide {
 }
 
 impl DeviceSide {
-    pub(crate) fn new(engine: &Engine) -> Self {
+    pub(crate) fn new(talk: &Talk<'_>) -> Self {
         Self {
             pairs: Vec::new(),
             said: Vec::new(),
@@ -104,14 +103,14 @@ impl DeviceSide {
             mail: Mail::default(),
             manifest: None,
             copies: Vec::new(),
-            links: Links::new(engine.size()),
+            links: Links::new(talk.size()),
             relay: None,
             stand_in: None,
             gpu: None,
             was_small: false,
             pushed: push::Pushed::default(),
-            observer: Observer::new(engine),
-            context: engine.context().clone(),
+            observer: Observer::new(talk),
+            context: talk.context().clone(),
         }
     }
 
@@ -125,23 +124,20 @@ impl DeviceSide {
     /// # Safety
     /// The blocks must be valid until the call has ended, on its stream if it has one.
     pub(crate) unsafe fn exchange(&mut self, talk: &mut Talk<'_>, call: &Call<'_>) -> Result<()> {
-        talk.engine.begin_steps(&|peer| call.args.pair(peer));
-        // SAFETY: the caller's promise.
-        let outcome = unsafe { self.take_steps(talk, call) };
-        talk.engine.end_steps();
-        outcome
+        // SAFETY: `CollArgs` keeps its blocks alive.
+        talk.as_one_call(&call.args, |talk| unsafe { self.take_steps(talk, call) })
     }
 
     unsafe fn take_steps(&mut self, talk: &mut Talk<'_>, call: &Call<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        let stream = unsafe { self.admit(talk.engine, call) };
+        let stream = unsafe { self.admit(talk, call) };
         let stream = stream.map_err(|error| self.abandon(talk, None, error))?;
         if let (Some(observer), Order::On(stream)) = (&mut self.observer, call.order) {
             observer.mark_start(&self.context, stream);
         }
         // SAFETY: the caller's promise.
         let outcome = unsafe { self.enqueue(talk, call, stream.as_ref()) };
-        self.links.desk.iter().for_each(|desk| desk.clear(talk.engine.rank()));
+        self.links.desk.iter().for_each(|desk| desk.clear(talk.rank()));
         let outcome = match (outcome, call.order) {
             (Err(error), _) => Err(self.abandon(talk, stream.as_ref(), error)),
             (Ok(()), Order::On(_)) => Ok(()),
@@ -152,14 +148,14 @@ impl DeviceSide {
     }
 
     /// Finds out where the blocks are, and gives the stream for the call if it needs one.
-    unsafe fn admit(&mut self, engine: &Engine, call: &Call<'_>) -> Result<Option<Stream>> {
-        engine.check()?;
+    unsafe fn admit(&mut self, talk: &Talk<'_>, call: &Call<'_>) -> Result<Option<Stream>> {
+        talk.check()?;
         let has_cuda = match call.order {
             Order::On(_) => true,
             Order::Host(memory) => memory == Memory::HostOrCuda && is_started(),
         };
         // SAFETY: the caller's promise.
-        unsafe { gpu::locate(call, engine.size(), has_cuda, &mut self.pairs) }?;
+        unsafe { gpu::locate(call, talk.size(), has_cuda, &mut self.pairs) }?;
         let homes = || self.pairs.iter().flat_map(|pair| [pair.send.home, pair.recv.home]);
         let gpu = match (&mut self.gpu, call.order, homes().find_map(Home::allocation)) {
             (_, Order::Host(_), None) => return Ok(None),
@@ -185,16 +181,16 @@ impl DeviceSide {
             needs = self.greet(talk, call.placement, queue)?;
         }
         if !needs.gpu {
-            return talk.engine.run(call.args, talk.idle);
+            return talk.run(call.args);
         }
-        self.compare_lengths(talk.engine, call.form == Form::AtMost)?;
+        self.compare_lengths(talk, call.form == Form::AtMost)?;
         self.was_small = !needs.own_streams;
-        self.observe_start(talk.engine, call.order, needs);
+        self.observe_start(talk, call.order, needs);
         // SAFETY: the caller's promise.
         unsafe {
             match (queue, &self.links.desk) {
                 (Some(queue), Some(desk)) if self.was_small => {
-                    self.pushed.add_direct(&self.pairs, talk.engine.rank());
+                    self.pushed.add_direct(&self.pairs, talk.rank());
                     desk.serve(talk, queue, &mut self.copies)
                 }
                 _ => self.move_blocks(talk, call.placement, queue, needs),
@@ -233,7 +229,7 @@ impl DeviceSide {
         queue: Option<&Queue<'_>>,
         rounds: u64,
     ) -> Result<()> {
-        let relayed = self.relayed_peers(talk.engine.rank(), placement);
+        let relayed = self.relayed_peers(talk.rank(), placement);
         let longest = relayed.iter().map(|&peer| self.pairs[peer].longest()).max();
         // SAFETY: the caller's promise.
         let longest = unsafe { self.push(talk, queue, rounds, longest.unwrap_or(0)) }?;

@@ -18,8 +18,8 @@ use sidestep_transport::spawn_without_signals;
 
 use super::greeting::Needs;
 use super::pinned::HostBuffer;
+use super::talk::Talk;
 use super::{DeviceSide, Order};
-use crate::engine::Engine;
 use crate::{Context, Result};
 
 /// How many calls the thread may be behind. Each has a word for its start and one for its end.
@@ -40,8 +40,8 @@ pub(super) struct Observer {
 }
 
 impl Observer {
-    pub(super) fn new(engine: &Engine) -> Option<Self> {
-        let communicator = engine.communicator()?.clone();
+    pub(super) fn new(talk: &Talk<'_>) -> Option<Self> {
+        let communicator = talk.communicator()?;
         let (recorder, transfers) = (Recorder::new(&communicator), Vec::new());
         Some(Self { communicator, recorder, transfers, follower: None, start: None, ticket: None })
     }
@@ -75,12 +75,12 @@ impl Observer {
 
 impl DeviceSide {
     /// Called once the ranks have agreed that the call needs a GPU.
-    pub(super) fn observe_start(&mut self, engine: &mut Engine, order: Order<'_>, needs: Needs) {
+    pub(super) fn observe_start(&mut self, talk: &mut Talk<'_>, order: Order<'_>, needs: Needs) {
         let Some(mut observer) = self.observer.take() else { return };
         let is_pushed =
             |&peer: &usize| self.was_small || !needs.own_kernel || self.landings(peer).is_some();
         observer.transfers.clear();
-        for peer in (0..self.pairs.len()).filter(|&peer| peer != engine.rank()).filter(is_pushed) {
+        for peer in (0..self.pairs.len()).filter(|&peer| peer != talk.rank()).filter(is_pushed) {
             let pair = &self.pairs[peer];
             for (side, block) in [(Side::Send, pair.send.block), (Side::Recv, pair.recv.block)] {
                 let bytes = block.len() as u64;
@@ -93,7 +93,7 @@ impl DeviceSide {
             }
         }
         let first = [self.pairs[0].send.block, self.pairs[0].recv.block];
-        let ticket = engine.announce(Collective {
+        let ticket = talk.announce(Collective {
             sequence: 0,
             bytes: self.pairs.iter().map(|pair| pair.send.block.len() as u64).sum(),
             buffers: first.map(|block| block.as_contiguous().map_or(0, |start| start.addr())),

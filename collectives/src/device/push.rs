@@ -62,7 +62,7 @@ impl DeviceSide {
         rounds: u64,
         longest_relayed: usize,
     ) -> Result<usize> {
-        let rank = talk.engine.rank();
+        let rank = talk.rank();
         let targets = self.targets(rank)?;
         let links = targets.iter().filter_map(|target| self.links.peers[target.peer].as_ref());
         let flags: Vec<_> = links.map(|link| link.flag.address()).collect();

@@ -103,9 +103,9 @@ impl Relay {
     /// Collective.
     #[cold]
     pub(super) fn start(talk: &mut Talk<'_>) -> Result<Self> {
-        let context = talk.engine.context().clone();
+        let context = talk.context().clone();
         let buffer = HostBuffer::new(&context, SLOTS + 4 * RELAY_SLOT)?;
-        let world_rank = talk.engine.member(talk.engine.rank()).world_rank;
+        let world_rank = talk.member(talk.rank()).world_rank;
         let mut engine = setup::join(&context, talk, world_rank, Vote::Join, Fallback::None)?;
         engine.count_no_calls();
         let shared = Arc::new(Shared {

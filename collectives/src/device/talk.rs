@@ -2,11 +2,14 @@
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use sidestep_telemetry::{Collective, Communicator, Ticket};
+use sidestep_transport::Key;
 
 use crate::args::{Block, Blocks, CollArgs, Form, Placement};
-use crate::engine::Engine;
+pub(super) use crate::engine::Lifeline;
+use crate::engine::{Engine, Lender};
 use crate::setup::Bootstrap;
-use crate::{Error, Result};
+use crate::{Context, Error, Member, Result};
 
 /// Starts each letter, so that a peer's payload is not taken for one.
 const SEAL: [u8; 4] = *b"gpu1";
@@ -16,8 +19,8 @@ const LOOKS_PER_HOST_CALL: u32 = 8;
 
 /// The team's engine for the length of a call, and what to do while waiting.
 pub(crate) struct Talk<'a> {
-    pub engine: &'a mut Engine,
-    pub idle: &'a mut dyn FnMut(),
+    engine: &'a mut Engine,
+    idle: &'a mut dyn FnMut(),
 }
 
 /// Room for one letter to and from each rank.
@@ -27,7 +30,88 @@ pub(crate) struct Mail {
     incoming: Vec<[u8; LETTER]>,
 }
 
-impl Talk<'_> {
+impl<'a> Talk<'a> {
+    pub(crate) fn new(engine: &'a mut Lender, idle: &'a mut dyn FnMut()) -> Self {
+        Self { engine: engine.own(), idle }
+    }
+
+    pub(super) fn rank(&self) -> usize {
+        self.engine.rank()
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.engine.size()
+    }
+
+    pub(super) fn context(&self) -> &Context {
+        self.engine.context()
+    }
+
+    pub(super) fn member(&self, rank: usize) -> Member {
+        self.engine.member(rank).clone()
+    }
+
+    /// Gives the team's error, if it has failed.
+    pub(super) fn check(&self) -> Result<()> {
+        self.engine.check()
+    }
+
+    /// Fails the team.
+    pub(super) fn refuse(&mut self, error: Error) -> Error {
+        self.engine.refuse(error)
+    }
+
+    /// Fails the team unless a block's two lengths agree. Each comes after its rank.
+    pub(super) fn compare(
+        &mut self,
+        sender: (usize, u64),
+        receiver: (usize, u64),
+        takes_less: bool,
+    ) -> Result<()> {
+        self.engine.compare(sender, receiver, takes_less)
+    }
+
+    /// Where a page of a peer's heap is in this process, if it shares memory with this rank.
+    pub(super) fn map(
+        &self,
+        peer: usize,
+        key: &Key,
+        page: (u64, usize),
+    ) -> Option<(*mut u8, Lifeline)> {
+        self.engine.map(peer, key, page)
+    }
+
+    pub(super) fn communicator(&self) -> Option<Communicator> {
+        self.engine.communicator().cloned()
+    }
+
+    /// Tells telemetry of a call whose bytes the engine does not move.
+    pub(super) fn announce(&mut self, call: Collective) -> Option<Ticket> {
+        self.engine.announce(call)
+    }
+
+    /// The engine's calls in `steps` count as one call of the program, which has these arguments.
+    pub(super) fn as_one_call<T>(
+        &mut self,
+        args: &CollArgs<'_>,
+        steps: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        self.engine.begin_steps(&|peer| args.pair(peer));
+        let outcome = steps(self);
+        self.engine.end_steps();
+        outcome
+    }
+
+    /// An ordinary call on host memory.
+    pub(crate) fn run(&mut self, args: CollArgs<'_>) -> Result<()> {
+        self.engine.run(args, self.idle)
+    }
+
+    /// Sends `outgoing[p]` to each rank `p`, and gives what they sent.
+    pub(super) fn exchange_bytes(&mut self, outgoing: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        Bootstrap::exchange(self, outgoing)
+    }
+
     /// Sends `said[p]` to each rank `p`, and fills `heard` with what they sent.
     pub(crate) fn swap<T: Serialize + DeserializeOwned>(
         &mut self,

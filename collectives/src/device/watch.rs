@@ -8,8 +8,8 @@ use std::time::Duration;
 use sidestep_transport::spawn_without_signals;
 
 use super::flag::Flag;
+use super::talk::Lifeline;
 use crate::Result;
-use crate::engine::Lifeline;
 
 const INTERVAL: Duration = Duration::from_millis(50);
 
