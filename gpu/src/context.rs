@@ -69,6 +69,31 @@ impl Drop for Green {
     }
 }
 
+impl Device {
+    /// Makes the primary context current on this thread, until the guard is dropped.
+    ///
+    /// # Errors
+    /// If the driver fails.
+    pub fn enter(&self) -> Result<Current> {
+        Context::primary(self).enter()
+    }
+
+    /// Makes it current, unless a reset has already released everything in it.
+    pub(crate) fn enter_to_release(&self) -> Option<Current> {
+        self.is_intact().then(|| self.enter().ok())?
+    }
+
+    /// Waits for all of this process's work on it.
+    ///
+    /// # Errors
+    /// If that work, or the driver, failed.
+    pub fn synchronize(&self) -> Result<()> {
+        let _current = self.enter()?;
+        // SAFETY: it takes no argument.
+        unsafe { cuda!(cuCtxSynchronize()) }
+    }
+}
+
 /// Keeps a context current on this thread. Dropping it restores the one that was current before.
 ///
 /// Drop guards in the reverse of the order that they were made in.

@@ -1,11 +1,6 @@
 //! Launches the copy kernel, whose source is `kernels/copy.cu`.
 
-use std::ffi::CStr;
-
 use crate::{Result, Stream};
-
-pub(crate) const PTX: &str = include_str!("../kernels/copy.ptx");
-pub(crate) const ENTRY: &CStr = c"sidestep_copy";
 
 const THREADS: u32 = 256;
 const BATCH: usize = 32;
@@ -80,7 +75,9 @@ pub(crate) unsafe fn enqueue(stream: &Stream, copies: &[Rows]) -> Result<()> {
         if blocks > 0 {
             let kernel = stream.device().copy_kernel()?;
             // SAFETY: the caller's promise, and `Batch` is laid out as in the kernel.
-            unsafe { kernel.launch(stream, (blocks, THREADS), &mut [(&raw mut batch).cast()]) }?;
+            unsafe {
+                kernel.launch(stream.handle(), (blocks, THREADS), &mut [(&raw mut batch).cast()])
+            }?;
         }
     }
     Ok(())
@@ -89,11 +86,12 @@ pub(crate) unsafe fn enqueue(stream: &Stream, copies: &[Rows]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::module::COPY_PTX;
 
     #[test]
     fn the_ptx_takes_this_batch_and_this_block() {
-        assert!(PTX.contains(&format!("sidestep_copy_param_0[{}]", size_of::<Batch>())));
-        assert!(PTX.contains(&format!(".maxntid {THREADS},")));
+        assert!(COPY_PTX.contains(&format!("sidestep_copy_param_0[{}]", size_of::<Batch>())));
+        assert!(COPY_PTX.contains(&format!(".maxntid {THREADS},")));
     }
 
     #[test]

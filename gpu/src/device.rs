@@ -3,11 +3,12 @@
 use std::ffi::CStr;
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::context::{Context, Current};
+use sidestep_util::lock;
+
 use crate::driver::sys::{self, CUdevice_attribute as Attribute};
 use crate::driver::{Handle, cuda, output};
-use crate::kernel::Function;
-use crate::{Error, Result, Stream, copy, lock};
+use crate::module::{COPY_ENTRY, COPY_PTX, Function};
+use crate::{Error, Result};
 
 static OPEN: Mutex<Vec<Weak<Primary>>> = Mutex::new(Vec::new());
 
@@ -87,41 +88,10 @@ impl Device {
         Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
     }
 
-    /// A new stream that may use every SM.
-    ///
-    /// # Errors
-    /// If the driver fails.
-    pub fn stream(&self) -> Result<Stream> {
-        Stream::new(&Context::primary(self), 0)
-    }
-
-    /// Makes the primary context current on this thread, until the guard is dropped.
-    ///
-    /// # Errors
-    /// If the driver fails.
-    pub fn enter(&self) -> Result<Current> {
-        Context::primary(self).enter()
-    }
-
-    /// Waits for all of this process's work on it.
-    ///
-    /// # Errors
-    /// If that work, or the driver, failed.
-    pub fn synchronize(&self) -> Result<()> {
-        let _current = self.enter()?;
-        // SAFETY: it takes no argument.
-        unsafe { cuda!(cuCtxSynchronize()) }
-    }
-
     /// False after `cudaDeviceReset`, or once the driver has shut down: every handle then dangles.
     #[doc(hidden)]
     pub fn is_intact(&self) -> bool {
         self.0.is_intact()
-    }
-
-    /// Makes it current, unless a reset has already released everything in it.
-    pub(crate) fn enter_to_release(&self) -> Option<Current> {
-        self.is_intact().then(|| self.enter().ok())?
     }
 
     pub(crate) fn copy_kernel(&self) -> Result<&Function> {
@@ -146,7 +116,7 @@ impl Primary {
             let id = output(|id| cuda!(cuDeviceGet(id, ordinal as i32)))?;
             let sm_count = output(|count| cuda!(cuDeviceGetAttribute(count, sms, id)))? as u32;
             let context = Handle(output(|context| cuda!(cuDevicePrimaryCtxRetain(context, id)))?);
-            let copy_kernel = within(&context, || Function::load(copy::PTX, copy::ENTRY));
+            let copy_kernel = within(&context, || Function::load(COPY_PTX, COPY_ENTRY));
             Ok(Self { ordinal, id, sm_count, context_id: id_of(&context), context, copy_kernel })
         }
     }

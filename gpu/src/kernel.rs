@@ -1,56 +1,10 @@
-//! Kernels, loaded from PTX.
+//! A program's own kernels.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::CStr;
 use std::ptr;
 
-use crate::driver::{Handle, cuda, output, sys};
+use crate::module::Function;
 use crate::{Device, Result, Stream};
-
-/// A kernel and its module. The device must be current for each method.
-#[derive(Debug)]
-pub(crate) struct Function {
-    module: Handle<sys::CUmod_st>,
-    entry: Handle<sys::CUfunc_st>,
-}
-
-impl Function {
-    pub(crate) fn load(ptx: &str, name: &CStr) -> Result<Self> {
-        // The driver refuses the empty text that stands in for one with a null byte.
-        let ptx = CString::new(ptx).unwrap_or_default();
-        // SAFETY: both are C strings, and the other pointers are to the outputs.
-        unsafe {
-            let module = output(|module| cuda!(cuModuleLoadData(module, ptx.as_ptr().cast())))?;
-            let entry = output(|entry| cuda!(cuModuleGetFunction(entry, module, name.as_ptr())))
-                .inspect_err(|_| drop(cuda!(cuModuleUnload(module))))?;
-            Ok(Self { module: Handle(module), entry: Handle(entry) })
-        }
-    }
-
-    /// # Safety
-    /// `arguments` point at values that suit the kernel.
-    pub(crate) unsafe fn launch(
-        &self,
-        stream: &Stream,
-        (blocks, threads): (u32, u32),
-        arguments: &mut [*mut c_void],
-    ) -> Result<()> {
-        let (entry, stream, arguments) = (self.entry.0, stream.handle(), arguments.as_mut_ptr());
-        let no_extra = ptr::null_mut();
-        // SAFETY: the caller's promise.
-        unsafe {
-            cuda!(cuLaunchKernel(
-                entry, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, no_extra
-            ))
-        }
-    }
-
-    /// # Safety
-    /// It is not used again.
-    pub(crate) unsafe fn unload(&self) -> Result<()> {
-        // SAFETY: the caller's promise. The driver waits for its launches.
-        unsafe { cuda!(cuModuleUnload(self.module.0)) }
-    }
-}
 
 /// A kernel whose parameters all have 64 bits, for programs with no other way to launch one.
 #[derive(Debug)]
@@ -87,7 +41,7 @@ impl Kernel {
         let mut pointers: Vec<_> =
             arguments.iter().map(|argument| ptr::from_ref(argument).cast_mut().cast()).collect();
         // SAFETY: the caller's promise. The driver only reads the arguments.
-        unsafe { self.function.launch(stream, (blocks, threads), &mut pointers) }
+        unsafe { self.function.launch(stream.handle(), (blocks, threads), &mut pointers) }
     }
 }
 

@@ -21,6 +21,7 @@ mod error;
 mod kernel;
 
 mod memory;
+mod module;
 mod partition;
 #[doc(hidden)]
 pub mod raw;
@@ -40,8 +41,3 @@ pub use partition::{Partition, Role};
 pub use share::{Granularity, Share, ShareOptions, Split};
 pub use stream::{Event, Stream};
 pub use trace::{Clock, TimeUnit, Trace, TraceError, TraceProblem, TraceRow};
-
-/// No lock here guards anything that a panic could leave half changed.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

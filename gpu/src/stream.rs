@@ -22,6 +22,16 @@ struct Queue {
     is_borrowed: bool,
 }
 
+impl Device {
+    /// A new stream that may use every SM.
+    ///
+    /// # Errors
+    /// If the driver fails.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(&Context::primary(self), 0)
+    }
+}
+
 impl Stream {
     pub(crate) fn new(context: &Context, priority: i32) -> Result<Self> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;

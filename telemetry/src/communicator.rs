@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::event::{Function, Identity, Time};
-use crate::host::{Parent, Session};
-use crate::sinks::{Queue, TimelineFile};
+use crate::event::{Collective, Function, Identity, Time};
+use crate::host::{self, Parent, Session};
+use crate::process::{OWNER, is_forked};
+use crate::queue::{Queue, TimelineFile};
+use crate::sinks;
 
 /// The sinks of one rank in one communicator. They are closed when the last clone goes.
 #[derive(Clone)]
@@ -14,21 +16,6 @@ pub(crate) struct Sinks {
     pub size: usize,
     pub plugins: Vec<Session>,
     pub queue: Option<Queue>,
-}
-
-/// An alltoall that is about to start.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Collective {
-    /// Counts the communicator's calls from 0.
-    pub sequence: u64,
-    /// What this rank sends, to itself too.
-    pub bytes: u64,
-    /// The addresses of the first blocks sent and received, or 0.
-    pub buffers: [usize; 2],
-    /// The CUDA stream, or 0.
-    pub stream: usize,
-    /// How many blocks that are not empty go to, and come from, other ranks.
-    pub transfers: usize,
 }
 
 /// A call that has been announced, to be handed to a [`Recorder`](crate::Recorder).
@@ -42,7 +29,10 @@ impl Communicator {
     /// `None` if no sink is on.
     pub fn open(identity: Identity, timeline: Option<TimelineFile>) -> Option<Self> {
         let (size, plugins) = (identity.size, Session::open_all(&identity));
-        let queue = Queue::open(identity, timeline);
+        if !plugins.is_empty() {
+            finish_at_exit();
+        }
+        let queue = open_queue(identity, timeline);
         (!plugins.is_empty() || queue.is_some())
             .then(|| Self(Arc::new(Sinks { size, plugins, queue })))
     }
@@ -71,4 +61,33 @@ impl Sinks {
     pub(crate) fn time_if(&self, is_wanted: impl FnOnce(&Queue) -> bool) -> Option<Time> {
         self.queue.as_ref().is_some_and(is_wanted).then(Time::now)
     }
+}
+
+/// The queue alone, for events that NCCL reports. `None` if no sink of Sidestep's own is on.
+pub fn open_queue(identity: Identity, timeline: Option<TimelineFile>) -> Option<Queue> {
+    sinks::open(identity, timeline).inspect(|_| finish_at_exit())
+}
+
+/// Ends each hosted plugin's last communicator, and flushes the sinks. It also runs at exit.
+pub fn finish() {
+    if !is_forked() {
+        host::finish();
+        sinks::flush();
+    }
+}
+
+fn finish_at_exit() {
+    extern "C" fn on_exit() {
+        // The exiting thread has lost its thread-locals by now, and plugins use theirs.
+        if !is_forked()
+            && let Ok(thread) = sidestep_util::spawn("sidestep-finish", finish)
+        {
+            let _ = thread.join();
+        }
+    }
+    OWNER.get_or_init(|| {
+        // SAFETY: the handler takes no arguments, and the libraries that hold it never unload.
+        unsafe { libc::atexit(on_exit) };
+        std::process::id()
+    });
 }

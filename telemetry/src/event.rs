@@ -90,6 +90,45 @@ impl Function {
     }
 }
 
+/// An alltoall that is about to start.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Collective {
+    /// Counts the communicator's calls from 0.
+    pub sequence: u64,
+    /// What this rank sends, to itself too.
+    pub bytes: u64,
+    /// The addresses of the first blocks sent and received, or 0.
+    pub buffers: [usize; 2],
+    /// The CUDA stream, or 0.
+    pub stream: usize,
+    /// How many blocks that are not empty go to, and come from, other ranks.
+    pub transfers: usize,
+}
+
+/// A block that a call moves between this rank and another.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Transfer {
+    pub peer: usize,
+    pub side: Side,
+    pub bytes: u64,
+    /// About how long its segments will be.
+    pub segment: u64,
+}
+
+/// A piece of a block, as it is posted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Segment {
+    /// Its length.
+    pub bytes: u64,
+    /// Whether its completion comes from the peer.
+    pub is_round_trip: bool,
+    /// How often flow control skipped the peer since its last segment.
+    pub skips: u32,
+    /// Whether it goes although the peer still looks congested.
+    pub is_forced: bool,
+}
+
 /// Which way bytes go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {

@@ -3,38 +3,15 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::communicator::{Collective, Communicator, Sinks, Ticket};
-use crate::event::{Function, Mark, Operation, Shape, Side, Time};
+use crate::communicator::{Communicator, Sinks, Ticket};
+use crate::event::{Collective, Function, Mark, Operation, Segment, Shape, Side, Time, Transfer};
 use crate::host::{ProxyOp, channels_for};
-use crate::sinks::{Batch, Queue};
+use crate::process::is_forked;
+use crate::queue::{Batch, Queue};
 
 /// Queueing is an atomic operation, which waits for the call's stores to land. So when only
 /// metrics are on, calls that end within this many nanoseconds of it go with a later one.
 const BATCHING_NANOSECONDS: u64 = 100_000;
-
-/// A block that a call moves between this rank and another.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct Transfer {
-    pub peer: usize,
-    pub side: Side,
-    pub bytes: u64,
-    /// About how long its segments will be.
-    pub segment: u64,
-}
-
-/// A piece of a block, as it is posted.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Segment {
-    /// Its length.
-    pub bytes: u64,
-    /// Whether its completion comes from the peer.
-    pub is_round_trip: bool,
-    /// How often flow control skipped the peer since its last segment.
-    pub skips: u32,
-    /// Whether it goes although the peer still looks congested.
-    pub is_forced: bool,
-}
 
 /// Turns what the engine does into events.
 pub struct Recorder {
@@ -206,7 +183,7 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        if !crate::is_forked() {
+        if !is_forked() {
             self.end(true);
             self.sinks.queue.iter().for_each(|queue| queue.hand_over(&mut self.batch));
         }

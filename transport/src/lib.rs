@@ -5,6 +5,7 @@
 
 mod error;
 pub mod flow;
+mod link;
 mod losses;
 mod memory;
 mod operation;
@@ -16,7 +17,8 @@ pub mod ucx;
 pub mod verbs;
 
 pub use error::{Error, Result};
+pub use link::{Link, LinkId, Medium, ProcessId};
 pub use memory::{Access, Import, Key, LocalId, Mapping, MemoryHandle, RemoteId};
 pub use operation::{Await, Completion, Direction, Operation, Payload, Signal, Token};
 pub use os::spawn_without_signals;
-pub use transport::{Kind, Limits, Link, LinkId, Medium, ProcessId, Transport};
+pub use transport::{Kind, Limits, Transport};

@@ -22,3 +22,11 @@ pub fn spawn_without_signals(
 ) -> Result<JoinHandle<()>> {
     sidestep_util::spawn(name, work).map_err(Error::during("start a thread (see `ulimit -u`)"))
 }
+
+/// Whether the kernel's version says that a forked child gets a copy of the pinned pages.
+pub(crate) fn copies_pinned_pages_on_fork() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().ok());
+    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(12))
+}

@@ -15,7 +15,7 @@ use sidestep::raw::Environment;
 use sidestep_telemetry::abi::{
     self, Code, Descriptor, Handle, Logger, Table, TableV4, TableV5, kind,
 };
-use sidestep_telemetry::{Identity, Queue, TimelineFile, warn};
+use sidestep_telemetry::{Identity, TimelineFile, open_queue, warn};
 
 use self::operations::Operations;
 
@@ -86,7 +86,7 @@ unsafe extern "C" fn init_v5(
         let [nodes, size, rank] = [nodes, size, rank].map(|number| number as usize);
         let identity = Identity { hash, rank, size, nodes, world_ranks: Vec::new() };
         let (mut operations, mut wanted) = (std::ptr::null(), 0);
-        if let Some(queue) = Queue::open(identity, TIMELINE.clone()) {
+        if let Some(queue) = open_queue(identity, TIMELINE.clone()) {
             // Within a node NCCL has no proxy operations, and only the kernels show an end.
             let kernels = if queue.wants_operations() { kind::KERNEL_CH } else { 0 };
             wanted = kind::COLL | kind::P2P | kind::PROXY_OP | kind::PROXY_STEP | kernels;

@@ -10,11 +10,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
 use serde::{Deserialize, Serialize};
+use sidestep_util::lock;
 
 use super::Allocation;
 use super::ipc_cache::IpcCache;
 use crate::driver::{cuda, output, sys};
-use crate::{Device, Result, lock};
+use crate::{Device, Result};
 
 /// At this many exports all count as freed, which bounds what peers keep mapped.
 const MOST_EXPORTS: usize = 256;

@@ -2,7 +2,8 @@
 
 use super::cells::{self, SM_COUNT, TIMESTAMP};
 use super::error::excerpt;
-use super::{Clock, TimeUnit, TraceProblem, directives};
+use super::table::time_unit;
+use super::{Clock, TimeUnit, TraceProblem};
 
 pub(super) struct Columns {
     timestamp: usize,
@@ -69,7 +70,7 @@ impl Columns {
 
     /// Refuses a heading such as `time (ms)` over timestamps that would be read in another unit.
     pub(super) fn check_unit(&self, unit: TimeUnit) -> Result<(), TraceProblem> {
-        let differs = |word: &String| match directives::time_unit(word) {
+        let differs = |word: &String| match time_unit(word) {
             Some(named) => named != unit,
             None => ["ns", "nanoseconds", "min", "minutes", "h", "hours"].contains(&word.as_str()),
         };

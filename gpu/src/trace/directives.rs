@@ -2,6 +2,7 @@
 
 use super::cells::{SEPARATORS, is_padding, looks_numeric};
 use super::error::excerpt;
+use super::table::time_unit;
 use super::{Clock, TimeUnit, TraceProblem, columns};
 
 const TIME_UNIT: &str = "time_unit";
@@ -103,17 +104,6 @@ fn is_cell(first: &str, rest: &str) -> bool {
         && (name.ends_with(['!', '?']) || ["N/A", "NV", "N/D", "N/B"].contains(&name));
     (failed || name.chars().all(|c| c == '#'))
         && cells.nth(1).is_some_and(|cell| looks_numeric(&cell))
-}
-
-pub(super) fn time_unit(lower: &str) -> Option<TimeUnit> {
-    match lower {
-        "us" | "\u{b5}s" | "\u{3bc}s" | "usec" | "microsecond" | "microseconds" => {
-            Some(TimeUnit::Microseconds)
-        }
-        "ms" | "msec" | "millisecond" | "milliseconds" => Some(TimeUnit::Milliseconds),
-        "s" | "sec" | "second" | "seconds" => Some(TimeUnit::Seconds),
-        _ => None,
-    }
 }
 
 fn letters(text: &str) -> String {

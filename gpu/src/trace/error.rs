@@ -3,7 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-use super::{MAX_BYTES, TimeUnit};
+use super::TimeUnit;
+
+/// Room for about a million rows.
+pub(super) const MAX_BYTES: usize = 16 << 20;
 
 /// A problem with a trace, and where it is.
 #[derive(Debug)]

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ptr::null_mut;
 
-use super::{Opaque, Session};
+use super::session::{Opaque, Session};
 use crate::abi::{self, DescriptorV5, Handle, kind, state};
 use crate::{Collective, Segment, Side, Transfer};
 

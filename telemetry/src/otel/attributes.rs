@@ -1,11 +1,12 @@
-//! Attributes, scopes and the resource, in OTLP's types.
+//! Attributes, scopes, ids and the resource, in OTLP's types.
+
+use std::hash::{BuildHasher, RandomState};
 
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use percent_encoding::percent_decode_str;
 
-use super::random;
 use crate::hostname;
 
 pub(super) fn text(key: &str, value: impl Into<String>) -> KeyValue {
@@ -50,4 +51,9 @@ pub(super) fn resource(has_service_name: bool) -> Resource {
         }
     }
     Resource { attributes, ..Default::default() }
+}
+
+/// Never 0, which is no id.
+pub(super) fn random() -> u64 {
+    RandomState::new().hash_one(()).max(1)
 }

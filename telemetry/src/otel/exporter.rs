@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rustls::ClientConfig;
+use sidestep_util::lock;
 
+use super::attributes::random;
 use super::collector::Collector;
 use super::response::{Failure, PartialSuccess};
 use super::tls::Tls;
-use super::{random, wire};
-use crate::sinks::Flushing;
-use crate::{lock, warn_once};
+use super::wire;
+use crate::process::warn_once;
+use crate::queue::Flushing;
 
 /// The back-off doubles from the first to the longest.
 const FIRST_PAUSE: Duration = Duration::from_millis(200);

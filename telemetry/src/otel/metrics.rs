@@ -17,7 +17,7 @@ use super::exporter::Exporter;
 use super::histogram::Histogram;
 use super::streams::{Series, Stream, Streams};
 use crate::event::{Identity, Mark, Side, Time, hex};
-use crate::sinks::{Flushing, Source};
+use crate::queue::{Flushing, Source};
 
 const CUMULATIVE: i32 = otlp::AggregationTemporality::Cumulative as i32;
 /// A stalled collector is not sent more. The next export says all that the skipped ones would have.

@@ -13,7 +13,6 @@ mod streams;
 mod tls;
 mod wire;
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -22,7 +21,7 @@ pub(crate) use self::exporter::retry_cause;
 use self::metrics::{Losses, Metrics};
 use self::spans::Spans;
 use crate::event::Identity;
-use crate::sinks::{Batch, Flushing, Source};
+use crate::queue::{Batch, Flushing, Source};
 
 /// The signals that are on. Only the sinks' thread uses this.
 pub(crate) struct Pipeline {
@@ -70,9 +69,4 @@ impl Pipeline {
         let (lost, rejected_spans) = exporter.map_or((0, 0), |it| (it.lost(), it.rejected()));
         Losses { dropped: dropped + lost, rejected_spans }
     }
-}
-
-/// Never 0, which is no id.
-fn random() -> u64 {
-    RandomState::new().hash_one(()).max(1)
 }

@@ -10,11 +10,11 @@ use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span, SpanFlags, Status};
 use prost::Message;
 
-use super::attributes::{number, scope, text};
+use super::attributes::{number, random, scope, text};
+use super::config;
 use super::exporter::Exporter;
-use super::{config, random};
 use crate::event::{Identity, Operation, Shape, hex};
-use crate::sinks::Flushing;
+use crate::queue::Flushing;
 
 const SAMPLED: u32 = 1 | SpanFlags::ContextHasIsRemoteMask as u32;
 const REMOTE_PARENT: u32 = SpanFlags::ContextIsRemoteMask as u32;

@@ -1,21 +1,20 @@
 //! Sidestep's own sinks, which share one thread in a process.
 
-mod queue;
 mod timeline;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
 use sidestep_util::spawn_unshared;
 
-pub use self::queue::Queue;
-pub(crate) use self::queue::{Batch, Source};
-pub use self::timeline::TimelineFile;
 use self::worker::{Command, Worker};
+use crate::event::Identity;
 use crate::otel::{Config, Pipeline};
+use crate::process::is_forked;
+use crate::queue::{Queue, Source, TimelineFile};
 use crate::variables::Variables;
 use crate::warn;
 
@@ -42,7 +41,7 @@ struct SinkThread {
 impl SinkThread {
     /// Starts the thread, if some sink is on.
     fn get(has_timeline: bool) -> Option<&'static Self> {
-        if crate::is_forked() || OTEL.is_none() && !has_timeline {
+        if is_forked() || OTEL.is_none() && !has_timeline {
             return None;
         }
         let complain = |cause: &_| warn(format_args!("cannot start telemetry's threads: {cause}"));
@@ -53,22 +52,23 @@ impl SinkThread {
         let (commands, inbox) = mpsc::channel();
         let worker = Worker::new(OTEL.as_ref().map(Pipeline::start).transpose()?);
         spawn_unshared("sidestep-events", move || worker.run(&inbox))?;
-        crate::finish_at_exit();
+
         let has_spans = OTEL.as_ref().is_some_and(|config| config.traces.is_some());
         Ok(Self { commands, has_spans, is_stalled: AtomicBool::new(false) })
     }
-
-    fn watch(&self, source: Arc<Source>) {
-        let _ = self.commands.send(Command::Watch(source));
-    }
 }
 
-/// Held by each thread that has work left for a flush, which ends when all have dropped theirs.
-pub(crate) type Flushing = Sender<()>;
+/// `None` if neither OpenTelemetry nor a timeline is on.
+pub(crate) fn open(identity: Identity, timeline: Option<TimelineFile>) -> Option<Queue> {
+    let thread = SinkThread::get(timeline.is_some())?;
+    let queue = Queue::new(Source { identity, timeline, ..Source::default() }, thread.has_spans);
+    let _ = thread.commands.send(Command::Watch(queue.source.clone()));
+    Some(queue)
+}
 
 /// Writes and exports all that has been queued. It waits for 2 s at most.
 pub fn flush() {
-    let Some(Some(thread)) = THREAD.get().filter(|_| !crate::is_forked()) else { return };
+    let Some(Some(thread)) = THREAD.get().filter(|_| !is_forked()) else { return };
     let (flushing, done) = mpsc::channel();
     let _ = thread.commands.send(Command::Flush(flushing));
     let was_stalled = thread.is_stalled.load(Ordering::Relaxed);

@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use sidestep_util::{CheckedFd, StdioGuard};
 
-use super::Batch;
 use crate::event::{Identity, Mark, Operation, Shape, Side, Time, hex};
+use crate::queue::{Batch, TimelineFile};
 use crate::{hostname, runs, warn};
 
 const FORMAT: u32 = 1;
@@ -22,17 +22,6 @@ const MOST_BYTES: u64 = 256 << 20;
 const EPOCH_NANOSECONDS: u64 = 1_000_000 * 1_000_000_000;
 /// Each write replaces it, so the file is whole even if the rank is killed.
 const END: &str = "\n]\n";
-
-/// Where a timeline goes, and whose it is.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct TimelineFile {
-    /// Created if need be.
-    pub directory: PathBuf,
-    /// `None` under NCCL, which does not say.
-    pub world_rank: Option<usize>,
-    /// What tells the job from others. Empty under NCCL.
-    pub job: String,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Track {

@@ -6,10 +6,12 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
+use sidestep_util::lock;
+
 use super::timeline::Timeline;
-use super::{Batch, Flushing, Source, TimelineFile};
 use crate::otel::Pipeline;
-use crate::{lock, warn_once};
+use crate::process::warn_once;
+use crate::queue::{Batch, Flushing, Source, TimelineFile};
 
 /// Waking is a system call for whoever wakes, so this thread looks by itself.
 const TICK: Duration = Duration::from_millis(25);

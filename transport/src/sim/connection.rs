@@ -5,18 +5,15 @@
 use std::collections::VecDeque;
 
 use super::event_queue::{MILLISECOND, Picos, picos};
-use super::fabric::{Body, Fabric, Packet};
-use super::hosts::Alarm;
+use super::fabric::Fabric;
 use super::model::Recovery;
+use super::packet::{Alarm, Body, Ends, Packet};
 use super::window::{Expiry, Window};
 
 /// The frames that Linux lets one socket have in a device's queue.
 const TCP_DEPTH: u8 = 3;
 /// An RDMA adapter takes one frame from each busy connection in turn.
 const RDMA_DEPTH: u8 = 1;
-
-/// The sender's and the receiver's rank.
-pub(super) type Ends = (u32, u32);
 
 /// The layer above's name for a message.
 pub(super) type MessageId = u32;

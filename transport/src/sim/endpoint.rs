@@ -1,21 +1,24 @@
 //! One simulated rank's transports: its adapter, and its node's shared memory.
 
 use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
 
+use sidestep_util::lock;
 use slab::Slab;
 
-use super::Network;
-use super::hosts::{Flight, Stage, Transfer, Via, loss};
+use super::host::{Op, Stage, Transfer};
+use super::hosts::{Hosts, loss};
 use super::memory::{Handle, Location, Misuse};
 use super::model::{Recovery, Sharing, Target};
+use super::packet::Via;
 use crate::{
     Access, Await, Completion, Direction, Error, Import, Key, Limits, Link, LinkId, LocalId,
     Mapping, Medium, MemoryHandle, Operation, ProcessId, RemoteId, Result, Token, Transport,
 };
 
-/// One rank's transport on a [`Network`]. Dropping it is that rank's death.
+/// One rank's transport on a [`Network`](super::Network). Dropping it is that rank's death.
 pub struct Endpoint {
-    network: Network,
+    hosts: Arc<Mutex<Hosts>>,
     rank: usize,
     via: Via,
     imports: Slab<Handle>,
@@ -25,8 +28,8 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn new(network: Network, rank: usize, via: Via) -> Self {
-        Self { network, rank, via, imports: Slab::new(), open: Slab::new(), resends_seen: 0 }
+    pub(super) fn new(hosts: Arc<Mutex<Hosts>>, rank: usize, via: Via) -> Self {
+        Self { hosts, rank, via, imports: Slab::new(), open: Slab::new(), resends_seen: 0 }
     }
 
     fn location(&self, remote: RemoteId, address: u64) -> Location {
@@ -36,7 +39,7 @@ impl Endpoint {
 
 impl Transport for Endpoint {
     fn limits(&self) -> Limits {
-        let hosts = self.network.hosts();
+        let hosts = lock(&self.hosts);
         let model = hosts.fabric.model();
         if self.via == Via::Memory {
             return Limits {
@@ -57,7 +60,7 @@ impl Transport for Endpoint {
     }
 
     fn adapter(&self) -> String {
-        format!("node-{}", self.network.hosts().fabric.model().node_of(self.rank))
+        format!("node-{}", lock(&self.hosts).fabric.model().node_of(self.rank))
     }
 
     fn invite(&mut self, _peer: ProcessId) -> Result<Vec<u8>> {
@@ -66,7 +69,7 @@ impl Transport for Endpoint {
 
     fn connect(&mut self, _peer: ProcessId, invitation: &[u8]) -> Result<Link> {
         let peer = invitation.try_into().ok().map(usize::from_le_bytes);
-        let mut hosts = self.network.hosts();
+        let mut hosts = lock(&self.hosts);
         let peer = peer.filter(|&peer| peer < hosts.hosts.len());
         let peer = peer.ok_or(Error::Malformed("invitation"))?;
         let host = &mut hosts.hosts[self.rank];
@@ -86,7 +89,7 @@ impl Transport for Endpoint {
         len: usize,
         access: Access,
     ) -> Result<MemoryHandle> {
-        let mut hosts = self.network.hosts();
+        let mut hosts = lock(&self.hosts);
         let limit = hosts.fabric.model().quirks.largest_registration;
         if len > limit && self.via == Via::Adapter {
             return Err(Error::Memlock { bytes: len, limit: limit as u64 });
@@ -97,11 +100,11 @@ impl Transport for Endpoint {
     }
 
     fn deregister(&mut self, local: LocalId) {
-        self.network.hosts().hosts[self.rank].memory.deregister(local.0);
+        lock(&self.hosts).hosts[self.rank].memory.deregister(local.0);
     }
 
     fn import(&mut self, _link: LinkId, key: &Key) -> Result<Import> {
-        let sharing = self.network.hosts().fabric.model().node.sharing;
+        let sharing = lock(&self.hosts).fabric.model().node.sharing;
         // All ranks are in one process, so every address is the same for all.
         let mapping = (self.via == Via::Memory && sharing == Sharing::Mapped).then_some(Mapping {
             remote_start: 0,
@@ -116,7 +119,7 @@ impl Transport for Endpoint {
     }
 
     unsafe fn post(&mut self, operation: Operation) {
-        let mut hosts = self.network.hosts();
+        let mut hosts = lock(&self.hosts);
         let (rank, peer) = (self.rank, operation.link.0);
         let has_connected = |(from, to): (usize, usize)| {
             hosts.hosts[from].links[to].is_connected[self.via as usize]
@@ -146,7 +149,7 @@ impl Transport for Endpoint {
         let signal = operation
             .signal
             .map(|signal| (self.location(signal.remote, signal.address), signal.value));
-        hosts.post(Flight {
+        hosts.post(Op {
             ends: (rank as u32, peer as u32),
             via: self.via,
             token: Token(self.open.insert((operation.token, awaited)) as u64),
@@ -158,7 +161,7 @@ impl Transport for Endpoint {
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) {
-        let mut hosts = self.network.hosts();
+        let mut hosts = lock(&self.hosts);
         hosts.read(self.rank);
         let host = &mut hosts.hosts[self.rank];
         for Completion { token, result } in host.completed[self.via as usize].drain(..) {
@@ -169,12 +172,12 @@ impl Transport for Endpoint {
     }
 
     fn check(&mut self, link: LinkId) -> Result<()> {
-        let is_lost = self.network.hosts().hosts[self.rank].lost.contains(&(link.0 as u32));
+        let is_lost = lock(&self.hosts).hosts[self.rank].lost.contains(&(link.0 as u32));
         if is_lost { Err(loss()) } else { Ok(()) }
     }
 
     fn has_seen_loss(&mut self) -> bool {
-        let fabric = &self.network.hosts().fabric;
+        let fabric = &lock(&self.hosts).fabric;
         let resends = fabric.resends[fabric.model().node_of(self.rank)];
         std::mem::replace(&mut self.resends_seen, resends) < resends
     }
@@ -182,7 +185,7 @@ impl Transport for Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        let mut hosts = self.network.hosts();
+        let mut hosts = lock(&self.hosts);
         hosts.kill(self.rank);
         hosts.hosts[self.rank].memory.deregister_all();
     }

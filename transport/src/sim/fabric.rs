@@ -3,36 +3,11 @@
 use std::collections::VecDeque;
 
 use super::event_queue::{EventQueue, Fifo, Picos, picos};
-use super::hosts::Alarm;
 use super::model::{Model, Recovery};
+use super::packet::{Alarm, Body, Packet};
 use super::queue::{Queue, QueueDelay};
 use super::random::Random;
 use super::topology::{Hop, Topology};
-
-#[derive(Clone, Copy)]
-pub(super) struct Packet {
-    pub from: u32,
-    pub to: u32,
-    /// On the wire.
-    pub bytes: u32,
-    pub body: Body,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Body {
-    /// `serial` counts a connection's transmissions, repeated ones too.
-    Data {
-        sequence: u32,
-        serial: u32,
-        starts_operation: bool,
-    },
-    /// All frames before `received` have arrived, and transmission `serial` was the last seen.
-    Ack {
-        received: u32,
-        serial: u32,
-    },
-    Cross,
-}
 
 /// What the layers above learn.
 pub(super) enum News {

@@ -1,104 +1,51 @@
 //! The ranks' side of the network: operations become messages, land, and complete.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::ptr;
 
 use slab::Slab;
 
-use super::connection::{Connection, Ends, MessageId, Receipt};
+use super::connection::{Connection, MessageId, Receipt};
 use super::event_queue::{Picos, picos};
-use super::fabric::{Body, Fabric, News, Packet};
-use super::memory::{Location, Memory, Misuse, Owner};
+use super::fabric::{Fabric, News};
+use super::host::{Host, LinkEnd, Op, Stage, Transfer};
+use super::memory::{Location, Misuse, Owner};
 use super::model::{Model, Target};
-use super::processor::Processor;
-use super::{Awaited, Event, Landing, Usage};
-use crate::{Access, Await, Completion, Direction, Error, Token};
+use super::packet::{Alarm, Body, Ends, Name, Packet, Via};
+use crate::{Access, Await, Completion, Direction, Error};
 
 /// The survivors learn of a death in this many groups, each at a time of its own.
 const DETECTION_GROUPS: u32 = 4;
 
-pub(super) enum Alarm {
-    Resend(Ends),
-    Issue(u32),
-    CrossedNode,
-    Complete(Name),
-    Detect { dead: u32, group: u32 },
-    Wake(u32),
-    Driver(u64),
+/// Why the clock has stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// This rank listens, and has something to look at.
+    News(usize),
+    /// The alarm with this tag is due.
+    Alarm(u64),
 }
 
-/// Which of a rank's two transports.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Via {
-    Adapter,
-    Memory,
-}
-
-/// What a completion is reported by.
-pub(super) type Name = (Ends, Via, Token);
-
-/// One rank's side of its link to another.
-#[derive(Clone, Copy, Default)]
-pub(super) struct LinkEnd {
-    /// For each [`Via`].
-    pub is_connected: [bool; 2],
-    pub operations: u32,
-}
-
-/// An operation, from its posting until nothing of it is under way.
-pub(super) struct Flight {
-    /// The poster and its peer.
-    pub ends: Ends,
-    pub via: Via,
-    pub token: Token,
-    pub awaits: Await,
-    pub transfer: Option<Transfer>,
-    pub signal: Option<(Location, u64)>,
-    pub stage: Stage,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Transfer {
-    pub direction: Direction,
-    pub from: Location,
-    pub to: Location,
-    pub len: usize,
-}
-
-pub(super) enum Stage {
-    Asking,
-    /// It has completed, and the kernel has its bytes, unless they are hollow.
-    Buffered(Owner, Box<[u8]>),
-    Answering,
-}
-
-#[derive(Default)]
-pub(super) struct Host {
-    pub memory: Memory,
-    pub processor: Processor,
-    /// For each peer.
-    pub links: Vec<LinkEnd>,
-    pub usage: Usage,
-    /// For each [`Via`].
-    pub completed: [Vec<Completion>; 2],
-    pub awaited: Awaited,
-    /// The peers that have written or completed something since the rank last asked.
-    pub touched: Vec<usize>,
-    /// Dead peers that it knows of.
-    pub lost: Vec<u32>,
-    pub is_listening: bool,
-    pub is_dead: bool,
-    is_waking: bool,
-    /// Messages that wait for its CPU.
-    unread: VecDeque<MessageId>,
+/// Bytes that have reached a rank's [`UserMemory`].
+#[derive(Clone, Debug)]
+pub struct Landing {
+    /// Whose they were.
+    pub sender: usize,
+    /// Whose they are.
+    pub receiver: usize,
+    /// Where they began, if that was in the sender's own [`UserMemory`].
+    pub source: Option<usize>,
+    /// Where they are.
+    pub addresses: Range<usize>,
 }
 
 pub(super) struct Hosts {
     pub fabric: Fabric,
     pub hosts: Vec<Host>,
-    pub flights: Slab<Flight>,
+    ops: Slab<Op>,
     /// Those through shared memory, the oldest first.
-    pub within_nodes: VecDeque<Flight>,
+    within_nodes: VecDeque<Op>,
     pub landings: Vec<Landing>,
     pub misuse: Option<Misuse>,
     pub last_arrival: Picos,
@@ -115,7 +62,7 @@ impl Hosts {
             hosts: (0..model.ranks).map(host).collect(),
             connections: (0..model.ranks * model.ranks).map(|_| Connection::default()).collect(),
             fabric: Fabric::new(model, seed),
-            flights: Slab::new(),
+            ops: Slab::new(),
             within_nodes: VecDeque::new(),
             landings: Vec::new(),
             misuse: None,
@@ -156,36 +103,103 @@ impl Hosts {
     /// How many operations are under way.
     pub(super) fn under_way(&self) -> usize {
         let backlogs = self.hosts.iter().map(|host| host.processor.backlog.len());
-        self.flights.len() + self.within_nodes.len() + backlogs.sum::<usize>()
+        self.ops.len() + self.within_nodes.len() + backlogs.sum::<usize>()
     }
 
-    pub(super) fn issue(&mut self, mut flight: Flight) {
-        let Flight { ends: ends @ (rank, peer), via, token, transfer, .. } = flight;
+    /// Keeps `rank` busy for `time` longer, and says until when.
+    pub(super) fn occupy(&mut self, rank: usize, time: Picos) -> Picos {
+        let processor = &mut self.hosts[rank].processor;
+        processor.busy_until = processor.busy_until.max(self.fabric.now()) + time;
+        processor.busy_until
+    }
+
+    pub(super) fn post(&mut self, op: Op) {
+        if !self.has_started {
+            return self.issue(op);
+        }
+        let rank = op.ends.0;
+        let node = self.fabric.model().node;
+        let work = match op.via {
+            Via::Memory => node.copying(1, op.transfer.map_or(0, |it| it.len as u64)),
+            Via::Adapter => picos(node.post_time) + node.copying(0, op.message_len()),
+        };
+        let due = self.occupy(rank as usize, work);
+        let backlog = &mut self.hosts[rank as usize].processor.backlog;
+        if backlog.is_empty() {
+            if due == self.fabric.now() {
+                return self.issue(op);
+            }
+            self.fabric.alarm(due, Alarm::Issue(rank));
+        }
+        backlog.push_back((due, op));
+    }
+
+    /// Sends the oldest operation in the backlog of `rank` on its way.
+    fn issue_next(&mut self, rank: u32) {
+        let backlog = &mut self.hosts[rank as usize].processor.backlog;
+        let Some((_, op)) = backlog.pop_front() else { return };
+        if let Some(&(due, _)) = backlog.front() {
+            self.fabric.alarm(due, Alarm::Issue(rank));
+        }
+        self.issue(op);
+    }
+
+    /// Starts an operation between two ranks of one node.
+    fn cross_node(&mut self, op: Op) {
+        self.within_nodes.push_back(op);
+        self.fabric.alarm_within_node(Alarm::CrossedNode);
+    }
+
+    /// Ends the oldest such operation.
+    fn on_crossed_node(&mut self) {
+        let Some(op) = self.within_nodes.pop_front() else { return };
+        let (rank, peer) = op.ends;
+        if self.hosts[rank as usize].is_dead {
+            return;
+        }
+        if self.hosts[peer as usize].is_dead {
+            self.hosts[rank as usize].lost.push(peer);
+            return self.report(op.name(), Err(loss()));
+        }
+        self.last_arrival = self.fabric.now();
+        self.land(&op);
+        self.wake(peer);
+        self.complete(op.name());
+    }
+
+    /// What it takes to notice the signal of `op`, and to copy its message out.
+    fn noticing(&self, op: &Op) -> Picos {
+        let node = self.fabric.model().node;
+        picos(node.notice_time) + node.copying(0, op.message_len())
+    }
+
+    fn issue(&mut self, mut op: Op) {
+        let Op { ends: ends @ (rank, peer), via, token, transfer, .. } = op;
         if self.hosts[rank as usize].lost.contains(&peer) {
-            return self.report(flight.name(), Err(loss()));
+            return self.report(op.name(), Err(loss()));
         }
         if !self.has_started {
-            self.land(&flight);
+            self.land(&op);
             let completed = &mut self.hosts[rank as usize].completed[via as usize];
             return completed.push(Completion { token, result: Ok(()) });
         }
         if via == Via::Memory {
-            return self.cross_node(flight);
+            return self.cross_node(op);
         }
         let put = transfer.filter(|transfer| transfer.direction == Direction::Put);
         let receipt = match self.fabric.model().target {
-            _ if flight.is_get() => Receipt::Arrival,
+            _ if op.is_get() => Receipt::Arrival,
             Target::Adapter => Receipt::ArrivalAndAck,
             Target::Cpu => {
-                if flight.awaits == Await::Local {
-                    flight.stage = self.buffer(rank, put);
-                    self.complete(flight.name());
+                if op.awaits == Await::Local {
+                    op.stage = self.buffer(rank, put);
+                    self.complete(op.name());
                 }
                 Receipt::Arrival
             }
         };
-        let len = put.map_or(0, |put| put.len) + flight.signal.map_or(0, |_| size_of::<u64>());
-        let message = (self.flights.insert(flight) as MessageId, receipt);
+        let len = put.map_or(0, |put| put.len) + op.signal.map_or(0, |_| size_of::<u64>());
+        let message = (self.ops.insert(op) as MessageId, receipt);
         self.on(ends, |connection, ends, fabric| connection.write(ends, len, message, fabric));
     }
 
@@ -244,8 +258,8 @@ impl Hosts {
                     connection.on_ack(ends, (received, serial), fabric, &mut messages);
                 });
                 for message in messages.drain(..) {
-                    let flight = self.flights.remove(message as usize);
-                    self.complete(flight.name());
+                    let op = self.ops.remove(message as usize);
+                    self.complete(op.name());
                 }
             }
             Body::Cross => {}
@@ -255,20 +269,20 @@ impl Hosts {
 
     /// Acts on a message that has arrived: a request at the peer, or an answer at the poster.
     fn serve(&mut self, message: MessageId) {
-        let flight = self.flights.remove(message as usize);
-        let ((rank, peer), is_get) = (flight.ends, flight.is_get());
-        let is_answer = matches!(flight.stage, Stage::Answering);
+        let op = self.ops.remove(message as usize);
+        let ((rank, peer), is_get) = (op.ends, op.is_get());
+        let is_answer = matches!(op.stage, Stage::Answering);
         if is_answer == is_get {
-            self.land(&flight);
+            self.land(&op);
         }
-        match flight.stage {
-            Stage::Answering => return self.complete(flight.name()),
+        match op.stage {
+            Stage::Answering => return self.complete(op.name()),
             Stage::Buffered(..) => return,
             Stage::Asking => {}
         }
-        let len = flight.transfer.filter(|_| is_get).map_or(0, |get| get.len);
-        // A slab gives out the slot that was freed last, so the frames still name this flight.
-        self.flights.insert(Flight { stage: Stage::Answering, ..flight });
+        let len = op.transfer.filter(|_| is_get).map_or(0, |get| get.len);
+        // A slab gives out the slot that was freed last, so the frames still name this operation.
+        self.ops.insert(Op { stage: Stage::Answering, ..op });
         if is_get || self.fabric.model().target == Target::Cpu {
             self.on((peer, rank), |connection, ends, fabric| {
                 connection.write(ends, len, (message, Receipt::Arrival), fabric);
@@ -289,18 +303,18 @@ impl Hosts {
     }
 
     /// Bytes are read as late as the contract allows, which shows a source that is reused too soon.
-    pub(super) fn land(&mut self, flight: &Flight) {
-        let (rank, peer) = flight.ends;
-        if let Some(transfer) = flight.transfer.filter(|transfer| transfer.len > 0) {
-            let ends = if flight.is_get() { (peer, rank) } else { (rank, peer) };
-            self.copy(ends, transfer, &flight.stage);
+    fn land(&mut self, op: &Op) {
+        let (rank, peer) = op.ends;
+        if let Some(transfer) = op.transfer.filter(|transfer| transfer.len > 0) {
+            let ends = if op.is_get() { (peer, rank) } else { (rank, peer) };
+            self.copy(ends, transfer, &op.stage);
         }
-        if let Some((word, value)) = flight.signal
+        if let Some((word, value)) = op.signal
             && self.check(peer, (word, size_of::<u64>()), Access::ReadWrite).is_some()
         {
             // SAFETY: the word lies in a live registration, and one thread runs every rank.
             unsafe { ptr::with_exposed_provenance_mut::<u64>(word.address).write_unaligned(value) };
-            let work = if self.has_started { self.noticing(flight) } else { 0 };
+            let work = if self.has_started { self.noticing(op) } else { 0 };
             let host = &mut self.hosts[peer as usize];
             host.processor.unseen += work;
             host.touched.push(rank as usize);
@@ -338,7 +352,7 @@ impl Hosts {
         outcome.ok()
     }
 
-    pub(super) fn complete(&mut self, name: Name) {
+    fn complete(&mut self, name: Name) {
         match picos(self.fabric.model().quirks.completion_jitter) {
             0 => self.report(name, Ok(())),
             jitter => {
@@ -348,7 +362,7 @@ impl Hosts {
         }
     }
 
-    pub(super) fn report(&mut self, ((rank, peer), via, token): Name, result: crate::Result<()>) {
+    fn report(&mut self, ((rank, peer), via, token): Name, result: crate::Result<()>) {
         let host = &mut self.hosts[rank as usize];
         host.completed[via as usize].push(Completion { token, result });
         host.touched.push(peer as usize);
@@ -366,40 +380,21 @@ impl Hosts {
 
     /// One group of survivors gives up its links to `dead`.
     fn detect(&mut self, dead: u32, group: u32) {
-        let is_cut = |&Flight { ends: (rank, peer), .. }: &Flight| {
+        let is_cut = |&Op { ends: (rank, peer), .. }: &Op| {
             rank == dead && peer % DETECTION_GROUPS == group
                 || peer == dead && rank % DETECTION_GROUPS == group
         };
         for host in self.hosts.iter_mut().skip(group as usize).step_by(DETECTION_GROUPS as usize) {
             host.lost.push(dead);
-            host.unread.retain(|&message| !is_cut(&self.flights[message as usize]));
+            host.unread.retain(|&message| !is_cut(&self.ops[message as usize]));
         }
-        let cut: Vec<_> =
-            self.flights.iter().filter(|(_, flight)| is_cut(flight)).map(|(id, _)| id).collect();
+        let cut: Vec<_> = self.ops.iter().filter(|(_, op)| is_cut(op)).map(|(id, _)| id).collect();
         for message in cut {
-            let flight = self.flights.remove(message);
-            if !matches!(flight.stage, Stage::Buffered(..)) {
-                self.report(flight.name(), Err(loss()));
+            let op = self.ops.remove(message);
+            if !matches!(op.stage, Stage::Buffered(..)) {
+                self.report(op.name(), Err(loss()));
             }
         }
-    }
-}
-
-impl Flight {
-    pub(super) fn name(&self) -> Name {
-        (self.ends, self.via, self.token)
-    }
-
-    /// The bytes that it puts into a mailbox, beside its signal. Both ranks copy those.
-    pub(super) fn message_len(&self) -> u64 {
-        match (self.transfer, self.signal) {
-            (Some(put), Some((word, _))) if put.to.region == word.region => put.len as u64,
-            _ => 0,
-        }
-    }
-
-    fn is_get(&self) -> bool {
-        self.transfer.is_some_and(|transfer| transfer.direction == Direction::Get)
     }
 }
 

@@ -1,17 +1,18 @@
 //! A simulated network on a virtual clock: one thread runs every rank, and one seed gives one run.
 //!
 //! From the bottom: `fabric` carries packets through queues, `connection` repairs what it drops,
-//! `hosts` turns operations into messages, `processor` charges the ranks for their own work, and
-//! `endpoint` is the [`Transport`](crate::Transport). The clock moves only in [`Network::advance`].
+//! `hosts` turns operations into messages and charges the ranks for their own work, and `endpoint`
+//! is the [`Transport`](crate::Transport). The clock moves only in [`Network::advance`].
 
 mod connection;
 mod endpoint;
 mod event_queue;
 mod fabric;
+mod host;
 mod hosts;
 mod memory;
 mod model;
-mod processor;
+mod packet;
 mod queue;
 mod random;
 #[cfg(test)]
@@ -19,17 +20,19 @@ mod tests;
 mod topology;
 mod window;
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use self::endpoint::Endpoint;
 use self::event_queue::{nanos, picos};
-use self::hosts::{Alarm, Hosts, Via};
+pub use self::host::{Awaited, Usage};
+use self::hosts::Hosts;
+pub use self::hosts::{Event, Landing};
 pub use self::memory::{Misuse, UserMemory};
 pub use self::model::{
     CrossTraffic, HotSpots, Model, Node, Place, Quirks, Recovery, Sharing, Target,
 };
+use self::packet::{Alarm, Via};
 pub use self::queue::QueueDelay;
 pub use self::random::Random;
 pub use self::topology::Hop;
@@ -44,48 +47,6 @@ impl Clock {
     pub fn now(&self) -> Nanos {
         Nanos(self.0.load(Ordering::Relaxed))
     }
-}
-
-/// Why the clock has stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
-    /// This rank listens, and has something to look at.
-    News(usize),
-    /// The alarm with this tag is due.
-    Alarm(u64),
-}
-
-/// Bytes that have reached a rank's [`UserMemory`].
-#[derive(Clone, Debug)]
-pub struct Landing {
-    /// Whose they were.
-    pub sender: usize,
-    /// Whose they are.
-    pub receiver: usize,
-    /// Where they began, if that was in the sender's own [`UserMemory`].
-    pub source: Option<usize>,
-    /// Where they are.
-    pub addresses: Range<usize>,
-}
-
-/// A rank's payload bytes that await [`Await::Remote`](crate::Await::Remote), over the whole run.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Awaited {
-    /// Those posted.
-    pub posted: u64,
-    /// Those whose completions it has polled.
-    pub completed: u64,
-}
-
-/// What a rank has asked of its transports, over the whole run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    /// The connections that it has made through its adapter.
-    pub links: u64,
-    /// Operations posted to its adapter.
-    pub operations: u64,
-    /// Operations posted to shared memory.
-    pub local_operations: u64,
 }
 
 /// A handle on one simulated network. Clones share it.
@@ -103,12 +64,12 @@ impl Network {
 
     /// The transport of `rank` through its adapter. Ask once for each.
     pub fn endpoint(&self, rank: usize) -> Endpoint {
-        Endpoint::new(self.clone(), rank, Via::Adapter)
+        Endpoint::new(self.hosts.clone(), rank, Via::Adapter)
     }
 
     /// Its transport to the other ranks of its node. Ask once for each.
     pub fn shared_memory(&self, rank: usize) -> Endpoint {
-        Endpoint::new(self.clone(), rank, Via::Memory)
+        Endpoint::new(self.hosts.clone(), rank, Via::Memory)
     }
 
     /// How the ranks of a node reach each other.
@@ -246,6 +207,6 @@ impl Network {
     }
 
     fn hosts(&self) -> MutexGuard<'_, Hosts> {
-        self.hosts.lock().unwrap_or_else(PoisonError::into_inner)
+        sidestep_util::lock(&self.hosts)
     }
 }

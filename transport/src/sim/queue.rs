@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::event_queue::{Picos, nanos};
-use super::fabric::Packet;
+use super::packet::Packet;
 use super::topology::Hop;
 use crate::flow::Nanos;
 

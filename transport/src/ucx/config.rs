@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::lanes::Resource;
-use crate::verbs::copies_pinned_pages_on_fork;
+use crate::os::copies_pinned_pages_on_fork;
 
 /// One of UCX's variables, by the name that `ucp_config_modify` takes.
 #[derive(Debug, PartialEq)]

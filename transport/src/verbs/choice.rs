@@ -6,8 +6,22 @@
 
 use std::cmp::Reverse;
 
-use super::Options;
 use super::port::{FULL_MEMBER, Gid, Port, Protocol, State};
+
+/// Which port to use, and how to mark its packets.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The only device to consider, by its name in `ibv_devices`.
+    pub device: Option<String>,
+    /// The only port number to consider. Ports count from 1.
+    pub port: Option<u8>,
+    /// The entry of the port's GID table to send from, in place of the best one.
+    pub gid_index: Option<u8>,
+    /// The service level, from 0 to 15.
+    pub service_level: u8,
+    /// The traffic class of packets that have a global route header, as all RoCE packets do.
+    pub traffic_class: u8,
+}
 
 /// A port, with the entries of its tables to use.
 #[derive(Clone, Debug, PartialEq)]

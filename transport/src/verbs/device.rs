@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::ptr::NonNull;
 
 use super::sys::{self, Api};
+use crate::os::copies_pinned_pages_on_fork;
 
 /// For the calls that return 0 or the value of errno.
 pub(super) fn status(code: c_int) -> io::Result<()> {
@@ -171,14 +172,6 @@ impl Drop for Device {
             unsafe { (self.api.ibv_close_device)(self.context.as_ptr()) };
         }
     }
-}
-
-/// Whether the kernel's version says that a forked child gets a copy of the pinned pages.
-pub(crate) fn copies_pinned_pages_on_fork() -> bool {
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
-    let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().ok());
-    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(12))
 }
 
 /// Keeps a fork from parting this process from its pinned pages.

@@ -24,7 +24,7 @@ use std::ptr::NonNull;
 use slab::Slab;
 
 use self::adapter::Adapter;
-pub(crate) use self::device::copies_pinned_pages_on_fork;
+pub use self::choice::Options;
 use self::domain::Region;
 use self::links::Links;
 use self::request::{RemoteAddress, Request, Transfer, Word};
@@ -37,21 +37,6 @@ use crate::{
 /// Registering and deregistering take system calls and firmware commands: on the order of the time
 /// in which a core copies this many bytes.
 const ZERO_COPY_THRESHOLD: usize = 512 << 10;
-
-/// Which port to use, and how to mark its packets.
-#[derive(Clone, Debug, Default)]
-pub struct Options {
-    /// The only device to consider, by its name in `ibv_devices`.
-    pub device: Option<String>,
-    /// The only port number to consider. Ports count from 1.
-    pub port: Option<u8>,
-    /// The entry of the port's GID table to send from, in place of the best one.
-    pub gid_index: Option<u8>,
-    /// The service level, from 0 to 15.
-    pub service_level: u8,
-    /// The traffic class of packets that have a global route header, as all RoCE packets do.
-    pub traffic_class: u8,
-}
 
 /// The transport over one RDMA port.
 pub struct Verbs {

@@ -1,16 +1,32 @@
 //! Takes one communicator's finished operations to the sinks' thread, or drops and counts them.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex};
 
-use super::{SinkThread, TimelineFile};
+use sidestep_util::lock;
+
 use crate::event::{Function, Identity, Mark, Operation};
-use crate::lock;
 
 /// A queue that holds this many records takes no more. They are 4 MiB as marks.
 const CAPACITY: usize = 1 << 17;
 /// An operation with more marks is dropped.
 const MOST_MARKS: usize = 1 << 20;
+
+/// Where a timeline goes, and whose it is.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct TimelineFile {
+    /// Created if need be.
+    pub directory: PathBuf,
+    /// `None` under NCCL, which does not say.
+    pub world_rank: Option<usize>,
+    /// What tells the job from others. Empty under NCCL.
+    pub job: String,
+}
+
+/// Held by each thread that has work left for a flush, which ends when all have dropped theirs.
+pub(crate) type Flushing = Sender<()>;
 
 /// The records of whole operations, and then the marks of one that has not ended.
 #[derive(Default)]
@@ -45,12 +61,12 @@ impl Batch {
     }
 
     #[inline]
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.operations.len() + self.marks.len()
     }
 
     #[inline]
-    pub(super) fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         self.operations.clear();
         self.marks.clear();
         (self.ended, self.ended_marks, self.oversized) = (0, 0, 0);
@@ -61,12 +77,12 @@ impl Batch {
 #[derive(Default)]
 pub(crate) struct Source {
     pub identity: Identity,
-    pub(super) timeline: Option<TimelineFile>,
-    pub(super) batch: Mutex<Batch>,
+    pub timeline: Option<TimelineFile>,
+    pub batch: Mutex<Batch>,
     /// One more than each function's last sequence number. No drop holds these back.
-    sequences: [AtomicU64; Function::NAMES.len()],
-    pub(super) dropped: AtomicU64,
-    pub(super) is_closed: AtomicBool,
+    pub sequences: [AtomicU64; Function::NAMES.len()],
+    pub dropped: AtomicU64,
+    pub is_closed: AtomicBool,
 }
 
 impl Source {
@@ -79,21 +95,13 @@ impl Source {
 
 /// One communicator's way to Sidestep's own sinks.
 pub struct Queue {
-    source: Arc<Source>,
+    pub(crate) source: Arc<Source>,
     wants_operations: bool,
     wants_timeline: bool,
 }
 
 impl Queue {
-    /// `None` if neither OpenTelemetry nor a timeline is on.
-    pub fn open(identity: Identity, timeline: Option<TimelineFile>) -> Option<Self> {
-        let thread = SinkThread::get(timeline.is_some())?;
-        let queue = Self::new(Source { identity, timeline, ..Source::default() }, thread.has_spans);
-        thread.watch(queue.source.clone());
-        Some(queue)
-    }
-
-    fn new(source: Source, has_spans: bool) -> Self {
+    pub(crate) fn new(source: Source, has_spans: bool) -> Self {
         let wants_timeline = source.timeline.is_some();
         let wants_operations = has_spans || wants_timeline;
         Self { source: Arc::new(source), wants_operations, wants_timeline }
