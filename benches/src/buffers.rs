@@ -3,10 +3,10 @@
 use std::collections::TryReserveError;
 
 use sidestep::{Buffer, Team};
+use sidestep_util::units::Bytes;
 
 use crate::failure::Refusal;
 use crate::pattern::Shape;
-use crate::sizes::Bytes;
 
 /// glibc maps a block this large by itself, whatever was freed before. So in every run a buffer has
 /// its own pages and starts 16 bytes into the first, where copies can be far slower than at its start.

@@ -3,8 +3,9 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use sidestep_util::units::Bytes;
+
 use crate::destination::Unwritable;
-use crate::sizes::Bytes;
 use crate::sweep::Side;
 
 /// Found before the timing begins, and told once for the whole job.
@@ -78,7 +79,6 @@ pub(crate) enum Failure {
     Output(#[from] io::Error),
 }
 
-/// Writes a line to stderr in one piece, so that the lines of several ranks do not mix.
 pub(crate) fn warn(message: impl Display) {
-    let _ = io::stderr().write_all(format!("sidestep-bench: {message}\n").as_bytes());
+    sidestep_util::print(&format!("sidestep-bench: {message}\n"));
 }

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 use sidestep::{OwnedSlice, Plan, Settings, Team};
+use sidestep_util::units::Bytes;
 
 use crate::buffers::Memory;
 use crate::chart::Chart;
@@ -13,7 +14,6 @@ use crate::job::Job;
 use crate::options::Options;
 use crate::output::{Conditions, print_setting};
 use crate::pattern::{Pattern, Shape};
-use crate::sizes::Bytes;
 use crate::statistics::Times;
 use crate::stopwatch::Stopwatch;
 use crate::sweep::{self, Side, Sweep};

@@ -7,10 +7,10 @@ use std::path::Path;
 use std::thread::available_parallelism;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
+use sidestep_util::units::Bytes;
 
 use crate::failure::Refusal;
 use crate::job::{Job, fingerprint};
-use crate::sizes::Bytes;
 
 const MASK_WORDS: usize = CpuSet::MAX_CPU / 64;
 

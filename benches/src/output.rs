@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use clap::ValueEnum;
 use serde::Serialize;
 use sidestep::Counters;
+use sidestep_util::units::Bytes;
 
 use crate::buffers::Memory;
 use crate::chart::Chart;
@@ -12,7 +13,6 @@ use crate::failure::Failure;
 use crate::gpu::Description;
 use crate::options::Options;
 use crate::pattern::Pattern;
-use crate::sizes::Bytes;
 use crate::statistics::Times;
 use crate::stopwatch::Stopwatch;
 use crate::sweep::{Row, Sweep};

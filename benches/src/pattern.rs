@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use sidestep_util::units::Bytes;
+
 use crate::failure::Refusal;
-use crate::sizes::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "snake_case")]

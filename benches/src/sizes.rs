@@ -1,15 +1,14 @@
-//! Numbers of bytes, as people type and read them.
+//! The sizes of a sweep, as people type them.
 
-use std::fmt;
 use std::iter;
 use std::str::FromStr;
 
-const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+use sidestep_util::units;
 
 /// Far beyond any memory, yet small enough that sums over ranks cannot overflow.
 const LARGEST: u64 = 1 << 40;
 
-/// The sizes of a sweep: at least one, ascending, and each once.
+/// At least one, ascending, and each once.
 #[derive(Clone, Debug, Hash, PartialEq)]
 pub(crate) struct Sizes(Vec<usize>);
 
@@ -75,44 +74,11 @@ fn items(text: &str) -> Vec<String> {
     items
 }
 
-/// K, KB and KiB all mean 1024, as they do in other MPI benchmarks' output.
 fn size(text: &str) -> Result<usize, SizesError> {
-    let unit_start = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    let (number, unit) = text.split_at(unit_start);
-    let spells = |name: &&str| {
-        [*name, &name[..1], &name.replace('i', "")].iter().any(|s| unit.eq_ignore_ascii_case(s))
-    };
-    let power = if unit.is_empty() { Some(0) } else { UNITS.iter().position(spells) };
-    let bytes = number.parse::<f64>().ok().zip(power).map(|(n, p)| n * 1024f64.powi(p as i32));
-    match bytes {
-        Some(bytes) if !(1.0..=LARGEST as f64).contains(&bytes) => {
-            Err(SizesError::OutOfRange(text.into()))
-        }
-        Some(bytes) if bytes.fract() == 0.0 => Ok(bytes as usize),
-        _ => Err(SizesError::NotASize(text.into())),
-    }
-}
-
-/// Displays exactly if a unit divides it, else to one decimal.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Bytes(pub(crate) u64);
-
-impl Bytes {
-    /// In the largest unit that divides it.
-    pub(crate) fn exact(self) -> String {
-        let power = self.0.max(1).trailing_zeros() / 10;
-        format!("{} {}", self.0 >> (10 * power), UNITS[power as usize])
-    }
-}
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let power = self.0.max(1).ilog2() / 10;
-        let unit = 1 << (10 * power);
-        match self.0 % unit {
-            0 => f.write_str(&self.exact()),
-            _ => write!(f, "{:.1} {}", self.0 as f64 / unit as f64, UNITS[power as usize]),
-        }
+    match units::size(text) {
+        Some(bytes @ 1..=LARGEST) => Ok(bytes as usize),
+        Some(_) => Err(SizesError::OutOfRange(text.into())),
+        None => Err(SizesError::NotASize(text.into())),
     }
 }
 
@@ -157,7 +123,7 @@ mod tests {
         #[test]
         fn a_size_in_the_table_reads_back(count in 1..1024usize, shift in 0..30) {
             let size = count << shift;
-            prop_assert_eq!(Bytes(size as u64).exact().parse(), Ok(Sizes(vec![size])));
+            prop_assert_eq!(units::Bytes(size as u64).exact().parse(), Ok(Sizes(vec![size])));
         }
 
         #[test]

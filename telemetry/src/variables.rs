@@ -5,15 +5,8 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-const UNITS: [(&str, u64); 7] = [
-    ("d", 86_400_000_000_000),
-    ("h", 3_600_000_000_000),
-    ("m", 60_000_000_000),
-    ("s", 1_000_000_000),
-    ("ms", 1_000_000),
-    ("us", 1_000),
-    ("ns", 1),
-];
+use sidestep_util::text::unquoted;
+use sidestep_util::units;
 
 pub(crate) struct Variables {
     values: Vec<(String, String)>,
@@ -33,11 +26,8 @@ impl Variables {
 
     /// The value without the spaces, line ends and quotes that job scripts leave around it.
     pub(crate) fn text(&self, name: &str) -> Option<String> {
-        let mut value = self.values.iter().find(|(given, _)| given == name)?.1.trim();
-        for quote in ['"', '\''] {
-            let inner = value.strip_prefix(quote).and_then(|rest| rest.strip_suffix(quote));
-            value = inner.map_or(value, str::trim);
-        }
+        let (_, value) = self.values.iter().find(|(given, _)| given == name)?;
+        let value = unquoted(value.trim().as_ref()).to_str()?;
         (!value.is_empty()).then(|| value.to_owned())
     }
 
@@ -57,12 +47,8 @@ impl Variables {
     }
 
     pub(crate) fn switch(&mut self, name: &str) -> bool {
-        let read = |text: &str| match text {
-            "true" | "y" | "yes" | "1" => Some(true),
-            "false" | "n" | "no" | "0" => Some(false),
-            _ => None,
-        };
-        self.parsed(name, "true or false (also yes or no, y or n, 1 or 0)", read) == Some(true)
+        self.parsed(name, "true or false (also yes or no, y or n, 1 or 0)", units::switch)
+            == Some(true)
     }
 
     pub(crate) fn number(&mut self, name: &str, range: RangeInclusive<u32>) -> Option<u32> {
@@ -92,16 +78,11 @@ impl Variables {
     }
 }
 
-fn duration(mut text: &str) -> Option<Duration> {
-    let mut total = 0u64;
-    while !text.is_empty() {
-        let (count, rest) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
-        let unit;
-        (unit, text) = rest.split_at(rest.find(|c: char| c.is_ascii_digit()).unwrap_or(rest.len()));
-        let (_, nanoseconds) = UNITS.iter().find(|(name, _)| *name == unit)?;
-        total = total.checked_add(count.parse::<u64>().ok()?.checked_mul(*nanoseconds)?)?;
-    }
-    Some(Duration::from_nanos(total))
+/// Only what CoMMA takes too, since it may read the same variable.
+fn duration(text: &str) -> Option<Duration> {
+    let is_unit = |unit| matches!(unit, "" | "d" | "h" | "m" | "s" | "ms" | "us" | "ns");
+    let is_plain = text != "0" && text.split(|c: char| c.is_ascii_digit()).all(is_unit);
+    units::duration(text).filter(|time| is_plain && u64::try_from(time.as_nanos()).is_ok())
 }
 
 #[cfg(test)]
@@ -110,6 +91,16 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    const UNITS: [(&str, u64); 7] = [
+        ("d", 86_400_000_000_000),
+        ("h", 3_600_000_000_000),
+        ("m", 60_000_000_000),
+        ("s", 1_000_000_000),
+        ("ms", 1_000_000),
+        ("us", 1_000),
+        ("ns", 1),
+    ];
 
     fn read(text: &str) -> (Option<Duration>, usize) {
         let mut variables = Variables::new([("X", text)]);

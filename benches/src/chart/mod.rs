@@ -8,11 +8,11 @@ use std::{io, iter};
 
 use plotters::coord::Shift;
 use plotters::prelude::*;
+use sidestep_util::units::Bytes;
 
 use self::axis::LogAxis;
 use crate::destination;
 use crate::failure::Failure;
-use crate::sizes::Bytes;
 use crate::statistics::Times;
 
 const WIDTH: u32 = 860;

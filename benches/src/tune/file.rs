@@ -5,8 +5,9 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::{env, fs};
 
-use sidestep::raw::{Choice, Environment, Origin, SettingsFile, Shape, text};
+use sidestep::raw::{Choice, Environment, Origin, SettingsFile, Shape};
 use sidestep::{Algorithm, CmaMode, SizeRules};
+use sidestep_util::text;
 
 use super::{Candidate, ranges};
 use crate::destination::{self, Unwritable};
@@ -68,7 +69,7 @@ impl Cma {
     pub(super) fn standing(environment: &Environment, path: &Path, shape: Shape) -> Self {
         let has_note = |number| {
             let text = text::decode(&fs::read(path).unwrap_or_default());
-            text::lines(&text).any(|(n, line)| n == number && line.ends_with(&cma_note(shape)))
+            text.lines().nth(number - 1).is_some_and(|line| line.ends_with(&cma_note(shape)))
         };
         match environment.origin(CMA) {
             None => Self::Unset,

@@ -2,9 +2,10 @@
 
 use std::io::{self, Write};
 
+use sidestep_util::units::Bytes;
+
 use super::Candidate;
 use super::verdict::Row;
-use crate::sizes::Bytes;
 
 pub(super) fn print(
     out: &mut impl Write,

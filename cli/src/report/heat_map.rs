@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use sidestep::raw::report::{Peer, Seconds};
+use sidestep::raw::report::Peer;
+use sidestep_util::units::Seconds;
 
 use super::job::Job;
 

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::Serialize;
-use sidestep::raw::report::{Identity, Peer, some_of};
+use sidestep::raw::report::{Identity, Peer};
+use sidestep_util::words::some_of;
 
-use super::Error;
+use super::error::Error;
 use super::read::{self, Report, Unreadable};
 
 /// The reports of one job.

@@ -1,11 +1,13 @@
 //! The findings as one HTML file, which needs no script and loads nothing.
 
-use sidestep::raw::report::{Seconds, State};
+use sidestep::raw::report::State;
+use sidestep_util::units::{Bytes, Seconds};
+use sidestep_util::words::percent;
 
 use super::findings::Findings;
 use super::heat_map::HEAT_MAPS;
 use super::job::Job;
-use super::prose::{self, Section, bytes, percent};
+use super::prose::{self, Section};
 use crate::layout::printable;
 
 const STYLE: &str = include_str!("page.css");
@@ -48,7 +50,7 @@ pub(super) fn draw(job: &Job, findings: &Findings) -> String {
     };
     let columns = |first| [first, "Calls, all ranks", "Mean call", "Time per rank", "Share"];
     let sizes = findings.sizes.iter();
-    let sizes = sizes.map(|it| row(format!("up to {}", bytes(it.up_to)), it.calls, it.seconds));
+    let sizes = sizes.map(|it| row(format!("up to {}", Bytes(it.up_to)), it.calls, it.seconds));
     page += "<h2>Time by message size</h2>\n";
     page += &table(columns("Longest block"), sizes);
     let named = findings.communicators.iter();

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use sidestep::raw::report::{Places, Seconds, some_of};
+use sidestep::raw::report::Places;
+use sidestep_util::units::{Bytes, Seconds};
+use sidestep_util::words::{counted, percent, some_of};
 
 use super::blame::{Congested, Late};
 use super::findings::{Findings, Stall};
@@ -114,7 +116,7 @@ fn time(findings: &Findings) -> Vec<String> {
     let parts = parts.into_iter().filter(|(seconds, _)| *seconds > 0.0);
     lines.extend(parts.map(|(seconds, doing)| format!("{:>9} {doing}", Seconds(seconds))));
     let sent =
-        findings.bytes_by_transport.iter().map(|(by, sum)| format!("{} by {by}", bytes(*sum)));
+        findings.bytes_by_transport.iter().map(|(by, sum)| format!("{} by {by}", Bytes(*sum)));
     let sent = if sent.len() > 0 { format!(", and sent {}", some_of(sent)) } else { String::new() };
     lines.push(format!(
         "Over all ranks Sidestep took {}{sent}.",
@@ -122,7 +124,7 @@ fn time(findings: &Findings) -> Vec<String> {
     ));
     let served: f64 = findings.sizes.iter().map(|size| size.seconds).sum();
     if let Some(size) = findings.sizes.iter().max_by(|a, b| a.seconds.total_cmp(&b.seconds)) {
-        let (share, block) = (percent(size.seconds, served), bytes(size.up_to));
+        let (share, block) = (percent(size.seconds, served), Bytes(size.up_to));
         lines.push(format!(
             "Of the time in those, {share} was in calls with blocks of up to {block}."
         ));
@@ -209,18 +211,4 @@ pub(super) fn communicator(name: &str, size: usize) -> String {
         "" => format!("an unnamed one of {}", counted(size as u64, "rank")),
         name => format!("\"{name}\""),
     }
-}
-
-fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-pub(super) fn percent(part: f64, whole: f64) -> String {
-    format!("{:.1}%", if whole > 0.0 { (100.0 * part / whole).min(100.0) } else { 0.0 })
-}
-
-pub(super) fn bytes(count: u64) -> String {
-    let power = count.max(1).ilog(1024);
-    let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
-    format!("{} {unit}", (10.0 * count as f64 / 1024f64.powi(power as i32)).round() / 10.0)
 }

@@ -1,15 +1,15 @@
 //! Finds the ranks' files in a directory, and reads each or says why not.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use sidestep::raw::report::{self, FORMAT, Places};
-use sidestep::raw::text::decode;
+use sidestep_util::{text, warn};
 
-use super::Error;
+use super::error::Error;
 
 const LONGEST_FILE: u64 = 64 << 20;
 const MOST_RANKS: usize = 1 << 20;
@@ -56,7 +56,7 @@ pub(super) fn folders(directory: &Path) -> Result<Vec<Folder>, Error> {
     let mut folders = vec![Folder::read(directory, &top)];
     for run in runs {
         // Another user's run may be closed to this one.
-        let paths = list(run).inspect_err(|error| crate::warn(error)).unwrap_or_default();
+        let paths = list(run).inspect_err(|error| warn(error)).unwrap_or_default();
         folders.push(Folder::read(directory, &paths));
     }
     Ok(folders)
@@ -94,13 +94,11 @@ fn read(path: &Path, rank: usize) -> Result<Report, String> {
     if fs::metadata(path).is_ok_and(|file| !file.is_file()) {
         return Err("is not a file".into());
     }
-    let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(LONGEST_FILE + 1).read_to_end(&mut bytes)) {
-        Err(cause) => return Err(format!("cannot be read: {cause}")),
-        Ok(len) if len as u64 > LONGEST_FILE => return Err("is longer than any report".into()),
-        Ok(_) => {}
-    }
-    let mut report = parse(&decode(&bytes))?;
+    let bytes = text::read(path, LONGEST_FILE).map_err(|cause| match cause.kind() {
+        ErrorKind::FileTooLarge => "is longer than any report".into(),
+        _ => format!("cannot be read: {cause}"),
+    })?;
+    let mut report = parse(&text::decode(&bytes))?;
     let size = report.identity.size;
     if report.identity.rank != rank {
         return Err(format!("holds the report of rank {}", report.identity.rank));

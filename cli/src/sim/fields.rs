@@ -6,8 +6,10 @@ use sidestep::raw::sim::Scenario;
 use sidestep::{Algorithm, SettingsBuilder};
 use sidestep_transport::flow::Nanos;
 use sidestep_transport::sim::{Place, Recovery, Sharing, Target};
+use sidestep_util::names::{fold, nearest};
+use sidestep_util::syntax::{Number, OneOf, Optional, Or, Percent, Syntax};
 
-use super::units::{Count, Factor, OneOf, Part, Percent, Rate, Size, Time, Unit, plain};
+use super::syntax::{Factor, Part, Rate, Size, Time};
 
 const MOST_RANKS: u64 = 1024;
 const GIB: usize = 1 << 30;
@@ -16,6 +18,10 @@ const MINUTE: Nanos = Nanos::millis(60_000);
 const MOST_MEMORY_PER_RANK: usize = 16 * GIB;
 const MOST_FRAMES: usize = 1 << 28;
 
+/// How long something lasts before it changes. Each change is an event, so it cannot be tiny.
+const PERIOD: Or<Nanos, Time> = Or(&["forever"], Nanos(0), Time(Nanos::micros(10)..=MINUTE));
+const RANK: Or<Option<usize>, Optional<Number>> =
+    Or(&["none", "no", "off"], None, Optional(Number(0..=MOST_RANKS - 1)));
 const FABRICS: OneOf<Recovery> = OneOf(&[
     ("tcp", Recovery::Tcp),
     ("go-back-n", Recovery::GoBackN),
@@ -23,14 +29,7 @@ const FABRICS: OneOf<Recovery> = OneOf(&[
 ]);
 const TARGETS: OneOf<Target> = OneOf(&[("adapter", Target::Adapter), ("cpu", Target::Cpu)]);
 const PLACES: OneOf<Place> = OneOf(&[("port", Place::Port), ("rack", Place::Rack)]);
-const SHARING: OneOf<Sharing> = OneOf(&[
-    ("no", Sharing::None),
-    ("yes", Sharing::Posted),
-    ("off", Sharing::None),
-    ("on", Sharing::Posted),
-    ("false", Sharing::None),
-    ("true", Sharing::Posted),
-]);
+const SHARING: OneOf<Sharing> = OneOf(&[("no", Sharing::None), ("yes", Sharing::Posted)]);
 const FORMS: OneOf<Form> = OneOf(&[("alltoallv", Form::Listed), ("alltoall", Form::Even)]);
 pub(super) const ALGORITHMS: OneOf<Algorithm> = OneOf(&[
     ("auto", Algorithm::Auto),
@@ -81,36 +80,36 @@ pub(super) enum FieldError {
 
 /// A field that is the given place in the scenario.
 macro_rules! field {
-    ($name:literal, $($place:ident).+, $unit:expr) => {
+    ($name:literal, $($place:ident).+, $syntax:expr) => {
         Field {
             name: $name,
-            assign: |scenario, text| read(&$unit, text).map(|value| scenario.$($place).+ = value),
-            show: |scenario| $unit.show(&scenario.$($place).+),
+            assign: |scenario, text| read(&$syntax, text).map(|value| scenario.$($place).+ = value),
+            show: |scenario| $syntax.show(&scenario.$($place).+),
         }
     };
 }
 
 /// A field that is one of Sidestep's settings.
 macro_rules! setting {
-    ($name:literal, $method:ident, $unit:expr) => {
+    ($name:literal, $method:ident, $syntax:expr) => {
         Field {
             name: $name,
             assign: |scenario, text| {
                 let builder = scenario.settings.clone().into_builder();
-                let built = SettingsBuilder::$method(builder, read(&$unit, text)?).build();
+                let built = SettingsBuilder::$method(builder, read(&$syntax, text)?).build();
                 built
                     .map(|settings| scenario.settings = settings)
                     .map_err(|cause| cause.to_string())
             },
-            show: |scenario| $unit.show(&scenario.settings.$method()),
+            show: |scenario| $syntax.show(&scenario.settings.$method()),
         }
     };
 }
 
 pub(super) const FIELDS: &[Field] = &[
-    field!("ranks", network.ranks, Count(2..=MOST_RANKS)),
-    field!("ranks per node", network.ranks_per_node, Count(1..=MOST_RANKS)),
-    field!("nodes per rack", network.nodes_per_rack, Count(0..=MOST_RANKS)),
+    field!("ranks", network.ranks, Number(2..=MOST_RANKS)),
+    field!("ranks per node", network.ranks_per_node, Number(1..=MOST_RANKS)),
+    field!("nodes per rack", network.nodes_per_rack, Number(0..=MOST_RANKS)),
     field!("oversubscription", network.oversubscription, Factor(0.1..=100.0)),
     field!("rate", network.rate, Rate(1e6..=3.2e12)),
     field!("burst", network.burst, Size(0..=GIB)),
@@ -123,50 +122,52 @@ pub(super) const FIELDS: &[Field] = &[
     field!("target", network.target, TARGETS),
     field!("packet", network.packet, Size(256..=64 << 10)),
     field!("packet header", network.packet_header, Size(1..=1024)),
-    field!("train", network.train, Count(1..=1024)),
+    field!("train", network.train, Number(1..=1024)),
     field!("operation header", network.operation_header, Size(0..=1024)),
     field!("operation time", network.operation_time, Time(Nanos(0)..=Nanos::millis(10))),
     field!("reaction", network.reaction, Time(Nanos(0)..=Nanos::millis(1000))),
     field!("post time", network.node.post_time, Time(Nanos(0)..=Nanos::millis(10))),
     field!("notice time", network.node.notice_time, Time(Nanos(0)..=Nanos::millis(10))),
     field!("copy time", network.node.copy_time, Time(Nanos(0)..=Nanos::micros(10))),
-    field!("copy rate", network.node.copy_rate, CopyRate),
+    field!(
+        "copy rate",
+        network.node.copy_rate,
+        Or(&["unlimited"], f64::INFINITY, Rate(1e6..=1e13))
+    ),
     field!("shared memory", network.node.sharing, SHARING),
     field!("node delay", network.node.delay, Time(Nanos(0)..=Nanos::millis(10))),
-    field!("hot spots", network.hot.count, Count(0..=MOST_RANKS)),
+    field!("hot spots", network.hot.count, Number(0..=MOST_RANKS)),
     field!("hot place", network.hot.place, PLACES),
     field!("hot speed", network.hot.speed, Part(0.01..=1.0)),
-    field!("hot dwell", network.hot.dwell, Spell),
-    field!("cross ports", network.cross.ports, Count(0..=MOST_RANKS)),
+    field!("hot dwell", network.hot.dwell, PERIOD),
+    field!("cross ports", network.cross.ports, Number(0..=MOST_RANKS)),
     field!("cross load", network.cross.load, Part(0.01..=0.9)),
-    field!("cross spell", network.cross.spell, Spell),
+    field!("cross spell", network.cross.spell, PERIOD),
     field!("call", form, FORMS),
     field!("block", block, Size(1..=GIB)),
     field!("spread", spread, Part(0.0..=1.0)),
-    field!("heavy ranks", heavy_ranks, Count(0..=MOST_RANKS)),
+    field!("heavy ranks", heavy_ranks, Number(0..=MOST_RANKS)),
     field!("heavy factor", heavy_factor, Factor(1.0..=1000.0)),
-    field!("late ranks", late_ranks, Count(0..=MOST_RANKS)),
+    field!("late ranks", late_ranks, Number(0..=MOST_RANKS)),
     field!("lateness", lateness, Time(Nanos(0)..=MINUTE)),
-    Field { name: "dead rank", assign: assign_dead_rank, show: show_dead_rank },
+    field!("dead rank", dead_rank, RANK),
     field!("dies after", dies_after, Time(Nanos(0)..=MINUTE)),
-    field!("warm up", warm_up, Count(0..=10_000)),
-    field!("calls", calls, Count(1..=10_000)),
+    field!("warm up", warm_up, Number(0..=10_000)),
+    field!("calls", calls, Number(1..=10_000)),
     field!("gap", gap, Time(Nanos(0)..=MINUTE)),
-    field!("seed", seed, Count(0..=u64::MAX)),
+    field!("seed", seed, Number(0..=u64::MAX)),
     setting!("rtt threshold", rtt_threshold_percent, Percent(0..=10_000)),
-    setting!("max skips", max_skips, Count(0..=1000)),
+    setting!("max skips", max_skips, Number(0..=1000)),
     setting!("percent bw", percent_bw, Percent(1..=10_000)),
     setting!("algorithm", algorithm, ALGORITHMS),
-    setting!("preconnect", preconnect, Count(0..=MOST_RANKS)),
+    setting!("preconnect", preconnect, Number(0..=MOST_RANKS)),
 ];
 
 impl Field {
     pub(super) fn named(name: &str) -> Result<&'static Self, FieldError> {
-        let wanted = plain(name);
-        let likeness = |field: &Self| strsim::jaro_winkler(&wanted, &plain(field.name));
-        FIELDS.iter().find(|field| plain(field.name) == wanted).ok_or_else(|| {
-            let nearest = FIELDS.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-            FieldError::Unknown { name: name.into(), nearest: nearest.map_or("", |it| it.name) }
+        FIELDS.iter().find(|field| fold(field.name) == fold(name)).ok_or_else(|| {
+            let nearest = nearest(name, FIELDS.iter().map(|field| field.name));
+            FieldError::Unknown { name: name.into(), nearest }
         })
     }
 
@@ -229,59 +230,6 @@ pub(super) fn as_json(scenario: &Scenario) -> Map<String, Value> {
     FIELDS.iter().map(|field| (field.name.into(), (field.show)(scenario).into())).collect()
 }
 
-fn read<T>(unit: &impl Unit<T>, text: &str) -> Result<T, String> {
-    unit.read(text).ok_or_else(|| unit.accepts())
-}
-
-fn assign_dead_rank(scenario: &mut Scenario, text: &str) -> Result<(), String> {
-    scenario.dead_rank = match plain(text).as_str() {
-        "none" | "no" | "off" => None,
-        _ => Some(read(&Count(0..=MOST_RANKS - 1), text).map_err(|ranks| ranks + ", or none")?),
-    };
-    Ok(())
-}
-
-fn show_dead_rank(scenario: &Scenario) -> String {
-    scenario.dead_rank.map_or("none".into(), |rank| rank.to_string())
-}
-
-struct CopyRate;
-
-impl CopyRate {
-    const RATE: Rate = Rate(1e6..=1e13);
-}
-
-impl Unit<f64> for CopyRate {
-    fn accepts(&self) -> String {
-        format!("unlimited, or {}", Self::RATE.accepts())
-    }
-
-    fn read(&self, text: &str) -> Option<f64> {
-        if plain(text) == "unlimited" { Some(f64::INFINITY) } else { Self::RATE.read(text) }
-    }
-
-    fn show(&self, value: &f64) -> String {
-        if value.is_infinite() { "unlimited".into() } else { Self::RATE.show(value) }
-    }
-}
-
-/// How long something lasts before it changes. Each change is an event, so it cannot be tiny.
-struct Spell;
-
-impl Spell {
-    const TIME: Time = Time(Nanos::micros(10)..=MINUTE);
-}
-
-impl Unit<Nanos> for Spell {
-    fn accepts(&self) -> String {
-        format!("forever, or {}", Self::TIME.accepts())
-    }
-
-    fn read(&self, text: &str) -> Option<Nanos> {
-        if plain(text) == "forever" { Some(Nanos(0)) } else { Self::TIME.read(text) }
-    }
-
-    fn show(&self, value: &Nanos) -> String {
-        if value.0 == 0 { "forever".into() } else { Self::TIME.show(value) }
-    }
+fn read<T>(syntax: &impl Syntax<T>, text: &str) -> Result<T, String> {
+    syntax.parse(text.as_ref()).ok_or_else(|| syntax.accepts())
 }

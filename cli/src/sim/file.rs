@@ -1,10 +1,11 @@
 //! Reads and writes scenario files: one `field = value` on each line.
 
 use sidestep::raw::sim::Scenario;
-use sidestep::raw::text::lines;
+use sidestep_util::names::fold;
+use sidestep_util::text::trimmed;
+use sidestep_util::units::whole_number;
 
 use super::fields::{FIELDS, Field, FieldError};
-use super::units::{Count, Unit, plain};
 
 const FORMAT: u64 = 1;
 
@@ -24,19 +25,20 @@ pub(super) enum FileError {
 
 pub(super) fn read(text: &str) -> Result<Scenario, FileError> {
     let mut entries = Vec::new();
-    for (line, content) in lines(text) {
-        let content = content.split('#').next().unwrap_or_default().trim();
+    for (line, content) in (1..).zip(text.lines()) {
+        let content = trimmed(content.split('#').next().unwrap_or_default());
         if !content.is_empty() {
             entries.push((line, split(content).ok_or(FileError::Syntax(line))?));
         }
     }
     // A later format may have other fields, so its number is the error to give.
     let (formats, entries): (Vec<_>, Vec<_>) =
-        entries.into_iter().partition(|(_, (name, _))| plain(name) == "format");
+        entries.into_iter().partition(|(_, (name, _))| fold(name) == "format");
     formats.first().ok_or(FileError::NoFormat)?;
     for (line, (_, number)) in formats {
-        let known: Option<u64> = Count(FORMAT..=FORMAT).read(number);
-        known.ok_or_else(|| FileError::Format(line, number.into()))?;
+        if whole_number(number) != Some(FORMAT) {
+            return Err(FileError::Format(line, number.into()));
+        }
     }
     let (mut scenario, mut seen) = (Scenario::default(), Vec::new());
     for (line, (name, value)) in entries {

@@ -2,23 +2,20 @@
 
 mod algorithms;
 mod congestion;
+mod error;
 mod fabric;
 mod fields;
 mod file;
 mod named;
 mod source;
+mod syntax;
 mod terminal;
-mod units;
 
-use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use sidestep::raw::sim::Violation;
-
-use self::fields::FieldError;
-use self::file::FileError;
-use self::named::{list_of_scenarios, names};
+use self::error::Error;
+use self::named::list_of_scenarios;
+use crate::print;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -34,28 +31,6 @@ pub(crate) enum Command {
     RunScenario(fabric::RunScenario),
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    #[error("`{}` is neither a file nor a named scenario; those are {}", .0.display(), names())]
-    NoScenario(PathBuf),
-    #[error("cannot read {}: {}", .0.display(), .1)]
-    Unreadable(PathBuf, io::Error),
-    #[error("{} is longer than any scenario file", .0.display())]
-    TooLong(PathBuf),
-    #[error("{}: {}", .0.display(), .1)]
-    File(PathBuf, FileError),
-    #[error("--set `{}`: expected FIELD=VALUE", .0.escape_debug())]
-    Set(String),
-    #[error(transparent)]
-    Field(#[from] FieldError),
-    #[error("algorithms are timed among live ranks; set `dead rank = none`")]
-    DeathInSweep,
-    #[error("the simulation with {0} `{1}` failed: {2}")]
-    Run(&'static str, &'static str, Violation),
-    #[error("cannot write the result: {0}")]
-    Output(io::Error),
-}
-
 pub(crate) fn main(command: &Command) -> ExitCode {
     let text = match command {
         Command::Congestion(arguments) => congestion::main(arguments),
@@ -63,12 +38,12 @@ pub(crate) fn main(command: &Command) -> ExitCode {
         Command::Seed(arguments) => return fabric::seed(arguments),
         Command::RunScenario(arguments) => return fabric::run_scenario(arguments),
     };
-    match text.and_then(|text| io::stdout().write_all(text.as_bytes()).map_err(Error::Output)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(Error::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
-        Err(error) => {
-            crate::warn(&error);
-            ExitCode::from(if matches!(error, Error::Run(..) | Error::Output(_)) { 1 } else { 2 })
+    match text {
+        Ok(text) => print::line(text.trim_end(), ExitCode::SUCCESS),
+        Err(error @ Error::Run(..)) => {
+            sidestep_util::warn(error);
+            ExitCode::FAILURE
         }
+        Err(error) => print::bad_input(error),
     }
 }

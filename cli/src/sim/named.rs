@@ -1,10 +1,10 @@
 //! The scenarios that come with the command.
 
 use sidestep::raw::sim::Scenario;
+use sidestep_util::names::fold;
 
 use super::fields::Field;
 use super::file;
-use super::units::plain;
 
 /// The network of `scripts/lab`: UCX over TCP, through `tbf` queues, with more ranks than cores.
 const LAB: &str = "rate = 200 Mbit/s, burst = 32k, adapter burst = 32k, queue = 4m, delay = 20 us, \
@@ -112,7 +112,7 @@ pub(super) const NAMED: &[Named] = &[
 
 impl Named {
     pub(super) fn find(name: &str) -> Option<&'static Self> {
-        NAMED.iter().find(|named| plain(named.name) == plain(name))
+        NAMED.iter().find(|named| fold(named.name) == fold(name))
     }
 
     pub(super) fn scenario(&self) -> Scenario {

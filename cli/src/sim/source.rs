@@ -1,15 +1,15 @@
 //! Puts a scenario together from a name or a file, and the flags that change it.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use sidestep::raw::sim::Scenario;
-use sidestep::raw::text::decode;
+use sidestep_util::text;
 
+use super::error::Error;
 use super::fields::Field;
+use super::file;
 use super::named::Named;
-use super::{Error, file};
 
 const LONGEST_FILE: u64 = 1 << 20;
 
@@ -36,13 +36,9 @@ pub(super) fn scenario(
 }
 
 fn load(path: &Path) -> Result<Scenario, Error> {
-    let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(LONGEST_FILE + 1).read_to_end(&mut bytes)) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-            Err(Error::NoScenario(path.into()))
-        }
-        Err(cause) => Err(Error::Unreadable(path.into(), cause)),
-        Ok(len) if len as u64 > LONGEST_FILE => Err(Error::TooLong(path.into())),
-        Ok(_) => file::read(&decode(&bytes)).map_err(|cause| Error::File(path.into(), cause)),
-    }
+    let bytes = text::read(path, LONGEST_FILE).map_err(|cause| match cause.kind() {
+        ErrorKind::NotFound => Error::NoScenario(path.into()),
+        _ => Error::Unreadable(path.into(), cause),
+    })?;
+    file::read(&text::decode(&bytes)).map_err(|cause| Error::File(path.into(), cause))
 }

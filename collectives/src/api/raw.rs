@@ -13,7 +13,7 @@ pub use crate::device::Memory;
 pub use crate::engine::{Persistent, Ticket, help_all_teams};
 pub use crate::memory::Registered;
 pub use crate::settings::{
-    Choice, Environment, Origin, Rule, Setting, SettingsFile, Shape, UnknownVariable, text,
+    Choice, Environment, Origin, Rule, Setting, SettingsFile, Shape, UnknownVariable,
 };
 use crate::setup::{self, Fallback};
 pub use crate::setup::{Bootstrap, Vote, missing_transports};
@@ -22,8 +22,8 @@ use crate::{Context, Result, Team};
 /// A rank's report: keeping it, and its format.
 pub mod report {
     pub use crate::observe::{
-        Awaited, Communicator, FORMAT, Identity, Peer, Place, Places, Recorder, Report, Seconds,
-        Size, State, Waiting, await_joiners, some_of,
+        Awaited, Communicator, FORMAT, Identity, Peer, Place, Places, Recorder, Report, Size,
+        State, Waiting, await_joiners,
     };
 
     /// The books of `context`.

@@ -1,12 +1,12 @@
 //! Where a report goes: whole, and never over another job's.
 
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
-use std::io::{self, BufReader, ErrorKind, Write};
+use std::io::{self, BufReader, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use sidestep_telemetry::runs;
+use sidestep_util::{StdioGuard, atomic};
 
 use super::format::{FORMAT, Identity, Report};
 
@@ -61,15 +61,14 @@ impl ReportFile {
 
     /// A reader sees the whole file or none of it.
     pub(super) fn write(&mut self, report: &Report) -> Result<(), ReportError> {
-        let (directory, _guard) = (self.directory.clone(), sidestep_util::StdioGuard::hold());
+        let (directory, _guard) = (self.directory.clone(), StdioGuard::hold());
         fs::create_dir_all(&directory)
             .map_err(|cause| ReportError::Directory(directory.clone(), cause))?;
-        let rank = report.identity.rank;
-        // Random, since jobs in different containers may share a directory and a process id.
-        let nonce = RandomState::new().hash_one(rank);
-        let draft = directory.join(format!(".rank-{rank}.{nonce:x}.tmp"));
-        let written = write_new(&draft, report).and_then(|()| self.place(&draft, &report.identity));
-        let _ = fs::remove_file(&draft);
+        let numbered = Numbered { format: FORMAT, version: env!("CARGO_PKG_VERSION"), report };
+        let json = serde_json::to_string_pretty(&numbered).expect("a report is plain data") + "\n";
+        let path = directory.join(Places::file(report.identity.rank));
+        let written = atomic::draft(&path, json.as_bytes(), 0o666)
+            .and_then(|draft| self.place(&draft.into_temp_path(), &report.identity));
         written.map_err(|cause| ReportError::File(directory, cause))
     }
 
@@ -91,13 +90,6 @@ impl ReportFile {
         self.folder = Some(runs::claim(&self.directory, take)?.0);
         Ok(())
     }
-}
-
-fn write_new(path: &Path, report: &Report) -> io::Result<()> {
-    let numbered = Numbered { format: FORMAT, version: env!("CARGO_PKG_VERSION"), report };
-    let mut json = serde_json::to_vec_pretty(&numbered)?;
-    json.push(b'\n');
-    sidestep_util::without_write_signals(|| File::create_new(path)?.write_all(&json))
 }
 
 /// Puts `draft` at `path`, unless something is there. Linking is atomic on NFS too.

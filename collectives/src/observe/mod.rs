@@ -10,8 +10,8 @@ mod process;
 mod recorder;
 mod stats;
 mod summary;
+mod waiting;
 mod watchdog;
-mod words;
 mod writer;
 
 pub(crate) use sidestep_util::warn;
@@ -25,7 +25,6 @@ pub use self::recorder::{Place, Recorder};
 pub(crate) use self::stats::{PeerTotals, RailTotals, Stats};
 pub use self::watchdog::await_joiners;
 pub(crate) use self::watchdog::{Due, Watchdog};
-pub use self::words::{Seconds, some_of};
 
 /// No update under this module's locks can be left half done, so poison means nothing.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -1,7 +1,9 @@
 //! The closing line.
 
+use sidestep_util::units::Seconds;
+use sidestep_util::words::{counted, percent};
+
 use super::format::{Identity, Report};
-use super::words::Seconds;
 
 impl Report {
     /// The line that ends a run, without its newline.
@@ -12,11 +14,11 @@ impl Report {
         if calls_taken + calls_passed == 0 {
             return format!("{who}: no alltoall calls in the {run} run (0 taken, 0 passed)");
         }
-        let calls = if *calls_taken == 1 { "call" } else { "calls" };
+        let taken = counted(*calls_taken, "alltoall call");
         let transports = self.counters.bytes_by_transport.keys().map(|name| (*name).to_owned());
         let reasons = self.passed_reasons.iter().map(|(reason, n)| format!("{reason}: {n}"));
         format!(
-            "{who}: {calls_taken} alltoall {calls} taken{}, {calls_passed} passed to the host MPI{}; \
+            "{who}: {taken} taken{}, {calls_passed} passed to the host MPI{}; \
              alltoall was {} of the {run} run{}",
             in_brackets(transports.collect()),
             in_brackets(reasons.collect()),
@@ -31,11 +33,7 @@ fn in_brackets(items: Vec<String>) -> String {
 }
 
 fn share(part: f64, whole: f64) -> String {
-    // Calls from several threads overlap, so their sum can exceed the run.
-    match if whole > 0.0 { (100.0 * part / whole).min(100.0) } else { 0.0 } {
-        ..0.1 => "under 0.1%".into(),
-        percent => format!("{percent:.1}%"),
-    }
+    if whole > 0.0 && part >= 1e-3 * whole { percent(part, whole) } else { "under 0.1%".into() }
 }
 
 #[cfg(test)]

@@ -6,24 +6,24 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use sidestep_util::spawn_unshared;
+use sidestep_util::{ForkCheck, lock, spawn_unshared, warn};
 
 use super::file::ReportFile;
 use super::format::{Report, State};
-use super::{lock, warn};
 
 /// The pause doubles from this, so that a job that dies early also leaves a recent report.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Writer {
-    desk: Arc<Desk>,
+    shared: Arc<Shared>,
     thread: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
     /// A write that a call has stopped waiting for.
     overdue: Mutex<Option<JoinHandle<()>>>,
-    process: u32,
+    /// A forked child has neither the thread nor a claim to the file.
+    fork: ForkCheck,
 }
 
-struct Desk {
+struct Shared {
     report: Box<dyn Fn() -> Report + Send + Sync>,
     /// With whether the last write failed.
     file: Mutex<(ReportFile, bool)>,
@@ -39,10 +39,10 @@ impl Writer {
         // The program may change its directory later.
         let directory = std::path::absolute(&directory).unwrap_or(directory);
         let file = Mutex::new((ReportFile::new(directory), false));
-        let desk = Arc::new(Desk { report: Box::new(report), file });
-        desk.write();
+        let shared = Arc::new(Shared { report: Box::new(report), file });
+        shared.write();
 
-        let ((stop, stopped), theirs) = (mpsc::channel(), desk.clone());
+        let ((stop, stopped), theirs) = (mpsc::channel(), shared.clone());
         let keep_writing = move |interval| {
             let mut pause = FIRST_PAUSE.min(interval);
             while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
@@ -60,35 +60,35 @@ impl Writer {
                 None
             });
         let thread = Mutex::new(thread.map(|thread| (stop, thread)));
-        Self { desk, thread, overdue: Mutex::default(), process: std::process::id() }
+        Self { shared, thread, overdue: Mutex::default(), fork: ForkCheck::new() }
     }
 
     pub(super) fn write(&self) {
-        if !self.is_inherited() {
-            self.desk.write();
+        if !self.fork.is_child() {
+            self.shared.write();
         }
     }
 
     /// For a call that is stuck or failing, which a file system that hangs must not hold.
-    pub(super) fn write_within(&self, patience: Duration) {
-        if self.is_inherited() {
+    pub(super) fn write_within(&self, timeout: Duration) {
+        if self.fork.is_child() {
             return;
         }
         let mut overdue = lock(&self.overdue);
         if overdue.as_ref().is_some_and(|write| !write.is_finished()) {
             return;
         }
-        let ((done, outcome), desk) = (mpsc::channel::<()>(), self.desk.clone());
+        let ((done, outcome), shared) = (mpsc::channel::<()>(), self.shared.clone());
         let write = move || {
-            desk.write();
+            shared.write();
             drop(done);
         };
         let Ok(write) = spawn_unshared("sidestep-report", write) else {
-            return self.desk.write();
+            return self.shared.write();
         };
-        if outcome.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+        if outcome.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
             warn(format_args!(
-                "the report (SIDESTEP_REPORT) was not written within {patience:?}, and the call \
+                "the report (SIDESTEP_REPORT) was not written within {timeout:?}, and the call \
                  goes on without it"
             ));
             *overdue = Some(write);
@@ -98,16 +98,11 @@ impl Writer {
     /// Ends the periodic writes.
     pub(super) fn stop(&self) {
         let Some((stop, thread)) = lock(&self.thread).take() else { return };
-        if self.is_inherited() {
+        if self.fork.is_child() {
             return std::mem::forget((stop, thread));
         }
         drop(stop);
         let _ = thread.join();
-    }
-
-    /// A forked child has neither the thread nor a claim to the file.
-    fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
     }
 }
 
@@ -117,7 +112,7 @@ impl Drop for Writer {
     }
 }
 
-impl Desk {
+impl Shared {
     fn write(&self) {
         self.write_if(|_| true);
     }

@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::fmt::Display;
 use std::path::Path;
 
-use super::{CONFIG, Setting};
+/// The variable that names the file.
+pub(super) const CONFIG: &str = "SIDESTEP_CONFIG";
 
 /// A value that a setting does not accept, or a settings file that cannot be used. It reads
 /// `SIDESTEP_FLOW="fast" is not valid: expected rtt, tokens or off`.
@@ -16,15 +17,6 @@ pub struct SettingError {
 }
 
 impl SettingError {
-    pub(super) fn new(setting: &Setting, value: &OsStr) -> Self {
-        let expected = || format!("expected {}", setting.accepts());
-        Self::because(
-            setting.variable(),
-            value,
-            (setting.objection)(value).unwrap_or_else(expected),
-        )
-    }
-
     pub(super) fn because(variable: &'static str, value: &OsStr, cause: impl Display) -> Self {
         Self { variable, message: format!("{variable}={value:?} is not valid: {cause}") }
     }

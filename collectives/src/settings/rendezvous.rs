@@ -5,7 +5,8 @@ use std::fmt;
 use std::net::Ipv6Addr;
 use std::os::unix::ffi::OsStrExt;
 
-use super::syntax::{Syntax, whole_number};
+use sidestep_util::syntax::Syntax;
+use sidestep_util::units::whole_number;
 
 /// Bytes that the ranks of a job share. Sidestep never prints or sends them.
 #[derive(Clone, PartialEq, Eq)]
@@ -36,8 +37,8 @@ impl Syntax<Secret> for Hidden {
         Some(Secret::new(text.as_bytes()))
     }
 
-    fn show(&self, _: &Secret) -> Option<String> {
-        Some("(hidden)".into())
+    fn show(&self, _: &Secret) -> String {
+        "(hidden)".into()
     }
 
     fn is_valid(&self, secret: &Secret) -> bool {
@@ -56,8 +57,8 @@ impl Syntax<String> for HostAndPort {
         text.to_str().map(str::to_owned)
     }
 
-    fn show(&self, value: &String) -> Option<String> {
-        Some(value.clone())
+    fn show(&self, value: &String) -> String {
+        value.clone()
     }
 
     fn is_valid(&self, value: &String) -> bool {

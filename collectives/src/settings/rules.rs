@@ -1,13 +1,16 @@
 //! What a plain alltoall does, by the team's shape and the size of a block.
 
-mod spelling;
+pub(super) mod parse;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
+use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
-pub(super) use spelling::RuleList;
+use sidestep_util::syntax::{OneOf, Syntax};
+use sidestep_util::units::Bytes;
+use sidestep_util::words::counted;
 
 use super::Algorithm;
 
@@ -73,7 +76,7 @@ impl SizeRules {
     /// # Errors
     /// The cause in words, if the rule is senseless or overlaps another for the same shape.
     pub fn add(&mut self, shape: Shape, rule: Rule) -> Result<(), String> {
-        let (spelt, (sizes, choice)) = (spelling::rule(&rule), rule);
+        let (spelt, (sizes, choice)) = (show_rule(&rule), rule);
         if matches!(shape, Shape::Exactly { ranks, nodes } if !(1..=ranks).contains(&nodes)) {
             return Err(format!("no team has {shape}"));
         }
@@ -95,7 +98,7 @@ impl SizeRules {
         if let Some(other) = rules.iter().find(|(other, _)| overlap(other, &sizes)) {
             return Err(format!(
                 "`{}` and `{spelt}` overlap under `{shape}` (a range includes both its ends)",
-                spelling::rule(other)
+                show_rule(other)
             ));
         }
         rules.push((sizes, choice));
@@ -146,4 +149,38 @@ fn joined(mut rules: Vec<Rule>) -> Vec<Rule> {
         continues
     });
     rules
+}
+
+fn show_rule((sizes, choice): &Rule) -> String {
+    let size = |bytes| Bytes(bytes as u64).exact().replace([' ', 'i', 'B'], "");
+    match (*sizes.start(), *sizes.end()) {
+        (first, usize::MAX) => format!("{}- {choice}", size(first)),
+        (first, last) if first == last => format!("{} {choice}", size(first)),
+        (first, last) => format!("{}-{} {choice}", size(first), size(last)),
+    }
+}
+
+impl Display for SizeRules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let groups = self.0.iter().map(|(shape, rules)| {
+            format!("{shape}: {}", rules.iter().map(show_rule).collect::<Vec<_>>().join(", "))
+        });
+        if self.is_empty() { f.pad("none") } else { f.pad(&Vec::from_iter(groups).join("; ")) }
+    }
+}
+
+impl Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self::Exactly { ranks, nodes } = *self else { return f.write_str("any") };
+        write!(f, "{} on {}", counted(ranks as u64, "rank"), counted(nodes as u64, "node"))
+    }
+}
+
+impl Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.pad("host"),
+            Self::Run(algorithm) => f.pad(&OneOf(&Algorithm::NAMES).show(algorithm)),
+        }
+    }
 }

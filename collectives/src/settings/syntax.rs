@@ -1,169 +1,36 @@
-//! How each kind of value is spelt.
+//! The syntaxes that only settings have.
 
 use std::ffi::OsStr;
-use std::fmt::Display;
 use std::ops::{BitOr, RangeInclusive};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use sidestep_transport::Kind;
+use sidestep_util::syntax::{Switch, Syntax};
+use sidestep_util::units::{Exact, duration, whole_number};
 
-use super::{Device, Transports};
+use super::values::{Device, Transports};
 
-pub(super) trait Syntax<T> {
-    /// The values taken, worded to follow "expected".
-    fn accepts(&self) -> String;
+pub(super) struct Time(pub(super) RangeInclusive<Duration>);
 
-    /// Reads text that is not empty, and has no spaces or quotes around it.
-    fn read(&self, text: &OsStr) -> Option<T>;
-
-    /// What is wrong with `text`, where there is more to say than what is accepted.
-    fn objection(&self, _text: &OsStr) -> Option<String> {
-        None
-    }
-
-    /// The canonical spelling, or `None` for "unset".
-    fn show(&self, value: &T) -> Option<String>;
-
-    /// The limits that the type does not enforce, and so the builder must.
-    fn is_valid(&self, _value: &T) -> bool {
-        true
-    }
-
-    fn parse(&self, text: &OsStr) -> Option<T> {
-        self.read(text).filter(|value| self.is_valid(value))
-    }
-}
-
-pub(super) struct Optional<S>(pub(super) S);
-
-impl<T, S: Syntax<T>> Syntax<Option<T>> for Optional<S> {
+impl Syntax<Duration> for Time {
     fn accepts(&self) -> String {
-        self.0.accepts()
+        let [least, most] = [self.0.start(), self.0.end()].map(|end| Exact(*end));
+        format!("a time from {least} to {most}, such as 90 (seconds), 1.5 min or 1h30m")
     }
 
-    fn read(&self, text: &OsStr) -> Option<Option<T>> {
-        self.0.read(text).map(Some)
-    }
-
-    fn show(&self, value: &Option<T>) -> Option<String> {
-        self.0.show(value.as_ref()?)
-    }
-
-    fn is_valid(&self, value: &Option<T>) -> bool {
-        value.as_ref().is_none_or(|value| self.0.is_valid(value))
-    }
-}
-
-/// For what is on by default, and so needs a way to say `None`.
-pub(super) struct OrOff<S>(pub(super) S);
-
-impl<T, S: Syntax<T>> Syntax<Option<T>> for OrOff<S> {
-    fn accepts(&self) -> String {
-        format!("off, or {}", self.0.accepts())
-    }
-
-    fn read(&self, text: &OsStr) -> Option<Option<T>> {
-        let is_off = Switch.read(text) == Some(false) || text.eq_ignore_ascii_case("never");
-        if is_off { Some(None) } else { self.0.read(text).map(Some) }
-    }
-
-    fn show(&self, value: &Option<T>) -> Option<String> {
-        value.as_ref().map_or(Switch.show(&false), |value| self.0.show(value))
-    }
-
-    fn is_valid(&self, value: &Option<T>) -> bool {
-        value.as_ref().is_none_or(|value| self.0.is_valid(value))
-    }
-}
-
-pub(super) struct Switch;
-
-impl Syntax<bool> for Switch {
-    fn accepts(&self) -> String {
-        "on or off (also 1 or 0, yes or no, true or false)".into()
-    }
-
-    fn read(&self, text: &OsStr) -> Option<bool> {
-        match text.to_str()?.to_ascii_lowercase().as_str() {
-            "on" | "1" | "yes" | "y" | "true" => Some(true),
-            "off" | "0" | "no" | "n" | "false" => Some(false),
-            _ => None,
-        }
-    }
-
-    fn show(&self, value: &bool) -> Option<String> {
-        Some(if *value { "on" } else { "off" }.into())
-    }
-}
-
-pub(super) struct OneOf<T: 'static>(pub(super) &'static [(&'static str, T)]);
-
-impl<T: Copy + PartialEq> Syntax<T> for OneOf<T> {
-    fn accepts(&self) -> String {
-        let names: Vec<_> = self.0.iter().map(|(name, _)| *name).collect();
-        let (last, others) = names.split_last().expect("a choice has alternatives");
-        format!("{} or {last}", others.join(", "))
-    }
-
-    fn read(&self, text: &OsStr) -> Option<T> {
-        let switch = Switch.read(text).and_then(|is_on| Switch.show(&is_on));
-        let text = switch.as_ref().map_or(text, OsStr::new);
-        self.0.iter().find(|(name, _)| text.eq_ignore_ascii_case(name)).map(|(_, value)| *value)
-    }
-
-    fn show(&self, value: &T) -> Option<String> {
-        self.0.iter().find(|(_, named)| named == value).map(|(name, _)| (*name).into())
-    }
-}
-
-/// Reads `106`, `106.0` or `0x6a`.
-pub(crate) fn whole_number<T: TryFrom<u64>>(text: &str) -> Option<T> {
-    let text = text.trim().to_ascii_lowercase();
-    let number = match text.strip_prefix("0x") {
-        Some(hex) => u64::from_str_radix(hex, 16),
-        // No more zeros than that: "1.000" is a thousand in much of the world.
-        None => text.strip_suffix(".0").or(text.strip_suffix(".00")).unwrap_or(&text).parse(),
-    };
-    number.ok()?.try_into().ok()
-}
-
-pub(super) struct Number<T>(pub(super) RangeInclusive<T>);
-
-impl<T: TryFrom<u64> + PartialOrd + Display> Syntax<T> for Number<T> {
-    fn accepts(&self) -> String {
-        format!("a whole number from {} to {}", self.0.start(), self.0.end())
-    }
-
-    fn read(&self, text: &OsStr) -> Option<T> {
-        whole_number(text.to_str()?)
-    }
-
-    fn show(&self, value: &T) -> Option<String> {
-        Some(value.to_string())
-    }
-
-    fn is_valid(&self, value: &T) -> bool {
-        self.0.contains(value)
-    }
-}
-
-pub(super) struct Percent(pub(super) RangeInclusive<u32>);
-
-impl Syntax<u32> for Percent {
-    fn accepts(&self) -> String {
-        format!("a whole percentage from {}% to {}%", self.0.start(), self.0.end())
-    }
-
-    fn read(&self, text: &OsStr) -> Option<u32> {
+    fn read(&self, text: &OsStr) -> Option<Duration> {
         let text = text.to_str()?;
-        whole_number(text.strip_suffix('%').unwrap_or(text))
+        // Only a lone number is seconds: in "1h30" it would not be.
+        let is_number = text.chars().all(|c| c.is_ascii_digit() || c == '.');
+        duration(&format!("{text}{}", if is_number { "s" } else { "" }))
     }
 
-    fn show(&self, value: &u32) -> Option<String> {
-        Some(format!("{value}%"))
+    fn show(&self, value: &Duration) -> String {
+        Exact(*value).to_string()
     }
 
-    fn is_valid(&self, value: &u32) -> bool {
+    fn is_valid(&self, value: &Duration) -> bool {
         self.0.contains(value)
     }
 }
@@ -188,8 +55,8 @@ impl Syntax<Transports> for TransportList {
         kinds.into_iter().map(Transports::only).reduce(BitOr::bitor)
     }
 
-    fn show(&self, value: &Transports) -> Option<String> {
-        Some(value.to_string())
+    fn show(&self, value: &Transports) -> String {
+        value.to_string()
     }
 }
 
@@ -213,8 +80,8 @@ impl Syntax<PathBuf> for PathOf {
         }
     }
 
-    fn show(&self, value: &PathBuf) -> Option<String> {
-        Some(value.display().to_string())
+    fn show(&self, value: &PathBuf) -> String {
+        value.display().to_string()
     }
 
     fn is_valid(&self, value: &PathBuf) -> bool {
@@ -238,8 +105,8 @@ impl Syntax<String> for Label {
         text.to_str().map(str::to_owned)
     }
 
-    fn show(&self, value: &String) -> Option<String> {
-        Some(value.clone())
+    fn show(&self, value: &String) -> String {
+        value.clone()
     }
 
     fn is_valid(&self, value: &String) -> bool {
@@ -262,8 +129,8 @@ impl Syntax<Device> for DeviceName {
         })
     }
 
-    fn show(&self, value: &Device) -> Option<String> {
-        Some(value.to_string())
+    fn show(&self, value: &Device) -> String {
+        value.to_string()
     }
 
     fn is_valid(&self, device: &Device) -> bool {

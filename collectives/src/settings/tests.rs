@@ -1,11 +1,13 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use sidestep_transport::Kind;
 
+use super::error::CONFIG;
 use super::*;
 
 fn read(variable: &str, value: impl AsRef<OsStr>) -> Environment {
@@ -83,6 +85,7 @@ fn doubtful_values_are_refused_not_guessed_at() {
         ("SIDESTEP_DEVICE", &[":1", "mlx5_0:", "mlx5_0:0", "mlx5_0:256", "a,b", "a:1,b:1", "a b"]),
         ("SIDESTEP_RENDEZVOUS_TIMEOUT", &["0", "-5", "1h30", "1,5", "10:00", "min", "1e3", "999h"]),
         ("SIDESTEP_RENDEZVOUS", &["25000", ":25000", "a:", "a:0", "a:65536", "a b", "http://a:1"]),
+        ("SIDESTEP_LOG", &["1", "verbose"]),
         ("SIDESTEP_GID_INDEX", &["-1", "256"]),
         ("SIDESTEP_SERVICE_LEVEL", &["16"]),
     ] {

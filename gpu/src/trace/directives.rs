@@ -123,8 +123,7 @@ fn known_key(text: &str) -> Option<&'static str> {
 fn check_spelling(key: &str) -> Result<(), TraceProblem> {
     let found = letters(key);
     let near = |meant: &str, short: &[&str]| {
-        short.contains(&found.as_str())
-            || (found.len() < 16 && strsim::osa_distance(&found, &letters(meant)) <= 1)
+        short.contains(&found.as_str()) || sidestep_util::names::is_typo(&found, &letters(meant))
     };
     [(TIME_UNIT, &["unit", "units"][..]), (CLOCK_MODE, &["clock"])]
         .into_iter()

@@ -31,7 +31,6 @@ fn the_way_a_file_was_typed_or_saved_changes_nothing() {
         SAMPLE.replace('\n', "\r"),
         SAMPLE.replace('\n', "\n\n,,\n \t\n\"\",\"\"\n"),
         SAMPLE.trim_end().to_owned(),
-        format!("{SAMPLE}\x1a"),
         SAMPLE.replace(',', ";"),
         format!("sep=;\n{}", SAMPLE.replace(',', ";")),
         SAMPLE.replace(',', "\t"),

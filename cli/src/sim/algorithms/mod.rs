@@ -1,17 +1,18 @@
 //! `sidestep sim algorithms`: each algorithm at each block size, beside the automatic choice.
 
 mod output;
+mod row;
 
 use std::path::PathBuf;
 
-use sidestep::Algorithm;
 use sidestep::raw::Form;
-use sidestep::raw::sim::{Cost, Scenario, Sweep, Violation, automatic_choice};
-use sidestep_transport::flow::Nanos;
+use sidestep::raw::sim::{Scenario, Sweep, Violation, automatic_choice};
 
+use self::row::{Contender, Row};
+use super::error::Error;
 use super::fields::{self, Field};
 use super::terminal::progress_bar;
-use super::{Error, file, source};
+use super::{file, source};
 
 /// Direct exchange slows down abruptly at its eager limit, which among many ranks is no more than
 /// `LONGEST_EAGER`. After that relaying only loses ground, and is dropped when this much slower.
@@ -48,50 +49,6 @@ pub(crate) struct Arguments {
     /// Print the scenario as a file, and do not run it
     #[arg(long, conflicts_with = "json")]
     show: bool,
-}
-
-/// The direct ones come first, as they show when relaying has become hopeless.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
-enum Contender {
-    Direct,
-    Put,
-    Get,
-    Bruck,
-    Node,
-}
-
-impl Contender {
-    fn name(self) -> &'static str {
-        ["direct", "put", "get", "bruck", "node"][self as usize]
-    }
-
-    fn algorithm(self) -> Algorithm {
-        use Algorithm::{Bruck, Direct, Get, Node, Put};
-        [Direct, Put, Get, Bruck, Node][self as usize]
-    }
-
-    fn relays(self) -> bool {
-        matches!(self, Self::Bruck | Self::Node)
-    }
-}
-
-/// One block size.
-struct Row {
-    block: usize,
-    automatic: Algorithm,
-    /// Those that were run.
-    costs: Vec<(Contender, Cost)>,
-}
-
-impl Row {
-    fn best(&self) -> Option<Nanos> {
-        self.costs.iter().map(|(_, cost)| cost.time).min()
-    }
-
-    fn automatic_over_best(&self) -> Option<f64> {
-        let (_, chosen) = self.costs.iter().find(|(it, _)| it.algorithm() == self.automatic)?;
-        Some(chosen.time.0.max(1) as f64 / self.best()?.0.max(1) as f64)
-    }
 }
 
 pub(super) fn main(arguments: &Arguments) -> Result<String, Error> {

@@ -2,11 +2,12 @@
 
 use serde_json::{Map, Value, json};
 use sidestep::raw::sim::{Cost, Scenario};
+use sidestep_util::syntax::Syntax;
+use sidestep_util::units::{Bytes, three_digits};
 
-use super::{Contender, Row};
+use super::row::{Contender, Row};
 use crate::sim::fields::{self, ALGORITHMS, Field};
 use crate::sim::terminal::columns;
-use crate::sim::units::{Size, Unit, roughly};
 
 const FORMAT: u32 = 1;
 const NOT_RUN: &str = "-";
@@ -61,10 +62,10 @@ pub(super) fn table(
 }
 
 fn cells(row: &Row, contenders: &[Contender]) -> Vec<String> {
-    let mut cells = vec![Size(0..=usize::MAX).show(&row.block)];
+    let mut cells = vec![Bytes(row.block as u64).exact()];
     cells.extend(contenders.iter().map(|contender| {
         let found = row.costs.iter().find(|(other, _)| other == contender);
-        found.map_or(NOT_RUN.into(), |(_, cost)| roughly(cost.time))
+        found.map_or(NOT_RUN.into(), |(_, cost)| three_digits(cost.time.0))
     }));
     cells.push(ALGORITHMS.show(&row.automatic));
     cells.push(row.automatic_over_best().map_or(NOT_RUN.into(), |ratio| format!("{ratio:.2}")));

@@ -8,9 +8,10 @@ use sidestep::FlowMode;
 use sidestep::raw::sim::{Scenario, Violation, measure};
 
 use self::output::Row;
+use super::error::Error;
 use super::fields::{self, FieldError};
 use super::terminal::progress_bar;
-use super::{Error, file, source};
+use super::{file, source};
 
 const PROGRESS_STEPS: u64 = 1000;
 

@@ -4,10 +4,10 @@ use serde::Serialize;
 use serde_json::json;
 use sidestep::raw::sim::{Measurement, Scenario};
 use sidestep_transport::flow::Nanos;
+use sidestep_util::units::three_digits;
 
 use crate::sim::fields::{self, Field};
 use crate::sim::terminal::columns;
-use crate::sim::units::roughly;
 
 const FORMAT: u32 = 1;
 
@@ -82,7 +82,7 @@ impl Row {
         let count = |count: f64| format!("{count:.*}", usize::from(count > 0.0 && count < 10.0));
         let mut cells = vec![
             self.flow.into(),
-            roughly(Nanos(self.mean_ns)),
+            three_digits(self.mean_ns),
             format!("{:.2}", self.mean_over_bound),
             format!("{:.2}", self.worst_over_bound),
             count(self.drops_per_call),
@@ -90,7 +90,7 @@ impl Row {
             count(self.forced_sends_per_call),
         ];
         if let Some(queue) = &self.queue {
-            cells.extend([queue.mean_delay_ns, queue.p99_delay_ns].map(Nanos).map(roughly));
+            cells.extend([queue.mean_delay_ns, queue.p99_delay_ns].map(three_digits));
             cells.push(queue.link.clone());
         }
         cells
@@ -108,7 +108,7 @@ pub(super) fn json(name: &str, scenario: &Scenario, rows: &[Row]) -> String {
 pub(super) fn table(name: &str, scenario: &Scenario, rows: &[Row]) -> String {
     let show = |name| Field::named(name).map(|field| (field.show)(scenario)).unwrap_or_default();
     let [ranks, rate, block, calls, seed] = ["ranks", "rate", "block", "calls", "seed"].map(show);
-    let bound = roughly(Nanos(rows.first().map_or(0, |row| row.bound_ns)));
+    let bound = three_digits(rows.first().map_or(0, |row| row.bound_ns));
     let mut text = format!(
         "{} (simulated): {ranks} ranks, {rate}, {block} blocks, seed {seed}\n\
          Timed calls: {calls}. The busiest link needs {bound}. Counts are per call.\n\n",
@@ -133,7 +133,7 @@ pub(super) fn table(name: &str, scenario: &Scenario, rows: &[Row]) -> String {
         text += &match &death.first_error {
             Some(error) => format!(
                 "\n{flow}: within {} of the death, {} of the survivors failed: {error}",
-                roughly(Nanos(death.last_return_ns)),
+                three_digits(death.last_return_ns),
                 death.survivors_failed
             ),
             None => format!("\n{flow}: by the time of the death, no rank needed the dead one"),

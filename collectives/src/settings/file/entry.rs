@@ -1,5 +1,9 @@
 //! One line of a settings file.
 
+use sidestep_util::text::trimmed;
+
+use crate::settings::table::PREFIX;
+
 const QUOTES: [(char, char); 4] = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
 
 /// `name = value  # comment`, without quotes.
@@ -49,13 +53,8 @@ impl<'a> Entry<'a> {
     /// The name in capitals and with underscores, without `SIDESTEP_`.
     pub(super) fn stem(&self) -> String {
         let name = self.name.to_ascii_uppercase().replace(['-', '.', ' '], "_");
-        name.strip_prefix(crate::settings::PREFIX).unwrap_or(&name).into()
+        name.strip_prefix(PREFIX).unwrap_or(&name).into()
     }
-}
-
-/// Joining files leaves byte-order marks inside, web pages leave zero-width spaces, and DOS a ^Z.
-fn trimmed(text: &str) -> &str {
-    text.trim_matches(|c: char| c.is_whitespace() || "\u{feff}\u{200b}\x1a".contains(c))
 }
 
 /// What is inside the quotes that `text` starts with, and what follows them.

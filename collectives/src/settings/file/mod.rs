@@ -7,15 +7,17 @@ mod tests;
 
 use std::fmt::Display;
 use std::fs;
-use std::io::{self, Read};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use entry::Entry;
+use sidestep_util::text;
+use sidestep_util::units::whole_number;
 
 use super::environment::{Environment, Origin, UnknownVariable};
-use super::rules::RuleList;
-use super::syntax::whole_number;
-use super::{CONFIG, PREFIX, Setting, SettingError, Settings, text};
+use super::error::{CONFIG, SettingError};
+use super::rules::parse::RuleList;
+use super::table::{PREFIX, Setting, Settings};
 
 const FORMAT: u64 = 1;
 const LONGEST: u64 = 1 << 20;
@@ -30,15 +32,19 @@ pub struct SettingsFile {
 impl SettingsFile {
     pub(super) fn read(path: &Path) -> Result<Self, SettingError> {
         let refuse = |cause: &dyn Display| SettingError::of_file(path, None, cause);
-        let bytes = bytes_of(path).map_err(|cause| refuse(&format!("cannot read it: {cause}")))?;
-        if bytes.len() as u64 > LONGEST {
-            return Err(refuse(&"it is longer than the limit of 1 MiB"));
+        // Every rank reads it, and `sidestep run` before them, so a pipe would be empty or would block.
+        if fs::metadata(path).is_ok_and(|file| !file.is_file()) {
+            return Err(refuse(&"cannot read it: it is not a regular file"));
         }
+        let bytes = text::read(path, LONGEST).map_err(|cause| match cause.kind() {
+            ErrorKind::FileTooLarge => refuse(&cause),
+            _ => refuse(&format!("cannot read it: {cause}")),
+        })?;
         let text = text::decode(&bytes);
         if text.contains('\0') {
             return Err(refuse(&"it is not text in UTF-8; save it as that"));
         }
-        let lines = text::lines(&text).map(|(_, line)| line.into()).collect();
+        let lines = text.lines().map(String::from).collect();
         let file = Self { path: path.into(), lines };
         // A later format may have other lines, so its number is the error to give.
         file.check_format()?;
@@ -91,7 +97,7 @@ impl SettingsFile {
             return Ok(());
         }
         let Some(setting) = Setting::named(&format!("{PREFIX}{stem}")) else {
-            found.unknown.push(UnknownVariable::new(entry.name, &stem).in_file(&self.path, line));
+            found.unknown.push(UnknownVariable::new(entry.name).in_file(&self.path, line));
             return Ok(());
         };
         let (variable, value) = (setting.variable(), entry.value.as_ref());
@@ -121,14 +127,4 @@ impl SettingsFile {
             }
         }
     }
-}
-
-fn bytes_of(path: &Path) -> io::Result<Vec<u8>> {
-    // Every rank reads it, and `sidestep run` before them, so a pipe would be empty or would block.
-    if !fs::metadata(path)?.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    let mut bytes = Vec::new();
-    sidestep_util::open(path)?.take(LONGEST + 1).read_to_end(&mut bytes)?;
-    Ok(bytes)
 }

@@ -1,12 +1,12 @@
 //! Changes some lines of a settings file, and keeps the rest as they were written.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
 use super::{Entry, FORMAT, SettingsFile};
-use crate::settings::rules::RuleList;
-use crate::settings::{Environment, PREFIX, Rule, SettingError, Settings, Shape, SizeRules};
+use crate::settings::rules::parse::RuleList;
+use crate::settings::table::PREFIX;
+use crate::settings::{Environment, Rule, SettingError, Settings, Shape, SizeRules};
 
 impl SettingsFile {
     /// Reads the file, or starts one if there is none.
@@ -96,20 +96,7 @@ impl SettingsFile {
 
     /// Writes it in UTF-8. A job that starts meanwhile reads the old file or the new one.
     pub fn save(&self) -> io::Result<()> {
-        // A link must stay a link.
-        let path = fs::canonicalize(&self.path).unwrap_or_else(|_| self.path.clone());
-        let mut draft = path.clone().into_os_string();
-        draft.push(format!(".{}.tmp", std::process::id()));
-        let mut file = File::create_new(&draft)?;
-        let mut write = || {
-            if let Ok(old) = fs::metadata(&path) {
-                file.set_permissions(old.permissions())?;
-            }
-            file.write_all((self.lines.join("\n") + "\n").as_bytes())?;
-            file.sync_all()?;
-            fs::rename(&draft, &path)
-        };
-        write().inspect_err(|_| drop(fs::remove_file(&draft)))
+        sidestep_util::atomic::replace(&self.path, (self.lines.join("\n") + "\n").as_bytes())
     }
 }
 

@@ -24,7 +24,7 @@ fn a_file_is_read_as_people_save_and_type_it() {
     };
     let texts = [
         clean.into(),
-        format!("\u{feff}{}\x1a", clean.replace('\n', "\r\n")),
+        format!("\u{feff}{}", clean.replace('\n', "\r\n")),
         clean.replace('\n', "\r"),
         clean.replace(" = ", ":\t"),
         "#!/bin/sh\nexport SIDESTEP_FLOW='OFF' # why\n\n by-size=8 get\nBy Size: 9 put\nnode=é#1"

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use sidestep_util::units::Exact;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::config::Config;
@@ -10,7 +11,6 @@ use super::handshake::authenticate;
 use super::link::{Link, LinkError};
 use super::wire::Message;
 use crate::Result;
-use crate::settings::Spelt;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(200);
@@ -53,7 +53,7 @@ impl<'a> Client<'a> {
             }
             pause = LONGEST_BACKOFF.min(2 * pause);
         }
-        let cause = format!("rank 0 did not answer in {}: {cause}", Spelt(config.timeout));
+        let cause = format!("rank 0 did not answer in {}: {cause}", Exact(config.timeout));
         Err(config.time_out(vec![0], cause))
     }
 

@@ -4,8 +4,11 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::process::Command;
 
+use sidestep_util::text::unquoted;
+use sidestep_util::units::whole_number;
+
 use super::wire::MOST_RANKS;
-use crate::settings::{host_and_port, unwrapped, whole_number};
+use crate::settings::host_and_port;
 use crate::{Error, Result};
 
 /// Below Linux's ports for outgoing connections, and torchrun's defaults of 29400 and 29500. As
@@ -47,7 +50,7 @@ struct Variables<F>(F);
 
 impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
     fn text(&self, name: &str) -> Option<String> {
-        let value = unwrapped(&self.0(name)?).to_string_lossy().into_owned();
+        let value = unquoted(&self.0(name)?).to_string_lossy().into_owned();
         Some(value).filter(|value| !value.is_empty())
     }
 

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use sidestep::raw::report::Seconds;
+use sidestep::raw::util::units::Seconds;
 
 use super::{Comparison, Table};
 use crate::bootstrap::Collectives;

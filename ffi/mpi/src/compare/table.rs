@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use sidestep::raw::report::Seconds;
+use sidestep::raw::util::units::{Bytes, Seconds};
 
 use crate::call::Form;
 
@@ -27,9 +27,7 @@ impl Row {
     }
 
     fn size(self) -> String {
-        let Some(power) = (self.0 % SIZES).checked_sub(1) else { return "0 B".into() };
-        let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power / 10];
-        format!("{} {unit}", 1 << (power % 10))
+        Bytes((self.0 % SIZES).checked_sub(1).map_or(0, |power| 1 << power)).to_string()
     }
 }
 

@@ -1,38 +1,11 @@
-//! Times and waits, as people read them.
+//! A wait, as people read it.
 
 use std::fmt::{self, Display};
 
+use sidestep_util::units::Seconds;
+use sidestep_util::words::some_of;
+
 use super::format::{Awaited, Waiting};
-
-/// A longer list ends with a count.
-const MOST_LISTED: usize = 8;
-
-/// Displays a time with one decimal, in the unit that suits it.
-pub struct Seconds(pub f64);
-
-impl Display for Seconds {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (number, unit) = match self.0 {
-            ..1e-3 => (self.0 * 1e6, "us"),
-            ..1.0 => (self.0 * 1e3, "ms"),
-            ..300.0 => (self.0, "s"),
-            ..7200.0 => (self.0 / 60.0, "min"),
-            _ => (self.0 / 3600.0, "h"),
-        };
-        f.pad(&format!("{number:.1} {unit}"))
-    }
-}
-
-/// "a, b and c", or the first few "and 90 more".
-pub fn some_of(items: impl ExactSizeIterator<Item: Display>) -> String {
-    let more = items.len().saturating_sub(MOST_LISTED);
-    let mut words: Vec<_> = items.take(MOST_LISTED).map(|item| item.to_string()).collect();
-    words.extend((more > 0).then(|| format!("{more} more")));
-    match words.split_last() {
-        Some((last, [_, ..])) => format!("{} and {last}", words[..words.len() - 1].join(", ")),
-        _ => words.concat(),
-    }
-}
 
 impl Display for Awaited {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

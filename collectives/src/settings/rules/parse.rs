@@ -1,15 +1,14 @@
-//! The text of the rules: `8 ranks on 1 node: 1-256 bruck, 1M-16M host; any: 64K- get`.
+//! Reads the rules: `8 ranks on 1 node: 1-256 bruck, 1M-16M host; any: 64K- get`.
 
 use std::ffi::OsStr;
-use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use super::{Choice, Rule, Shape, SizeRules};
-use crate::settings::syntax::{OneOf, Switch, Syntax};
-use crate::settings::{Algorithm, SettingError};
+use sidestep_util::syntax::{OneOf, Syntax};
+use sidestep_util::units::{size, switch};
 
-const UNITS: [(&str, usize); 3] = [("G", 1 << 30), ("M", 1 << 20), ("K", 1 << 10)];
+use super::{Choice, Rule, Shape, SizeRules};
+use crate::settings::{Algorithm, SettingError};
 
 pub(in crate::settings) struct RuleList;
 
@@ -30,8 +29,8 @@ impl Syntax<SizeRules> for RuleList {
         read(text.to_str()?).err()
     }
 
-    fn show(&self, value: &SizeRules) -> Option<String> {
-        Some(value.to_string())
+    fn show(&self, value: &SizeRules) -> String {
+        value.to_string()
     }
 }
 
@@ -66,7 +65,7 @@ fn read(text: &str) -> Result<SizeRules, String> {
                 None => item.trim(),
             };
             is_first = false;
-            if !matches!(item, "" | "none") && Switch.read(item.as_ref()) != Some(false) {
+            if !matches!(item, "" | "none") && switch(item) != Some(false) {
                 rules.add(shape, read_rule(item)?)?;
             }
         }
@@ -109,63 +108,8 @@ fn read_rule(text: &str) -> Result<Rule, String> {
 
 fn read_range(text: &str) -> Option<RangeInclusive<usize>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    let end = |text: &str, open| if text.trim().is_empty() { Some(open) } else { read_size(text) };
-    Some(end(first, 0)?..=end(last, usize::MAX)?)
-}
-
-/// K, KB and KiB all mean 1,024.
-fn read_size(text: &str) -> Option<usize> {
-    let text = text.trim();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let prefix = ["bytes", "byte", "ib", "b"].iter().find_map(|end| unit.strip_suffix(end));
-    let scale = match prefix.unwrap_or(unit) {
-        "" => 1,
-        prefix => UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(prefix))?.1,
+    let end = |text: &str, open| {
+        if text.trim().is_empty() { Some(open) } else { size(text)?.try_into().ok() }
     };
-    let (whole, decimals) = number.trim().split_once('.').unwrap_or((number.trim(), ""));
-    // No more decimals than that: "1.000" is a thousand in much of the world.
-    let divisor = *[1, 10, 100].get(decimals.len())?;
-    let scaled = format!("{whole}{decimals}").parse::<usize>().ok()?.checked_mul(scale)?;
-    (scaled % divisor == 0).then_some(scaled / divisor)
-}
-
-fn size(bytes: usize) -> String {
-    let unit = UNITS.iter().find(|(_, scale)| bytes != 0 && bytes.is_multiple_of(*scale));
-    unit.map_or(bytes.to_string(), |(name, scale)| format!("{}{name}", bytes / scale))
-}
-
-pub(super) fn rule((sizes, choice): &Rule) -> String {
-    match (*sizes.start(), *sizes.end()) {
-        (first, usize::MAX) => format!("{}- {choice}", size(first)),
-        (first, last) if first == last => format!("{} {choice}", size(first)),
-        (first, last) => format!("{}-{} {choice}", size(first), size(last)),
-    }
-}
-
-impl Display for SizeRules {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let groups = self.0.iter().map(|(shape, rules)| {
-            format!("{shape}: {}", rules.iter().map(rule).collect::<Vec<_>>().join(", "))
-        });
-        if self.is_empty() { f.pad("none") } else { f.pad(&Vec::from_iter(groups).join("; ")) }
-    }
-}
-
-impl Display for Shape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Exactly { ranks, nodes } = *self else { return f.write_str("any") };
-        let plural = |count| if count == 1 { "" } else { "s" };
-        write!(f, "{ranks} rank{} on {nodes} node{}", plural(ranks), plural(nodes))
-    }
-}
-
-impl Display for Choice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Host => f.pad("host"),
-            Self::Run(algorithm) => {
-                f.pad(&OneOf(&Algorithm::NAMES).show(algorithm).unwrap_or_default())
-            }
-        }
-    }
+    Some(end(first, 0)?..=end(last, usize::MAX)?)
 }
