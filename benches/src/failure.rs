@@ -1,7 +1,7 @@
 //! Why the benchmark does not start, or does not finish.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 
 use sidestep_util::units::Bytes;
 

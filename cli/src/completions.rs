@@ -5,8 +5,9 @@ use std::process::ExitCode;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
+use sidestep_util::warn;
 
-use crate::{Command, warn};
+use crate::Command;
 
 #[derive(clap::Args)]
 #[command(after_help = "In ~/.bashrc:  source <(sidestep completions bash)")]

@@ -6,8 +6,7 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 use sidestep_gpu::{Clock, TimeUnit, Trace, TraceRow};
-
-use crate::warn;
+use sidestep_util::warn;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {

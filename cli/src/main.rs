@@ -16,8 +16,6 @@ mod search;
 mod sim;
 mod usage;
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -58,9 +56,4 @@ fn main() -> ExitCode {
         Command::Sim(command) => sim::main(&command),
         Command::Completions(arguments) => completions::main(&arguments),
     }
-}
-
-/// Writes a line to stderr in one piece, so that the lines of several ranks do not mix.
-fn warn(message: impl Display) {
-    let _ = io::stderr().write_all(format!("sidestep: {message}\n").as_bytes());
 }

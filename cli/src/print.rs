@@ -5,8 +5,7 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 use std::process::ExitCode;
 
 use serde::Serialize;
-
-use crate::warn;
+use sidestep_util::warn;
 
 /// Prints `text` and a line end in one piece. Returns `status`, unless that fails.
 pub(crate) fn line(text: impl Display, status: ExitCode) -> ExitCode {

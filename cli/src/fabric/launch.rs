@@ -7,10 +7,11 @@ use std::process::ExitCode;
 
 use sidestep_fabric::launch::{Launcher, Options, launch};
 use sidestep_fabric::{Endpoint, Spec, Status, sim};
+use sidestep_util::warn;
 
 use super::{StoreOption, user_folder};
 use crate::library::Library;
-use crate::{print, search, warn};
+use crate::{print, search};
 
 /// As in `timeout`.
 const TIMED_OUT: u8 = 124;

@@ -10,8 +10,9 @@ use std::process::ExitCode;
 
 use sidestep_fabric::launch::{Store, rank};
 use sidestep_fabric::scan::{self, Scan};
+use sidestep_util::warn;
 
-use crate::{print, run, warn};
+use crate::{print, run};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use sidestep_fabric::{Hostfile, Plan, Spec};
+use sidestep_util::warn;
 
-use crate::{print, warn};
+use crate::print;
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if the plan is refused, and 2 if the spec is wrong.")]

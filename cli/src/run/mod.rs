@@ -12,9 +12,9 @@ use std::process::{Command, ExitCode};
 
 use rustix::process::{Signal, getpid, kill_process};
 use sidestep::raw::Environment;
+use sidestep_util::warn;
 
 use crate::library::Library;
-use crate::warn;
 use exec_error::ExecError;
 
 /// As in `env` and `timeout`: the wrapper failed, not the program.

@@ -126,3 +126,37 @@ fn output_that_cannot_be_written_is_an_error() {
     let full = File::options().write(true).open("/dev/full").unwrap();
     finish(install.sidestep(&["info"]).stdout(full)).assert_said(1, "cannot write to stdout");
 }
+
+#[test]
+fn the_log_tells_what_was_read_and_opened_and_by_whom() {
+    let install = Install::new();
+    let file = install.path("s.conf");
+    std::fs::write(&file, "flow = tokens\nrendezvous_secret = hunter2\nlog = Info").unwrap();
+    let run = |level| {
+        let mut command = install.sidestep(&["info"]);
+        finish(
+            command
+                .env("SIDESTEP_CONFIG", &file)
+                .env("SIDESTEP_NODE", "a\nb")
+                .env("SIDESTEP_LOG", level),
+        )
+    };
+    let log = run("").stderr;
+    for event in [
+        &format!("SIDESTEP_FLOW=tokens from {file:?}, line 1\n"),
+        "SIDESTEP_NODE=a b from the environment\n",
+        "opened shm: ",
+    ] {
+        assert!(log.contains(&format!("] sidestep INFO  {event}")), "{log}");
+    }
+    for line in log.lines() {
+        let (host, pid) = line.split(['[', ']']).nth(3).unwrap().rsplit_once(':').unwrap();
+        assert!(host == sidestep_util::hostname() && pid.parse::<u32>().is_ok(), "{line}");
+    }
+    assert!(!log.contains("DEBUG") && !log.contains("hunter2"), "{log}");
+    assert!(run("debug").stderr.contains("DEBUG SIDESTEP_MAX_SKIPS=5 by default"));
+    assert_eq!(run("off").stderr, "");
+    let refused = run("loud");
+    assert_eq!(refused.status, Some(1));
+    assert!(refused.stdout.contains("SIDESTEP_LOG=\"loud\" is not valid: expected off, error,"));
+}

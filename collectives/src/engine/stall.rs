@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use sidestep_transport::flow::Nanos;
+use sidestep_util::warn;
 
 use super::Engine;
 use super::failure::Cause;
 use crate::Member;
-use crate::observe::{Awaited, Due, Waiting, Watchdog, warn};
+use crate::observe::{Awaited, Due, Waiting, Watchdog};
 
 /// What a peer that is in the call gets at least to answer a farewell, on a busy machine too.
 const LEAST_GRACE: Duration = Duration::from_secs(5);

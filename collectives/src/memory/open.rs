@@ -6,6 +6,7 @@ use sidestep_transport::shm::{Heap, Shm};
 use sidestep_transport::ucx::Ucx;
 use sidestep_transport::verbs::{Options, Verbs};
 use sidestep_transport::{Kind, Result, Transport};
+use sidestep_util::log;
 
 use crate::Settings;
 
@@ -14,11 +15,16 @@ pub(crate) fn open(
     settings: &Settings,
     heap: &Arc<Heap>,
 ) -> Result<Box<dyn Transport>> {
-    Ok(match kind {
-        Kind::Shm => Box::new(Shm::open(heap.clone())?),
-        Kind::Verbs => Box::new(Verbs::open(&verbs_options(settings))?),
-        Kind::Ucx => Box::new(Ucx::open()?),
-    })
+    let open = || -> Result<Box<dyn Transport>> {
+        Ok(match kind {
+            Kind::Shm => Box::new(Shm::open(heap.clone())?),
+            Kind::Verbs => Box::new(Verbs::open(&verbs_options(settings))?),
+            Kind::Ucx => Box::new(Ucx::open()?),
+        })
+    };
+    open()
+        .inspect(|transport| log!(Info, "opened {}: {}", kind.name(), transport.describe()))
+        .inspect_err(|cause| log!(Info, "cannot open {}: {cause}", kind.name()))
 }
 
 fn verbs_options(settings: &Settings) -> Options {

@@ -14,8 +14,6 @@ mod waiting;
 mod watchdog;
 mod writer;
 
-pub(crate) use sidestep_util::warn;
-
 pub use self::counters::Counters;
 pub use self::file::Places;
 pub use self::format::{
@@ -25,8 +23,3 @@ pub use self::recorder::{Place, Recorder};
 pub(crate) use self::stats::{PeerTotals, RailTotals, Stats};
 pub use self::watchdog::await_joiners;
 pub(crate) use self::watchdog::{Due, Watchdog};
-
-/// No update under this module's locks can be left half done, so poison means nothing.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use sidestep_transport::flow::Nanos;
+use sidestep_util::lock;
 use slab::Slab;
 
 use super::format::{Identity, Report, State, Waiting};
-use super::lock;
 use super::process::CoreWait;
 use super::stats::Stats;
 use super::writer::Writer;

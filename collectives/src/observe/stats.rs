@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use sidestep_transport::Kind;
 use sidestep_transport::flow::{Nanos, PeerStats};
+use sidestep_util::lock;
 
 use super::format::{Communicator, Peer, Report, Size, Waiting, row};
-use super::lock;
 use crate::Counters;
 
 /// A program may make any number of communicators. Those with further names are counted as unnamed.

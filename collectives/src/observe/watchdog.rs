@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use sidestep_transport::flow::Nanos;
+use sidestep_util::warn;
 
 use super::format::Waiting;
-use super::warn;
 use crate::{Context, Error, Member, Result, Settings};
 
 /// From here on a wait is in the report.

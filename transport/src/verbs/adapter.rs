@@ -53,7 +53,12 @@ impl Adapter {
             let name = choice.port.device.clone();
             let listed = wanted.iter().find(|listed| listed.name == name);
             match Self::on(listed.expect("every port came from a wanted device"), choice) {
-                result @ (Ok(_) | Err(Error::Memlock { .. })) => return result,
+                result @ (Ok(_) | Err(Error::Memlock { .. })) => {
+                    errors
+                        .iter()
+                        .for_each(|error| sidestep_util::log!(Debug, "verbs skipped {error}"));
+                    return result;
+                }
                 Err(error) => errors.push(format!("{name}: {error}")),
             }
             ports.retain(|port| port.device != name);

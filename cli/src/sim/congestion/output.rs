@@ -3,7 +3,6 @@
 use serde::Serialize;
 use serde_json::json;
 use sidestep::raw::sim::{Measurement, Scenario};
-use sidestep_transport::flow::Nanos;
 use sidestep_util::units::three_digits;
 
 use crate::sim::fields::{self, Field};

@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use rustix::process::{Resource, getrlimit};
+use sidestep_util::warn;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::{AbortHandle, JoinSet};
@@ -16,7 +17,6 @@ use super::coordinator::{Coordinator, Decision};
 use super::handshake::{Candidate, challenge_client};
 use super::link::{Link, LinkError};
 use super::wire::Message;
-use crate::observe::warn;
 use crate::{Error, Result};
 
 /// Connections that have yet to say who they are, beyond one for each absent rank. Past that the
