@@ -1,14 +1,13 @@
 //! Unpacks the MPI library that `cargo install` put inside this command.
 
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder};
 use std::hash::{DefaultHasher, Hasher};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{env, iter};
 
 use rustix::process::geteuid;
-use tempfile::NamedTempFile;
 
 use crate::library::FILE_NAME;
 use crate::search::is_executable;
@@ -40,9 +39,7 @@ pub(crate) fn unpack(library: &[u8], cache: &Path) -> io::Result<PathBuf> {
     let path = directory.join(FILE_NAME);
     let is_intact = || fs::read(&path).is_ok_and(|found| found == library);
     if !is_intact() {
-        let mut draft = NamedTempFile::new_in(&directory)?;
-        draft.write_all(library)?;
-        draft.as_file().set_permissions(Permissions::from_mode(0o500))?;
+        let draft = sidestep_util::atomic::draft(&path, library, 0o500)?;
         draft.as_file().sync_all()?;
         // On NFS, replacing a good copy would pull it from under the ranks that have mapped it.
         match draft.persist_noclobber(&path) {
@@ -71,6 +68,8 @@ fn make_private(directory: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs::Permissions;
+    use std::os::unix::fs::PermissionsExt;
     use std::thread;
 
     use super::*;

@@ -88,6 +88,6 @@ fn finish_at_exit() {
     OWNER.get_or_init(|| {
         // SAFETY: the handler takes no arguments, and the libraries that hold it never unload.
         unsafe { libc::atexit(on_exit) };
-        std::process::id()
+        sidestep_util::ForkCheck::new()
     });
 }

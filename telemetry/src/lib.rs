@@ -20,8 +20,6 @@ pub use communicator::{Communicator, Ticket, finish, open_queue};
 pub use event::{
     Collective, Function, Identity, Mark, Operation, Segment, Shape, Side, Time, Transfer,
 };
-pub use process::hostname;
 pub use queue::{Queue, TimelineFile};
 pub use recorder::Recorder;
-pub use sidestep_util::warn;
 pub use sinks::flush;

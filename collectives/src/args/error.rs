@@ -174,7 +174,7 @@ pub struct Member {
 impl Member {
     /// This process, before it has a team.
     pub(crate) fn local(rank: usize, world_rank: usize) -> Self {
-        let host = sidestep_telemetry::hostname().into();
+        let host = sidestep_util::hostname().into();
         Self { rank, world_rank, host, pid: std::process::id() }
     }
 

@@ -35,7 +35,7 @@ impl Identity {
             job: job.or_else(hydra_job).or_else(|| JOB_VARIABLES.into_iter().find_map(variable)),
             slurm_job: variable("SLURM_JOB_ID"),
             slurm_step: variable("SLURM_STEP_ID"),
-            host: sidestep_telemetry::hostname(),
+            host: sidestep_util::hostname(),
             pid: std::process::id(),
             started_unix_ms: now.as_millis() as u64,
         }

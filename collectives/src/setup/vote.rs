@@ -25,7 +25,7 @@ pub(super) fn hello(context: &Context, world_rank: usize, vote: Vote) -> Hello {
     let (host, machine, pid, cores) = match context.simulated_host() {
         Some(host) => (host.into(), host.into(), 0, Vec::new()),
         None => {
-            let host = sidestep_telemetry::hostname();
+            let host = sidestep_util::hostname();
             let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
             // Out of descriptors, this rank would seem to be on a machine of its own.
             if let Err(cause) = &boot

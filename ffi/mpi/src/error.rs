@@ -1,11 +1,11 @@
 //! Why a call was not served, and how the user hears of it.
 
 use std::ffi::c_int;
-use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use sidestep::raw::Reason;
 use sidestep::raw::util::QuietFloats;
+pub(crate) use sidestep::raw::util::warn;
 
 use crate::host::abi::{Integers, SUCCESS};
 
@@ -108,11 +108,6 @@ impl HostError {
     pub(crate) fn check(function: &'static str, code: c_int) -> Result<(), Self> {
         if code == SUCCESS { Ok(()) } else { Err(Self { function, code }) }
     }
-}
-
-/// Prints one line on stderr, in one write so that ranks do not interleave.
-pub(crate) fn warn(message: impl Display) {
-    print_line(&format!("sidestep: {message}"));
 }
 
 pub(crate) fn print_line(line: &str) {

@@ -36,9 +36,4 @@ mod stack;
 mod staging;
 mod wrappers;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// No update under this crate's locks can be left half done, so poison means nothing.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use sidestep::raw::util::lock;

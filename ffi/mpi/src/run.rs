@@ -6,6 +6,7 @@ use std::sync::{Once, OnceLock};
 use std::time::Instant;
 
 use sidestep::raw::report::{self, Place, Recorder, Report};
+use sidestep::raw::util::ForkCheck;
 use sidestep::raw::{self, Environment, Reason, Vote};
 use sidestep::{Context, SettingError};
 
@@ -36,7 +37,7 @@ pub(crate) struct Run {
     pub(crate) gpu: gpu::Runtimes,
     pub(crate) bad_setting: Option<SettingError>,
     pub(crate) comparison: Option<Comparison>,
-    process: u32,
+    fork: ForkCheck,
     has_voted: AtomicBool,
     /// Whether every process of the world is known to have Sidestep.
     pub(crate) has_met_the_world: AtomicBool,
@@ -125,7 +126,7 @@ impl Run {
             progress: unsafe { Progress::start(host, host.family.handle(private)) }?,
             gpu: gpu::Runtimes::after_init(host),
             bad_setting: errors.into_iter().next(),
-            process: std::process::id(),
+            fork: ForkCheck::new(),
             has_voted: AtomicBool::new(false),
             has_met_the_world: AtomicBool::new(false),
             is_finished: AtomicBool::new(false),
@@ -150,7 +151,7 @@ impl Run {
 
     /// Whether this process is a forked child. It shares its parent's teams, and must leave them be.
     pub(crate) fn is_inherited() -> bool {
-        Self::started().is_some_and(|run| run.process != std::process::id())
+        Self::started().is_some_and(|run| run.fork.is_child())
     }
 
     #[inline]

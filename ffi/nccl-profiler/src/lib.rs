@@ -15,7 +15,8 @@ use sidestep::raw::Environment;
 use sidestep_telemetry::abi::{
     self, Code, Descriptor, Handle, Logger, Table, TableV4, TableV5, kind,
 };
-use sidestep_telemetry::{Identity, TimelineFile, open_queue, warn};
+use sidestep_telemetry::{Identity, TimelineFile, open_queue};
+use sidestep_util::warn;
 
 use self::operations::Operations;
 

@@ -21,6 +21,7 @@ use error::Result;
 use log::Lines;
 pub use options::{ControllerOptions, Placement, SwitchSync};
 use schedule::{Moment, Schedule};
+use sidestep_util::warn;
 use streams::Bundle;
 use switcher::{Saved, Switcher};
 
@@ -251,8 +252,4 @@ impl fmt::Debug for Scope<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Scope").field(&self.controller).finish()
     }
-}
-
-fn warn(message: impl fmt::Display) {
-    sidestep_util::warn(message);
 }

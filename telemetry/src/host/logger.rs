@@ -30,6 +30,6 @@ unsafe extern "C" fn print(level: c_int, text: *const c_char) {
     if (1..=LEVEL.load(Ordering::Relaxed)).contains(&level) {
         // SAFETY: the logger passes what `vsnprintf` wrote.
         let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
-        crate::warn(format_args!("profiler plugin: {}", text.trim_end()));
+        sidestep_util::warn(format_args!("profiler plugin: {}", text.trim_end()));
     }
 }

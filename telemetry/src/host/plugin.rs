@@ -47,7 +47,7 @@ impl Plugin {
             match Self::load(file, logger) {
                 Ok(Some(new)) if all.iter().all(|it| it.table != new.table) => all.push(new),
                 Ok(_) => {}
-                Err(cause) => crate::warn(format_args!("{cause}; going on without it")),
+                Err(cause) => sidestep_util::warn(format_args!("{cause}; going on without it")),
             }
         }
         all

@@ -64,7 +64,7 @@ impl Metrics {
             streams: Streams::new(config.most_streams, config.limits),
             communicators: BTreeMap::new(),
             closed: Vec::new(),
-            host: text("nccl.hostname", crate::hostname()),
+            host: text("nccl.hostname", sidestep_util::hostname()),
             start: Time::now(),
             last_export: Instant::now(),
             last_ranking: Instant::now(),

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
-use sidestep_util::spawn_unshared;
+use sidestep_util::{spawn_unshared, warn};
 
 use self::worker::{Command, Worker};
 use crate::event::Identity;
@@ -16,7 +16,6 @@ use crate::otel::{Config, Pipeline};
 use crate::process::is_forked;
 use crate::queue::{Queue, Source, TimelineFile};
 use crate::variables::Variables;
-use crate::warn;
 
 /// How long a flush waits. A process may flush twice, for MPI and for NCCL.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);

@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use sidestep_util::{CheckedFd, StdioGuard};
+use sidestep_util::{CheckedFd, StdioGuard, hostname, warn};
 
 use crate::event::{Identity, Mark, Operation, Shape, Side, Time, hex};
 use crate::queue::{Batch, TimelineFile};
-use crate::{hostname, runs, warn};
+use crate::runs;
 
 const FORMAT: u32 = 1;
 const MOST_BYTES: u64 = 256 << 20;

@@ -7,8 +7,8 @@ use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode};
-use rustix::process::{self, Pid, Resource};
-use sidestep_util::{CheckedFd, StdioGuard};
+use rustix::process::{self, Resource};
+use sidestep_util::{CheckedFd, ForkCheck, StdioGuard};
 
 use super::free_list::FreeList;
 use super::liveness;
@@ -30,7 +30,7 @@ const RESERVED_AT_ONCE: usize = 256 << 10;
 pub struct Heap {
     file: CheckedFd,
     lock_mapping: Option<Mapped>,
-    owner: Pid,
+    fork: ForkCheck,
     /// Under strict overcommit, touching a page that the kernel cannot back is a SIGBUS.
     reserve_pages: bool,
     extents: [OnceLock<(Mapped, Key)>; MAX_EXTENTS],
@@ -67,7 +67,7 @@ impl Heap {
         Ok(Self {
             lock_mapping: lock_mapping.map_err(Error::during("lock shared memory"))?,
             file,
-            owner: process::getpid(),
+            fork: ForkCheck::new(),
             reserve_pages: overcommit.is_ok_and(|mode| mode.starts_with(b"2")),
             extents: [const { OnceLock::new() }; MAX_EXTENTS],
             allocator: Mutex::default(),
@@ -157,7 +157,7 @@ impl Heap {
 
     /// Whether this process is a fork of the one that made the heap.
     pub fn is_inherited(&self) -> bool {
-        process::getpid() != self.owner
+        self.fork.is_child()
     }
 
     pub(super) fn file(&self) -> io::Result<&OwnedFd> {

@@ -10,6 +10,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{mem, process};
 
+use sidestep_util::ForkCheck;
+
 use super::log::{Caller, Scope};
 use super::state::State;
 use crate::{Error, Result};
@@ -32,7 +34,7 @@ struct Shared {
 pub(super) struct ProgressThread {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    pid: u32,
+    fork: ForkCheck,
 }
 
 impl ProgressThread {
@@ -50,7 +52,7 @@ impl ProgressThread {
         let thread = (thread::Builder::new().name("sidestep-ucx".into()))
             .spawn(move || theirs.watch())
             .map_err(Error::during("start the UCX progress thread"))?;
-        Ok(Self { shared, thread: Some(thread), pid: process::id() })
+        Ok(Self { shared, thread: Some(thread), fork: ForkCheck::new() })
     }
 
     pub(super) fn state(&self) -> Locked<'_> {
@@ -87,7 +89,7 @@ impl DerefMut for Locked<'_> {
 impl Drop for ProgressThread {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
-        if process::id() != self.pid {
+        if self.fork.is_child() {
             // A forked child has no such thread, and the connections are its parent's. The thread's
             // reference keeps the state from being dropped.
             return mem::forget(thread);

@@ -7,6 +7,8 @@ use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::ptr::NonNull;
 
+use sidestep_util::ForkCheck;
+
 use super::sys::{self, Api};
 use crate::os::copies_pinned_pages_on_fork;
 
@@ -85,7 +87,7 @@ impl Listed<'_> {
         let api = self.list.api;
         // SAFETY: the list, and so the device, is alive.
         let context = created(unsafe { (api.ibv_open_device)(self.raw) })?;
-        let device = Device { api, context, opener: std::process::id() };
+        let device = Device { api, context, fork: ForkCheck::new() };
         // SAFETY: the context is open, and owns this descriptor.
         let events = unsafe { BorrowedFd::borrow_raw((*context.as_ptr()).async_fd) };
         rustix::io::ioctl_fionbio(events, true)?;
@@ -97,13 +99,13 @@ impl Listed<'_> {
 pub(super) struct Device {
     pub api: &'static Api,
     pub context: NonNull<sys::ibv_context>,
-    opener: u32,
+    fork: ForkCheck,
 }
 
 impl Device {
     /// False in a forked child, which shares the parent's objects and must not destroy them.
     pub(super) fn is_ours(&self) -> bool {
-        self.opener == std::process::id()
+        !self.fork.is_child()
     }
 
     pub(super) fn attributes(&self) -> io::Result<sys::ibv_device_attr> {

@@ -142,7 +142,7 @@ pub(super) fn read(variable: impl Fn(&str) -> Option<OsString>) -> Result<Placem
 }
 
 fn is_host_name(node: &str) -> bool {
-    let host = sidestep_telemetry::hostname();
+    let host = sidestep_util::hostname();
     host == node || host.split('.').next() == Some(node)
 }
 
