@@ -126,6 +126,6 @@ pub(crate) fn sms_in(resource: &sys::CUdevResource) -> u32 {
 /// The green context must be alive.
 pub(crate) unsafe fn sms_of_green(green: sys::CUgreenCtx) -> Result<u32> {
     let kind = sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
-    // SAFETY: the caller's promise, and as for `blank_resource`.
+    // SAFETY: `green` is alive, and all zeros is a resource of the "invalid" type.
     Ok(sms_in(&unsafe { output(|out| cuda!(cuGreenCtxGetDevResource(green, out, kind))) }?))
 }

@@ -74,7 +74,7 @@ pub(crate) unsafe fn enqueue(stream: &Stream, copies: &[Rows]) -> Result<()> {
         let blocks = batch.tiles.min(u64::from(stream.sm_count()) * per_sm) as u32;
         if blocks > 0 {
             let kernel = stream.device().copy_kernel()?;
-            // SAFETY: the caller's promise, and `Batch` is laid out as in the kernel.
+            // SAFETY: `Batch` is laid out as in the kernel, which touches only the reachable rows.
             unsafe {
                 kernel.launch(stream.handle(), (blocks, THREADS), &mut [(&raw mut batch).cast()])
             }?;

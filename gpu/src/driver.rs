@@ -116,7 +116,7 @@ fn describe(code: u32) -> String {
 /// # Safety
 /// All zeros must be a `T`.
 pub(crate) unsafe fn output<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: all zeros is a `T`.
     let mut value = unsafe { std::mem::zeroed() };
     call(&raw mut value)?;
     Ok(value)
@@ -128,5 +128,5 @@ pub(crate) struct Handle<T>(pub *mut T);
 
 // SAFETY: only the driver follows the pointer, and it is thread-safe.
 unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as for `Send`.
+// SAFETY: the pointer never changes, and the driver locks what is behind it.
 unsafe impl<T> Sync for Handle<T> {}

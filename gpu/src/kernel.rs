@@ -40,7 +40,7 @@ impl Kernel {
         let _current = self.device.enter()?;
         let mut pointers: Vec<_> =
             arguments.iter().map(|argument| ptr::from_ref(argument).cast_mut().cast()).collect();
-        // SAFETY: the caller's promise. The driver only reads the arguments.
+        // SAFETY: each parameter has a pointer to its 64 bits, which the driver only reads.
         unsafe { self.function.launch(stream.handle(), (blocks, threads), &mut pointers) }
     }
 }

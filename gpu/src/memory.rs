@@ -109,7 +109,7 @@ impl Stream {
     pub fn download(&self, from: DeviceSlice<'_>, to: &mut [u8]) -> Result<()> {
         let (from, _current) = (from.slice(0..to.len())?, self.device().enter()?);
         let to = to.as_mut_ptr().cast();
-        // SAFETY: as for `upload`.
+        // SAFETY: both have that many bytes, and are borrowed until the copy has ended.
         unsafe { cuda!(cuMemcpyDtoHAsync_v2(to, from.address, from.len, self.handle())) }?;
         self.synchronize()
     }

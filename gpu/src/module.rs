@@ -31,7 +31,7 @@ impl Function {
     }
 
     /// # Safety
-    /// `arguments` point at values that suit the kernel.
+    /// `stream` is alive, and `arguments` point at values that suit the kernel.
     pub(crate) unsafe fn launch(
         &self,
         stream: sys::CUstream,
@@ -40,7 +40,7 @@ impl Function {
     ) -> Result<()> {
         let (entry, arguments) = (self.entry.0, arguments.as_mut_ptr());
         let no_extra = ptr::null_mut();
-        // SAFETY: the caller's promise.
+        // SAFETY: the module is loaded, and `arguments` points at a value for each parameter.
         unsafe {
             cuda!(cuLaunchKernel(
                 entry, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, no_extra
@@ -51,7 +51,7 @@ impl Function {
     /// # Safety
     /// It is not used again.
     pub(crate) unsafe fn unload(&self) -> Result<()> {
-        // SAFETY: the caller's promise. The driver waits for its launches.
+        // SAFETY: no launch follows, and the driver waits for the earlier ones.
         unsafe { cuda!(cuModuleUnload(self.module.0)) }
     }
 }

@@ -65,7 +65,7 @@ pub struct Share {
 
 // SAFETY: a resource is plain data.
 unsafe impl Send for Share {}
-// SAFETY: as for `Send`.
+// SAFETY: the driver is given only copies of the resources.
 unsafe impl Sync for Share {}
 
 impl Share {

@@ -58,7 +58,7 @@ impl Stream {
     /// If the driver fails.
     pub unsafe fn borrow_raw(device: &Device, raw: *mut c_void) -> Result<Self> {
         let _current = device.enter()?;
-        // SAFETY: the caller's promise, and a stream's green context outlives it.
+        // SAFETY: `raw` is a live stream of this device, and its green context outlives it.
         let sm_count = unsafe {
             match output(|green| cuda!(cuStreamGetGreenCtx(raw.cast(), green))) {
                 Ok(green) if !green.is_null() => sms_of_green(green)?,

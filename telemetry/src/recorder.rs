@@ -35,7 +35,7 @@ struct Block {
     left: u64,
     in_flight: VecDeque<(Segment, Option<Time>)>,
     /// Each with the number of its plugin.
-    shown: Vec<(usize, ProxyOp)>,
+    proxy_ops: Vec<(usize, ProxyOp)>,
 }
 
 #[inline]
@@ -77,7 +77,7 @@ impl Recorder {
             for (number, parent) in ticket.parents.iter().enumerate() {
                 let op =
                     parent.and_then(|it| self.sinks.plugins[number].open_op(it, index, transfer));
-                block.shown.extend(op.map(|op| (number, op)));
+                block.proxy_ops.extend(op.map(|op| (number, op)));
             }
             self.open_blocks += 1;
         }
@@ -90,7 +90,7 @@ impl Recorder {
             return;
         }
         let block = &mut self.blocks[place(peer, side)];
-        for (number, op) in &mut block.shown {
+        for (number, op) in &mut block.proxy_ops {
             self.sinks.plugins[*number].post(op, segment);
         }
         let start = self.sinks.time_if(|queue| is_sample || queue.wants_timeline());
@@ -113,7 +113,7 @@ impl Recorder {
             self.last_step = end;
             self.batch.mark(Mark::Step { peer, side, is_round_trip, bytes, start, end });
         }
-        for (number, op) in &mut block.shown {
+        for (number, op) in &mut block.proxy_ops {
             self.sinks.plugins[*number].complete(op);
         }
         block.left = block.left.saturating_sub(bytes);
@@ -169,9 +169,7 @@ impl Recorder {
         let block = &mut self.blocks[place(peer, side)];
         block.left = 0;
         self.open_blocks -= 1;
-        for (number, op) in block.shown.drain(..) {
-            self.sinks.plugins[number].close_op(op);
-        }
+        block.proxy_ops.drain(..).for_each(|(_, op)| op.close());
         if let Some(end) = self.sinks.time_if(Queue::wants_timeline)
             && let Some((_, Some(start))) = self.call
         {

@@ -7,6 +7,7 @@ mod error;
 pub mod flow;
 mod link;
 mod losses;
+mod mapped;
 mod memory;
 mod operation;
 mod os;

@@ -3,7 +3,7 @@
 use crate::{LinkId, LocalId, RemoteId, Result};
 
 /// The caller's name for an operation, returned in its completion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Token(pub u64);
 
 /// A put or a get, a signal, or a put followed by a signal.

@@ -2,6 +2,7 @@
 
 use std::thread::JoinHandle;
 
+use rustix::process::{Resource, getrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::{Error, Result};
@@ -29,4 +30,8 @@ pub(crate) fn copies_pinned_pages_on_fork() -> bool {
     let release = system.release().to_string_lossy();
     let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().ok());
     (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(12))
+}
+
+pub(crate) fn memlock_limit() -> Option<u64> {
+    getrlimit(Resource::Memlock).current
 }

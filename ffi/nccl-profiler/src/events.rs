@@ -17,13 +17,13 @@ const PROTOCOLS: [&str; 3] = ["LL", "LL128", "SIMPLE"];
 
 static PROCESS: LazyLock<u32> = LazyLock::new(std::process::id);
 
-enum Event {
+pub(crate) enum Event {
     Child(Child),
     Step { parent: *mut Event, bytes: u64, posted: Option<Time> },
 }
 
 /// A proxy operation, or a kernel's work on one channel.
-struct Child {
+pub(crate) struct Child {
     operations: Arc<Operations>,
     parent: Id,
     start: Time,
@@ -38,9 +38,10 @@ struct Child {
 /// `None` declines the event.
 ///
 /// # Safety
-/// The arguments are NCCL's.
+/// The descriptor's payload fits its kind. The context and the parent are null or this library's
+/// own and still open, unless the event is another process's proxy operation.
 pub(crate) unsafe fn start<Kind: Copy + Into<u64>, Group: Copy>(
-    context: *const Operations,
+    context: *const Arc<Operations>,
     Descriptor { kind, parent, payload, .. }: &Descriptor<Kind, Group>,
 ) -> Option<Handle> {
     let kind = i32::try_from((*kind).into()).ok()?;
@@ -74,9 +75,9 @@ pub(crate) unsafe fn start<Kind: Copy + Into<u64>, Group: Copy>(
             }
             kind::PROXY_OP if payload.proxy_op.pid as u32 == *PROCESS => {
                 let side = if payload.proxy_op.is_send != 0 { Side::Send } else { Side::Recv };
-                start_child(context, *parent, Some((payload.proxy_op.peer as u32, side)))?
+                start_child(context.as_ref()?, *parent, Some((payload.proxy_op.peer as u32, side)))?
             }
-            kind::KERNEL_CH => start_child(context, *parent, None)?,
+            kind::KERNEL_CH => start_child(context.as_ref()?, *parent, None)?,
             kind::PROXY_STEP => return start_step(*parent, payload.proxy_step),
             _ => return None,
         };
@@ -84,17 +85,12 @@ pub(crate) unsafe fn start<Kind: Copy + Into<u64>, Group: Copy>(
     }
 }
 
-unsafe fn start_child(
-    context: *const Operations,
+fn start_child(
+    operations: &Arc<Operations>,
     parent: Handle,
     link: Option<(u32, Side)>,
 ) -> Option<Event> {
-    let parent = id_of(parent).filter(|_| !context.is_null())?;
-    // SAFETY: the context is an open communicator's, and came from `Arc::into_raw`.
-    let operations = unsafe {
-        Arc::increment_strong_count(context);
-        Arc::from_raw(context)
-    };
+    let (parent, operations) = (id_of(parent)?, operations.clone());
     let start = Time::now();
     operations.child_started(parent);
     let (marks, newest_step) = Default::default();
@@ -102,19 +98,19 @@ unsafe fn start_child(
 }
 
 /// Until it can post a receive, NCCL starts that step at each turn of its proxy. It stops it once.
+///
+/// # Safety
+/// `parent` is an open event, or null.
 unsafe fn start_step(parent: Handle, number: c_int) -> Option<Handle> {
-    // SAFETY: the caller's promise: the parent is an open event, or null.
+    // SAFETY: the parent is open, and a step starts on the proxy thread, which alone uses it.
     let Event::Child(child) = (unsafe { boxed(parent) })? else { return None };
     child.newest_step.take_if(|(newest, _)| *newest != number);
     let step = || Box::new(Event::Step { parent: parent.cast(), bytes: 0, posted: None });
     Some(child.newest_step.get_or_insert_with(|| (number, Box::into_raw(step()).cast())).1)
 }
 
-/// # Safety
-/// `handle` is an open event, or null.
-pub(crate) unsafe fn record(handle: Handle, state: i32, size: Option<u64>) {
-    // SAFETY: the caller's promise.
-    let Some(Event::Step { bytes, posted, .. }) = (unsafe { boxed(handle) }) else { return };
+pub(crate) fn record(event: Option<&mut Event>, state: i32, size: Option<u64>) {
+    let Some(Event::Step { bytes, posted, .. }) = event else { return };
     if matches!(state, state::SEND_WAIT | state::RECV_WAIT) {
         *posted = Some(Time::now());
     }
@@ -126,12 +122,12 @@ pub(crate) unsafe fn record(handle: Handle, state: i32, size: Option<u64>) {
 /// # Safety
 /// `handle` is an open event, or null. A proxy operation outlives its steps.
 pub(crate) unsafe fn stop(handle: Handle) {
-    // SAFETY: the caller's promise.
+    // SAFETY: an open event came from `Box::into_raw`, and its stop is its last use.
     let Some(event) = (unsafe { boxed(handle).map(|event| Box::from_raw(event)) }) else { return };
     let end = Time::now();
     match *event {
         Event::Step { parent, bytes, posted } => {
-            // SAFETY: the caller's promise.
+            // SAFETY: the parent is a proxy operation, which outlives its steps.
             let Event::Child(child) = (unsafe { &mut *parent }) else { return };
             child.newest_step.take_if(|(_, newest)| *newest == handle);
             if let Some(((peer, side), start)) = child.link.zip(posted) {
@@ -165,13 +161,17 @@ fn id_of(handle: Handle) -> Option<Id> {
     (handle.addr() & 1 == 1).then_some(handle.addr() >> 1)
 }
 
-unsafe fn boxed<'a>(handle: Handle) -> Option<&'a mut Event> {
-    // SAFETY: the caller's promise: any other handle that is not null is a box.
+/// # Safety
+/// `handle` is an open event that no other thread uses, a collective, a send, or null.
+pub(crate) unsafe fn boxed<'a>(handle: Handle) -> Option<&'a mut Event> {
+    // SAFETY: every even handle but null is a box that has not been freed.
     if id_of(handle).is_some() { None } else { unsafe { handle.cast::<Event>().as_mut() } }
 }
 
+/// # Safety
+/// `string` is null, or a C string that lasts for `'a`.
 unsafe fn text<'a>(string: *const c_char) -> &'a str {
-    // SAFETY: the caller's promise.
+    // SAFETY: it is not null, so it is a C string.
     if string.is_null() { "" } else { unsafe { CStr::from_ptr(string) }.to_str().unwrap_or("") }
 }
 

@@ -86,17 +86,17 @@ unsafe extern "C" fn init_v5(
     contain(|| {
         let [nodes, size, rank] = [nodes, size, rank].map(|number| number as usize);
         let identity = Identity { hash, rank, size, nodes, world_ranks: Vec::new() };
-        let (mut operations, mut wanted) = (std::ptr::null(), 0);
+        let (mut operations, mut wanted) = (std::ptr::null_mut(), 0);
         if let Some(queue) = open_queue(identity, TIMELINE.clone()) {
             // Within a node NCCL has no proxy operations, and only the kernels show an end.
             let kernels = if queue.wants_operations() { kind::KERNEL_CH } else { 0 };
             wanted = kind::COLL | kind::P2P | kind::PROXY_OP | kind::PROXY_STEP | kernels;
-            operations = Arc::into_raw(Arc::new(Operations::new(queue)));
+            operations = Box::into_raw(Box::new(Arc::new(Operations::new(queue))));
             COMMUNICATORS.fetch_add(1, Ordering::Relaxed);
         }
         // SAFETY: NCCL passes a place for the context, and a mask that it reads atomically.
         unsafe {
-            context.write(operations.cast_mut().cast());
+            context.write(operations.cast());
             AtomicI32::from_ptr(mask).store(wanted, Ordering::Relaxed);
         }
     })
@@ -121,7 +121,7 @@ unsafe extern "C" fn stop_event(handle: Handle) -> Code {
 
 unsafe extern "C" fn record_event_state(handle: Handle, state: c_int, arguments: *mut u64) -> Code {
     // SAFETY: NCCL passes an open event, and arguments that are null or 8 bytes long.
-    contain(|| unsafe { events::record(handle, state, arguments.as_ref().copied()) })
+    contain(|| unsafe { events::record(events::boxed(handle), state, arguments.as_ref().copied()) })
 }
 
 unsafe extern "C" fn finalize(context: Handle) -> Code {
@@ -130,7 +130,7 @@ unsafe extern "C" fn finalize(context: Handle) -> Code {
     }
     contain(|| {
         // SAFETY: NCCL finalizes what `init` gave, once.
-        unsafe { Arc::from_raw(context.cast::<Operations>()) }.release_all();
+        unsafe { Box::from_raw(context.cast::<Arc<Operations>>()) }.release_all();
         if COMMUNICATORS.fetch_sub(1, Ordering::AcqRel) == 1 {
             sidestep_telemetry::flush();
         }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use sidestep_telemetry::{Function, Mark, Operation, Queue, Shape, Time};
+use sidestep_util::lock;
 
 /// Beyond this the oldest operation makes room. Some never get a child, such as a send to oneself.
 const MOST_OPEN: usize = 1 << 16;
@@ -53,7 +54,7 @@ impl Operations {
         if !self.queue.wants_operations() {
             return 0;
         }
-        let (now, mut table) = (Time::now(), self.table());
+        let (now, mut table) = (Time::now(), lock(&self.table));
         if now.since(table.last_sweep) > LINGER_NANOSECONDS {
             table.last_sweep = now;
             table.open.retain(|_, open| {
@@ -83,13 +84,13 @@ impl Operations {
     }
 
     pub(crate) fn child_started(&self, id: Id) {
-        if let Some(open) = self.table().open.get_mut(&id) {
+        if let Some(open) = lock(&self.table).open.get_mut(&id) {
             open.open_children += 1;
         }
     }
 
     pub(crate) fn child_ended(&self, id: Id, is_kernel: bool, time: Range<Time>, marks: Vec<Mark>) {
-        let mut table = self.table();
+        let mut table = lock(&self.table);
         let Some(open) = table.open.get_mut(&id) else {
             // Metrics need no parent.
             if !marks.is_empty() {
@@ -110,7 +111,7 @@ impl Operations {
     }
 
     pub(crate) fn release_all(&self) {
-        std::mem::take(&mut self.table().open).values().for_each(|open| self.release(open));
+        std::mem::take(&mut lock(&self.table).open).values().for_each(|open| self.release(open));
     }
 
     /// An operation without children has no times, and so no span.
@@ -118,10 +119,6 @@ impl Operations {
         if open.has_run {
             self.queue.submit(Some(open.operation), &open.marks);
         }
-    }
-
-    fn table(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -26,7 +26,7 @@ impl RelaxedCapture {
 
 impl Drop for RelaxedCapture {
     fn drop(&mut self) {
-        // SAFETY: as in `new`.
+        // SAFETY: the pointer is to the mode that the driver gave on this thread.
         let _ = unsafe { cuda!(cuThreadExchangeStreamCaptureMode(&raw mut self.earlier)) };
     }
 }

@@ -20,7 +20,7 @@ impl Pinned {
     /// They must stay mapped while this lives, and this must outlive the work that uses them.
     pub unsafe fn new(device: &Device, start: *mut u8, len: usize) -> Result<Self> {
         let (_current, start) = (device.enter()?, start.cast());
-        // SAFETY: the caller's promise.
+        // SAFETY: the bytes stay mapped until the drop that unregisters them.
         unsafe {
             cuda!(cuMemHostRegister_v2(start, len, sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
             let mut pinned = Self { start: Handle(start), address: 0, device: device.clone() };

@@ -52,7 +52,7 @@ impl<'a> Queue<'a> {
     /// # Safety
     /// The device must be able to reach every row until the stream has passed the copies.
     pub unsafe fn copy(&self, copies: &[Rows]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the queue keeps the device current, and the rows stay reachable.
         unsafe { copy::enqueue(self.stream, copies) }
     }
 
@@ -61,7 +61,7 @@ impl<'a> Queue<'a> {
     /// # Safety
     /// The word must stay pinned until the stream has passed the write.
     pub unsafe fn signal(&self, word: u64, value: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is alive, and the word stays pinned until it is written.
         unsafe { cuda!(cuStreamWriteValue64_v2(self.stream.handle(), word, value, 0)) }
     }
 
@@ -81,7 +81,7 @@ impl<'a> Queue<'a> {
                     sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
             }
             let (stream, count) = (self.stream.handle(), words.len() as u32);
-            // SAFETY: the caller's promise, and `waits` holds `count` operations.
+            // SAFETY: `waits` holds `count` operations, on words that stay pinned until they pass.
             unsafe { cuda!(cuStreamBatchMemOp_v2(stream, count, waits.as_mut_ptr(), 0)) }?;
         }
         Ok(())

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::ptr::null_mut;
 
-use super::session::{Opaque, Session};
+use super::plugin::{Event, Opaque};
+use super::session::Session;
 use crate::abi::{self, DescriptorV5, Handle, kind, state};
 use crate::{Collective, Segment, Side, Transfer};
 
@@ -27,14 +28,21 @@ pub(crate) struct Parent {
     wants_steps: bool,
 }
 
-/// An open proxy operation.
+/// An open proxy operation. It is closed before its session is dropped.
 pub(crate) struct ProxyOp {
-    event: Opaque,
+    event: Event,
     side: Side,
     wants_steps: bool,
     started_steps: i32,
     /// The segments in flight. Those past [`OPEN_STEPS`] have no event until an earlier one ends.
-    steps: VecDeque<(Segment, Opaque)>,
+    steps: VecDeque<(Segment, Event)>,
+}
+
+impl ProxyOp {
+    pub(crate) fn close(self) {
+        self.steps.into_iter().for_each(|(_, step)| step.stop());
+        self.event.stop();
+    }
 }
 
 /// The channels that hold so many proxy operations.
@@ -47,21 +55,23 @@ impl Session {
         let (plugin, mask) = (self.plugin, self.plugin.mask());
         let api_mask = if plugin.has_api_events() { mask } else { 0 };
         let (func, datatype) = (c"AlltoAll".as_ptr(), c"ncclInt8".as_ptr());
-        // SAFETY: the strings are static, and each event is started, given states and stopped here.
+        // SAFETY: the strings are static, the parents are those that NCCL gives, and all stop here.
         unsafe {
             let group_api = self.start(api_mask & GROUP_API, kind::GROUP_API, null_mut(), |it| {
                 it.group_api.group_depth = 1;
             });
-            plugin.record(group_api, state::GROUP_START_API_STOP, 0);
-            let coll_api = self.start(api_mask & COLL_API, kind::COLL_API, group_api, |it| {
-                (it.coll_api.func, it.coll_api.datatype) = (func, datatype);
-                (it.coll_api.count, it.coll_api.stream) = (call.bytes, call.stream);
-            });
-            plugin.stop(coll_api);
-            plugin.record(group_api, state::GROUP_END_API_START, 0);
+            group_api.record(state::GROUP_START_API_STOP, 0);
+            let coll_api =
+                self.start(api_mask & COLL_API, kind::COLL_API, group_api.handle(), |it| {
+                    (it.coll_api.func, it.coll_api.datatype) = (func, datatype);
+                    (it.coll_api.count, it.coll_api.stream) = (call.bytes, call.stream);
+                });
+            let api_parent = coll_api.handle();
+            coll_api.stop();
+            group_api.record(state::GROUP_END_API_START, 0);
 
             let group = self.start(mask & GROUP, kind::GROUP, null_mut(), |_| {});
-            let parent = if plugin.has_api_events() { coll_api } else { group };
+            let parent = if plugin.has_api_events() { api_parent } else { group.handle() };
             let coll = self.start(mask & COLL, kind::COLL, parent, |it| {
                 it.coll = abi::Coll {
                     seq_number: call.sequence,
@@ -75,12 +85,12 @@ impl Session {
                     n_warps: 0,
                     algo: c"Unknown".as_ptr(),
                     proto: c"SIMPLE".as_ptr(),
-                    parent_group: group,
+                    parent_group: group.handle(),
                 };
             });
-            [coll, group, group_api].into_iter().for_each(|event| plugin.stop(event));
-            (mask & OP != 0)
-                .then_some(Parent { event: Opaque(coll), wants_steps: mask & STEP != 0 })
+            let parent = Parent { event: Opaque(coll.handle()), wants_steps: mask & STEP != 0 };
+            [coll, group, group_api].into_iter().for_each(Event::stop);
+            (mask & OP != 0).then_some(parent)
         }
     }
 
@@ -101,82 +111,69 @@ impl Session {
                 };
             })
         };
-        let (event, side, wants_steps) = (Opaque(event), block.side, parent.wants_steps);
+        let (side, wants_steps) = (block.side, parent.wants_steps);
         Some(ProxyOp { event, side, wants_steps, started_steps: 0, steps: VecDeque::new() })
     }
 
     pub(crate) fn post(&self, op: &mut ProxyOp, segment: Segment) {
         let has_room = op.steps.len() < OPEN_STEPS;
-        let event = if has_room { self.start_step(op, segment) } else { null_mut() };
-        op.steps.push_back((segment, Opaque(event)));
+        let event = if has_room { self.start_step(op, segment) } else { Event::default() };
+        op.steps.push_back((segment, event));
     }
 
     pub(crate) fn complete(&self, op: &mut ProxyOp) {
-        let Some((segment, Opaque(event))) = op.steps.pop_front() else { return };
-        // SAFETY: the step was open, and has left the list.
-        unsafe {
-            if op.side == Side::Recv {
-                self.plugin.record(event, state::RECV_FLUSH_WAIT, segment.bytes);
-                self.plugin.record(event, state::RECV_GPU_WAIT, segment.bytes);
-            }
-            self.plugin.stop(event);
+        let Some((segment, event)) = op.steps.pop_front() else { return };
+        if op.side == Side::Recv {
+            event.record(state::RECV_FLUSH_WAIT, segment.bytes);
+            event.record(state::RECV_GPU_WAIT, segment.bytes);
         }
+        event.stop();
         if let Some(&(waiting, _)) = op.steps.get(OPEN_STEPS - 1) {
-            let event = self.start_step(op, waiting);
-            op.steps[OPEN_STEPS - 1].1 = Opaque(event);
+            op.steps[OPEN_STEPS - 1].1 = self.start_step(op, waiting);
         }
     }
 
-    pub(crate) fn close_op(&self, op: ProxyOp) {
-        for Opaque(event) in op.steps.into_iter().map(|(_, step)| step).chain([op.event]) {
-            // SAFETY: each is open, and the operation is gone after this.
-            unsafe { self.plugin.stop(event) };
-        }
-    }
-
-    fn start_step(&self, op: &mut ProxyOp, segment: Segment) -> Handle {
-        let (plugin, step) = (self.plugin, op.started_steps);
+    fn start_step(&self, op: &mut ProxyOp, segment: Segment) -> Event {
+        let (step, parent) = (op.started_steps, op.event.handle());
         op.started_steps = step.saturating_add(1);
-        // SAFETY: the operation is open, and so is the step once it has started.
-        unsafe {
-            if step == 0 {
-                plugin.record(op.event.0, state::IN_PROGRESS, 0);
-            }
-            let event = self.start(op.wants_steps.into(), kind::PROXY_STEP, op.event.0, |it| {
-                it.proxy_step = step;
-            });
-            if op.side == Side::Send {
-                plugin.record(event, state::SEND_GPU_WAIT, segment.bytes);
-                for _ in 0..=segment.skips {
-                    plugin.record(event, state::SEND_PEER_WAIT, segment.bytes);
-                }
-                plugin.record(event, state::SEND_WAIT, segment.bytes);
-            } else {
-                plugin.record(event, state::RECV_WAIT, segment.bytes);
-            }
-            event
+        if step == 0 {
+            op.event.record(state::IN_PROGRESS, 0);
         }
+        // SAFETY: the parent is an open proxy operation, which stops its steps before itself.
+        let event = unsafe {
+            self.start(op.wants_steps.into(), kind::PROXY_STEP, parent, |it| it.proxy_step = step)
+        };
+        if op.side == Side::Send {
+            event.record(state::SEND_GPU_WAIT, segment.bytes);
+            for _ in 0..=segment.skips {
+                event.record(state::SEND_PEER_WAIT, segment.bytes);
+            }
+            event.record(state::SEND_WAIT, segment.bytes);
+        } else {
+            event.record(state::RECV_WAIT, segment.bytes);
+        }
+        event
     }
 
     /// Starts an event, unless `asked` is 0.
     ///
     /// # Safety
-    /// `parent` is null or fits the event, and so does the payload.
+    /// `parent` is null or fits the event, and so does the payload. The session outlives the event.
     unsafe fn start(
         &self,
         asked: i32,
         kind: i32,
         parent: Handle,
         fill: impl FnOnce(&mut abi::Payload<Handle>),
-    ) -> Handle {
+    ) -> Event {
         if asked == 0 {
-            return null_mut();
+            return Event::default();
         }
         // SAFETY: every field is a number or a pointer.
         let mut descriptor: DescriptorV5 = unsafe { std::mem::zeroed() };
         (descriptor.kind, descriptor.parent, descriptor.rank) = (kind as u64, parent, self.rank);
         fill(&mut descriptor.payload);
-        // SAFETY: the caller's promise, and the context is open while the session lives.
+        // SAFETY: the context is open while the session lives, and `fill` has completed the descriptor.
         unsafe { self.plugin.start(self.context.0, descriptor) }
     }
 }

@@ -1,6 +1,7 @@
 //! Prints a plugin's messages as `NCCL_DEBUG` asks.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::sync::Once;
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use crate::abi::Logger;
@@ -15,14 +16,13 @@ unsafe extern "C" {
     fn sidestep_plugin_logger(_: c_int, _: u64, _: *const c_char, _: c_int, _: *const c_char, ...);
 }
 
-/// # Safety
-/// No plugin has the logger yet.
-pub(super) unsafe fn prepare(variables: &Variables) -> Logger {
+pub(super) fn prepare(variables: &Variables) -> Logger {
     let asked = variables.text("NCCL_DEBUG").unwrap_or_default();
     let level = LEVELS.iter().position(|level| level.eq_ignore_ascii_case(&asked));
     LEVEL.store(level.unwrap_or(0) as c_int, Ordering::Relaxed);
-    // SAFETY: the caller's promise, so nothing reads the printer.
-    unsafe { sidestep_set_plugin_printer(print) };
+    static SET: Once = Once::new();
+    // SAFETY: only the logger reads the printer, and nobody gets the logger before this has run.
+    SET.call_once(|| unsafe { sidestep_set_plugin_printer(print) });
     sidestep_plugin_logger
 }
 

@@ -11,6 +11,15 @@ use crate::abi::{self, Code, DescriptorV5, Handle, InitV4, InitV5, Logger, Table
 use crate::event::Identity;
 use crate::variables::Variables;
 
+/// A plugin's context or event.
+#[derive(Clone, Copy)]
+pub(super) struct Opaque(pub Handle);
+
+// SAFETY: NCCL, too, passes a plugin's handles between threads.
+unsafe impl Send for Opaque {}
+// SAFETY: only the plugin follows the pointer, and NCCL's threads share its contexts too.
+unsafe impl Sync for Opaque {}
+
 enum Init {
     V4(InitV4),
     V5(InitV5),
@@ -35,13 +44,10 @@ pub(super) struct Plugin {
 impl Plugin {
     /// Those of `NCCL_PROFILER_PLUGIN`. NCCL's default name is not tried, as a program that has
     /// nothing to do with NCCL would run whatever lies on its library path under that name.
-    ///
-    /// # Safety
-    /// Called once.
-    pub(super) unsafe fn load_all(variables: &Variables) -> Vec<Self> {
+    pub(super) fn load_all(variables: &Variables) -> Vec<Self> {
         let list = variables.text("NCCL_PROFILER_PLUGIN").unwrap_or_default();
-        // SAFETY: this runs once, and before any plugin is loaded.
-        let (logger, mut all) = (unsafe { logger::prepare(variables) }, Vec::<Self>::new());
+
+        let (logger, mut all) = (logger::prepare(variables), Vec::<Self>::new());
         let is_name = |name: &&str| !name.is_empty() && !name.eq_ignore_ascii_case("none");
         for file in list.split(',').map(str::trim).filter(is_name) {
             match Self::load(file, logger) {
@@ -71,6 +77,8 @@ impl Plugin {
         }
     }
 
+    /// # Safety
+    /// The table's name is null or a C string, and its functions are NCCL's of that `version`.
     unsafe fn new<I: Copy>(
         file: &str,
         table: &Table<I, DescriptorV5>,
@@ -128,35 +136,47 @@ impl Plugin {
     /// The context is open, and no other `init` or `finalize` is under way.
     pub(super) unsafe fn finalize(&self, context: Handle) {
         if !context.is_null() {
-            // SAFETY: the caller's promise.
+            // SAFETY: `init` gave the context, which is open, and no `init` or `finalize` overlaps.
             unsafe { (self.finalize)(context) };
         }
     }
 
     /// # Safety
-    /// The context is open, and the descriptor's parent and strings are as NCCL promises.
-    pub(super) unsafe fn start(&self, context: Handle, mut descriptor: DescriptorV5) -> Handle {
+    /// The context stays open for as long as the event, and the descriptor's parent and strings are
+    /// as NCCL promises.
+    pub(super) unsafe fn start(
+        &'static self,
+        context: Handle,
+        mut descriptor: DescriptorV5,
+    ) -> Event {
         let mut handle = std::ptr::null_mut();
-        // SAFETY: the caller's promise.
+        // SAFETY: the context is open, the descriptor is whole, and `handle` is the output.
         unsafe { (self.start)(context, &raw mut handle, &raw mut descriptor) };
-        handle
+        Event((!handle.is_null()).then_some((self, Opaque(handle))))
+    }
+}
+
+/// An open event, or none if the plugin did not ask for it or declined it.
+#[derive(Default)]
+pub(super) struct Event(Option<(&'static Plugin, Opaque)>);
+
+impl Event {
+    /// Its name as a parent.
+    pub(super) fn handle(&self) -> Handle {
+        self.0.map_or(std::ptr::null_mut(), |(_, Opaque(handle))| handle)
     }
 
-    /// # Safety
-    /// The event is open, or null.
-    pub(super) unsafe fn record(&self, event: Handle, state: i32, mut argument: u64) {
-        if !event.is_null() {
-            // SAFETY: the caller's promise.
-            unsafe { (self.record)(event, state, &raw mut argument) };
+    pub(super) fn record(&self, state: i32, mut argument: u64) {
+        if let Some((plugin, Opaque(handle))) = self.0 {
+            // SAFETY: this plugin started the event, and only `stop`, which consumes it, ends it.
+            unsafe { (plugin.record)(handle, state, &raw mut argument) };
         }
     }
 
-    /// # Safety
-    /// The event is open, or null.
-    pub(super) unsafe fn stop(&self, event: Handle) {
-        if !event.is_null() {
-            // SAFETY: the caller's promise.
-            unsafe { (self.stop)(event) };
+    pub(super) fn stop(self) {
+        if let Some((plugin, Opaque(handle))) = self.0 {
+            // SAFETY: this plugin started the event, which is consumed here.
+            unsafe { (plugin.stop)(handle) };
         }
     }
 }

@@ -4,8 +4,8 @@ use std::sync::{Mutex, Once, OnceLock};
 
 use sidestep_util::lock;
 
-use super::plugin::Plugin;
-use crate::abi::Handle;
+use super::plugin::{Opaque, Plugin};
+
 use crate::event::Identity;
 use crate::process::{is_forked, warn_once};
 use crate::variables::Variables;
@@ -28,15 +28,6 @@ struct Contexts {
     is_over: bool,
 }
 
-/// A plugin's context or event.
-#[derive(Clone, Copy)]
-pub(super) struct Opaque(pub Handle);
-
-// SAFETY: NCCL, too, passes a plugin's handles between threads.
-unsafe impl Send for Opaque {}
-// SAFETY: as above.
-unsafe impl Sync for Opaque {}
-
 /// One communicator in one plugin.
 pub(crate) struct Session {
     pub(super) plugin: &'static Plugin,
@@ -53,8 +44,7 @@ impl Session {
             return Vec::new();
         }
         let hosted = HOSTED.get_or_init(|| {
-            // SAFETY: a `OnceLock` runs this once.
-            let plugins = unsafe { Plugin::load_all(&Variables::of_process()) }.into_iter();
+            let plugins = Plugin::load_all(&Variables::of_process()).into_iter();
             let host =
                 |plugin| Hosted { plugin, contexts: Mutex::default(), has_failed: Once::new() };
             plugins.map(host).collect()

@@ -79,7 +79,7 @@ impl Process {
         let mut found = !stamp.value;
         let local = [piece((&raw mut found).cast(), WORD), piece(to, len)];
         let remote = [theirs(stamp.address, WORD), theirs(from, len)];
-        // SAFETY: the caller's promise; the kernel checks the remote ranges.
+        // SAFETY: `found` and `to` have room for their pieces, and the kernel checks the remote ones.
         let count = unsafe {
             libc::process_vm_readv(self.0.as_raw_pid(), local.as_ptr(), 2, remote.as_ptr(), 2, 0)
         };

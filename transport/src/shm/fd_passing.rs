@@ -10,7 +10,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::Buf;
@@ -20,7 +20,7 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use sidestep_util::{BareThread, CheckedFd, StdioGuard};
+use sidestep_util::{BareThread, CheckedFd, StdioGuard, lock};
 
 use super::Heap;
 use crate::{Error, Result, os};
@@ -37,10 +37,6 @@ const ANSWER: &[u8] = &[0];
 /// The heaps on offer in this process. Its threads cannot use the socket: closing a second
 /// descriptor of a file would drop the process's lock on it.
 static LOCAL: Mutex<BTreeMap<u128, Weak<Offer>>> = Mutex::new(BTreeMap::new());
-
-fn local_offers() -> MutexGuard<'static, BTreeMap<u128, Weak<Offer>>> {
-    LOCAL.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Where a heap is on offer, and what to say.
 #[derive(Clone, Copy)]
@@ -78,7 +74,7 @@ impl FdServer {
         let served = offer.clone();
         let thread = BareThread::spawn(c"sidestep-shm", move || drop(served.serve()))
             .map_err(Error::during("start a thread (see `ulimit -u`)"))?;
-        local_offers().insert(invitation.name, Arc::downgrade(&offer));
+        lock(&LOCAL).insert(invitation.name, Arc::downgrade(&offer));
         Ok(Self { offer, thread: Some(thread) })
     }
 
@@ -97,7 +93,7 @@ impl Drop for FdServer {
         if heap.is_inherited() {
             return mem::forget(thread);
         }
-        local_offers().remove(&invitation.name);
+        lock(&LOCAL).remove(&invitation.name);
         is_over.store(true, Ordering::Release);
         let woken = match socket.get() {
             Ok(socket) => net::shutdown(socket, net::Shutdown::Both),
@@ -120,15 +116,13 @@ impl Offer {
             let (socket, caller) = (self.socket.get()?, &request.caller);
             let is_invited = request.user == rustix::process::getuid().as_raw()
                 && request.secret == self.invitation.secret;
-            if is_invited && self.send_heap(socket, caller).is_err() {
+            let send_heap =
+                || self.heap.file().is_ok_and(|it| send_file(socket, caller, it).is_ok());
+            if is_invited && !send_heap() {
                 let _ = net::sendto(socket, ANSWER, AT_ONCE, caller);
             }
         }
         Ok(())
-    }
-
-    fn send_heap(&self, socket: &OwnedFd, caller: &SocketAddrUnix) -> io::Result<usize> {
-        Ok(send_file(socket, caller, self.heap.file()?)?)
     }
 }
 
@@ -195,7 +189,7 @@ impl Invitation {
 
     /// The offer, if a thread of this process made it.
     pub(super) fn local_offer(self) -> Option<Arc<Offer>> {
-        let offer = local_offers().get(&self.name)?.upgrade()?;
+        let offer = lock(&LOCAL).get(&self.name)?.upgrade()?;
         (offer.invitation.secret == self.secret && !offer.heap.is_inherited()).then_some(offer)
     }
 

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode};
 use rustix::process::{self, Resource};
-use sidestep_util::{CheckedFd, ForkCheck, StdioGuard};
+use sidestep_util::{CheckedFd, ForkCheck, StdioGuard, lock};
 
+use super::extent::Extent;
 use super::free_list::FreeList;
 use super::liveness;
-use super::mapped::{Extent, Mapped};
+use crate::mapped::Mapped;
 use crate::{Error, Key, Result};
 
 pub(super) const FIRST_EXTENT: u64 = 16 << 20;
@@ -85,7 +86,7 @@ impl Heap {
             )));
         }
         let len = len.max(1).next_multiple_of(rustix::param::page_size());
-        let mut allocator = self.allocator();
+        let mut allocator = lock(&self.allocator);
         let (start, allocation) = loop {
             match self.take(&mut allocator, len) {
                 Some(found) => break found,
@@ -118,7 +119,7 @@ impl Heap {
         if self.is_inherited() {
             return true;
         }
-        let Some(allocation) = self.allocator().allocations.remove(&start.addr()) else {
+        let Some(allocation) = lock(&self.allocator).allocations.remove(&start.addr()) else {
             return false;
         };
         // A host MPI may have cached a registration of these pages. It cannot see a hole being
@@ -131,7 +132,7 @@ impl Heap {
             // SAFETY: the allocation is mapped and unused.
             unsafe { start.write_bytes(0, allocation.len) };
         }
-        self.allocator().free[allocation.extent]
+        lock(&self.allocator).free[allocation.extent]
             .1
             .give(start.addr()..start.addr() + allocation.len);
         true
@@ -149,7 +150,7 @@ impl Heap {
     /// The start and length of the live allocation that holds these bytes.
     pub fn allocation_around(&self, start: *const u8, len: usize) -> Option<(NonNull<u8>, usize)> {
         self.key(start, len)?;
-        let allocator = self.allocator();
+        let allocator = lock(&self.allocator);
         let (&first, allocation) = allocator.allocations.range(..=start.addr()).next_back()?;
         let first_byte = NonNull::new(ptr::with_exposed_provenance_mut(first))?;
         (start.addr() + len <= first + allocation.len).then_some((first_byte, allocation.len))
@@ -162,10 +163,6 @@ impl Heap {
 
     pub(super) fn file(&self) -> io::Result<&OwnedFd> {
         self.file.get()
-    }
-
-    fn allocator(&self) -> MutexGuard<'_, Allocator> {
-        self.allocator.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn reserve(&self, pages: Allocation) -> io::Result<()> {
@@ -206,7 +203,7 @@ impl Heap {
         let file = self.file().map_err(Error::during("grow shared memory"))?;
         rustix::io::retry_on_intr(|| fs::ftruncate(file, file_offset + len as u64))
             .map_err(Error::during("grow shared memory"))?;
-        let mapped = Mapped::new(file.as_fd(), file_offset, len)?;
+        let mapped = Mapped::shared(file.as_fd(), file_offset, len)?;
         let mut free = FreeList::default();
         free.give(mapped.start..mapped.start + len);
         let key = Extent { owner_address: mapped.start as u64, file_offset, len }.to_key();

@@ -10,7 +10,7 @@ use std::{io, ptr};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::Pid;
 
-use super::mapped::Mapped;
+use crate::mapped::Mapped;
 
 /// The byte under a POSIX lock, which names its holder but goes if the program closes our descriptor.
 const PID_LOCK: libc::off_t = 0;

@@ -4,11 +4,11 @@
 //! the file once and maps parts of it as it meets them, so a put is a copy.
 
 mod cma;
+mod extent;
 mod fd_passing;
 mod free_list;
 mod heap;
 mod liveness;
-mod mapped;
 mod peer;
 mod rlimits;
 
@@ -56,6 +56,8 @@ impl Shm {
         self.imports[remote.0].1.translate(address, len).ok_or(Error::Malformed("address"))
     }
 
+    /// # Safety
+    /// The payload's local range must be mapped, and no other thread may write to it.
     unsafe fn perform(&self, operation: Operation) -> Result<()> {
         self.peers[operation.link.0].known_loss()?;
         if let Some(payload) = operation.payload {
@@ -64,7 +66,7 @@ impl Shm {
                 Direction::Put => (payload.local_address, remote),
                 Direction::Get => (remote, payload.local_address),
             };
-            // SAFETY: the remote range is mapped, and the poster vouches for the local one.
+            // SAFETY: `translate` found the remote range in a live mapping, and the local one is mapped.
             unsafe { ptr::copy(from, to, payload.len) };
         }
         if let Some(signal) = operation.signal {
@@ -134,7 +136,7 @@ impl Transport for Shm {
     }
 
     unsafe fn post(&mut self, operation: Operation) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a posted range is registered, hence mapped, and has no other writer meanwhile.
         let result = unsafe { self.perform(operation) };
         self.completed.push(Completion { token: operation.token, result });
     }

@@ -6,9 +6,10 @@ use std::sync::{Arc, Weak};
 use rustix::process::getpid;
 use sidestep_util::CheckedFd;
 
+use super::extent::Extent;
 use super::fd_passing::{Invitation, Offer};
-use super::mapped::{Extent, Mapped};
 use super::{Heap, Process, liveness};
+use crate::mapped::Mapped;
 use crate::{Error, Key, Mapping, Result};
 
 /// A peer costs one descriptor, and one mapping for each extent that this process has met. Either
@@ -92,7 +93,7 @@ impl Peer {
         if extent.file_offset.saturating_add(extent.len as u64) > file_len as u64 {
             return Err(Error::Malformed("shared-memory key"));
         }
-        let mapped = Mapped::new(file, extent.file_offset, extent.len)?;
+        let mapped = Mapped::shared(file, extent.file_offset, extent.len)?;
         let start = mapped.start;
         self.extents.push((extent, mapped));
         Ok(start)

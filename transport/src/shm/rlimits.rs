@@ -1,12 +1,10 @@
 //! Whether the process's limits leave room for a transport, and as much again for the program.
 
-use std::ptr;
-
-use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::{self, MprotectFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::heap::FIRST_EXTENT;
-use super::mapped::Mapped;
+use crate::mapped::Mapped;
 use crate::{Error, Result};
 
 /// The stack and glibc's arena of a thread that a transport, or a team on it, may start.
@@ -61,14 +59,10 @@ fn has_descriptors(count: u64, limit: u64) -> bool {
 /// Trying is quicker than counting the lines of `maps`.
 fn has_mappings(count: usize) -> bool {
     let page = rustix::param::page_size();
-    let (len, none) = (count * page, ProtFlags::empty());
-    // SAFETY: the kernel picks the address, and only this new mapping is changed.
-    unsafe {
-        let Ok(start) = mm::mmap_anonymous(ptr::null_mut(), len, none, MapFlags::PRIVATE) else {
-            return false;
-        };
-        let _mapped = Mapped { start: start.expose_provenance(), len };
-        let split = |at| mm::mprotect(start.byte_add(at), page, MprotectFlags::READ).is_ok();
-        (0..len).step_by(2 * page).all(split)
-    }
+    let Ok(pages) = Mapped::private(count * page, ProtFlags::empty()) else { return false };
+    (0..pages.len).step_by(2 * page).all(|at| {
+        // SAFETY: the page lies in the new mapping, which nothing uses.
+        unsafe { mm::mprotect(pages.as_ptr::<u8>().add(at).cast(), page, MprotectFlags::READ) }
+            .is_ok()
+    })
 }

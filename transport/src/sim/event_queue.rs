@@ -1,6 +1,6 @@
 //! The virtual clock, and what is due on it.
 
-use std::cmp::{Ordering, Reverse};
+use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use crate::flow::Nanos;
@@ -28,30 +28,11 @@ pub(super) enum Fifo {
     AcrossRacks,
 }
 
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Entry<E> {
-    /// The time, and among equal times the order of scheduling.
+    /// The time, and among equal times the order of scheduling. No two are equal.
     due: (Picos, u64),
     event: E,
-}
-
-impl<E> PartialEq for Entry<E> {
-    fn eq(&self, other: &Self) -> bool {
-        self.due == other.due
-    }
-}
-
-impl<E> Eq for Entry<E> {}
-
-impl<E> PartialOrd for Entry<E> {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl<E> Ord for Entry<E> {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.due.cmp(&other.due)
-    }
 }
 
 pub(super) struct EventQueue<E> {
@@ -61,7 +42,7 @@ pub(super) struct EventQueue<E> {
     fifos: [VecDeque<Entry<E>>; 4],
 }
 
-impl<E> EventQueue<E> {
+impl<E: Ord> EventQueue<E> {
     pub(super) fn new() -> Self {
         Self { now: 0, scheduled: 0, heap: BinaryHeap::new(), fifos: Default::default() }
     }

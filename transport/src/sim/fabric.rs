@@ -18,6 +18,7 @@ pub(super) enum News {
     Alarm(Alarm),
 }
 
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
     Depart(usize),
     Arrive(Packet),

@@ -2,7 +2,7 @@
 
 use crate::Token;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Packet {
     pub from: u32,
     pub to: u32,
@@ -11,7 +11,7 @@ pub(super) struct Packet {
     pub body: Body,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Body {
     /// `serial` counts a connection's transmissions, repeated ones too.
     Data {
@@ -30,6 +30,7 @@ pub(super) enum Body {
 /// The sender's and the receiver's rank.
 pub(super) type Ends = (u32, u32);
 
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Alarm {
     Resend(Ends),
     Issue(u32),
@@ -41,7 +42,7 @@ pub(super) enum Alarm {
 }
 
 /// Which of a rank's two transports.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Via {
     Adapter,
     Memory,

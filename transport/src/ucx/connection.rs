@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use sidestep_ucx_sys::{UCS_OK, ucs_status_t};
 use slab::Slab;
 
-use super::endpoint::{Endpoint, RemoteKey, Request, Started, Target};
+use super::endpoint::{Endpoint, RemoteKey, Request, Started, Target, WorkerAddress};
 use super::invitation::Invitation;
 use super::keepalive::{Keepalive, KeepaliveWorker};
 use super::lanes::{Puts, Route};
@@ -66,16 +66,17 @@ pub(super) struct Connection {
     last_heartbeat: Option<Instant>,
     timeout: Timeout,
     /// The peer's worker, and a second connection to it during a long silence over TCP.
-    address: Box<[u8]>,
+    address: WorkerAddress,
     keepalive: Option<Keepalive>,
 }
 
 impl Connection {
     pub(super) fn new(worker: &mut Worker, invitation: &Invitation<'_>) -> Result<Self> {
-        // SAFETY: an invitation has passed its checksum.
-        let mut endpoint = unsafe { Endpoint::new(worker, invitation.address) }?;
+        // SAFETY: a decoded invitation has passed its checksum, so its address is whole.
+        let address = unsafe { WorkerAddress::new(invitation.address) };
+        let mut endpoint = Endpoint::new(worker, &address)?;
         let route = endpoint.route(worker.has_rma);
-        // SAFETY: as above.
+        // SAFETY: the same checksum covers the key, which the address's worker made.
         let key = unsafe { endpoint.unpack(route, invitation.mailbox_key) }
             .inspect_err(|_| drop(endpoint.close()))?;
         let word = Place { rkey: invitation.password, address: invitation.mailbox };
@@ -96,7 +97,7 @@ impl Connection {
             round_trips: VecDeque::new(),
             last_heartbeat: None,
             timeout: Timeout::default(),
-            address: invitation.address.into(),
+            address,
             keepalive: None,
         })
     }
@@ -143,8 +144,7 @@ impl Connection {
             // UCX's keepalive asks after the process.
             (Puts::Emulated | Puts::Scattered, Medium::Memory) => return,
             (Puts::Messages, Medium::Tcp) => {
-                // SAFETY: the address came in an invitation that passed its checksum.
-                let fresh = || unsafe { Keepalive::new(shared, &self.address) };
+                let fresh = || Keepalive::new(shared, &self.address);
                 self.keepalive = self.keepalive.take().or_else(fresh).filter(Keepalive::is_alive);
                 if self.keepalive.is_some() {
                     return;

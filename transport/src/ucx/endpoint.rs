@@ -93,6 +93,7 @@ struct Cells {
     header: Cell<Header>,
 }
 
+/// Whoever holds one closes it before its worker is dropped.
 pub(super) struct Endpoint {
     library: &'static Library,
     worker: ucp_worker_h,
@@ -106,10 +107,19 @@ unsafe extern "C" fn note_failure(cells: *mut c_void, _: ucp_ep_h, status: ucs_s
     unsafe { &*cells.cast::<Cells>() }.failure.store(status, Relaxed);
 }
 
-impl Endpoint {
+/// A peer worker's address.
+pub(super) struct WorkerAddress(Box<[u8]>);
+
+impl WorkerAddress {
     /// # Safety
-    /// `address` must be a whole worker address.
-    pub(super) unsafe fn new(worker: &mut Worker, address: &[u8]) -> Result<Self> {
+    /// The bytes must be a whole address, as UCX reads one without knowing its length.
+    pub(super) unsafe fn new(bytes: &[u8]) -> Self {
+        Self(bytes.into())
+    }
+}
+
+impl Endpoint {
+    pub(super) fn new(worker: &mut Worker, address: &WorkerAddress) -> Result<Self> {
         let library = worker.library;
         let cells = Box::<Cells>::default();
         let params = ucp_ep_params_t {
@@ -118,7 +128,7 @@ impl Endpoint {
                     | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
                     | UCP_EP_PARAM_FIELD_ERR_HANDLER,
             ),
-            address: address.as_ptr().cast(),
+            address: address.0.as_ptr().cast(),
             err_mode: UCP_ERR_HANDLING_MODE_PEER,
             err_handler: ucp_err_handler_t {
                 cb: Some(note_failure),
@@ -127,7 +137,7 @@ impl Endpoint {
             ..Default::default()
         };
         let mut handle = ptr::null_mut();
-        // SAFETY: the mask names the fields that are set, and the caller vouches for the address.
+        // SAFETY: the mask names the fields that are set, and a `WorkerAddress` is whole.
         match unsafe { library.api.ucp_ep_create(worker.handle, &params, &mut handle) } {
             UCS_OK => Ok(Self { library, worker: worker.handle, handle, cells }),
             status => Err(Error::Unreachable(format!(
@@ -173,7 +183,7 @@ impl Endpoint {
         let library = self.library;
         let endpoint = self.open_handle().map_err(|status| lost(library, status))?;
         let mut handle = ptr::null_mut();
-        // SAFETY: the endpoint is live, and the caller vouches for the key.
+        // SAFETY: the endpoint is live, and `packed` is a whole key of its peer's.
         let status = unsafe {
             library.api.ucp_ep_rkey_unpack(endpoint, packed.as_ptr().cast(), &mut handle)
         };
@@ -195,7 +205,7 @@ impl Endpoint {
             memh: region,
             ..Default::default()
         };
-        // SAFETY: the endpoint is live, and the caller vouches for the rest.
+        // SAFETY: the endpoint is live, and the ranges, the region and the key outlast the request.
         Request::started(self.library, unsafe {
             match direction {
                 Direction::Put => api.ucp_put_nbx(handle, local.cast(), len, address, key, &params),
@@ -214,7 +224,7 @@ impl Endpoint {
             UCS_OK => self.cells.outgoing.store(value, Relaxed),
             status => return Err(status),
         }
-        // SAFETY: the cell outlives the worker, and the caller vouches for the target.
+        // SAFETY: the cell outlives the worker, its last put has ended, and the target outlasts this one.
         unsafe { self.transfer(word(Direction::Put, &self.cells.outgoing, target)) }
     }
 
@@ -238,7 +248,7 @@ impl Endpoint {
             flags: UCP_AM_SEND_FLAG_EAGER,
             ..Default::default()
         };
-        // SAFETY: the endpoint is live, the cell outlives it, and the caller vouches for the data.
+        // SAFETY: the endpoint is live, the cell outlives it, and the data outlasts the request.
         Request::started(self.library, unsafe {
             self.library.api.ucp_am_send_nbx(
                 handle,

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 
 use super::config;
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, WorkerAddress};
 use super::log::Caller;
 use super::worker::Worker;
 
@@ -26,17 +26,13 @@ pub(super) struct Keepalive {
 
 impl Keepalive {
     /// Fails if there is no path at all, as when our own interface is down.
-    ///
-    /// # Safety
-    /// `address` must be a whole worker address.
-    pub(super) unsafe fn new(shared: &mut KeepaliveWorker, address: &[u8]) -> Option<Self> {
+    pub(super) fn new(shared: &mut KeepaliveWorker, address: &WorkerAddress) -> Option<Self> {
         let _guards = (sidestep_util::SpawnGuard::enter(), sidestep_util::StdioGuard::hold());
         let _trying = Caller::Trying.enter();
         let fresh = || Some(Rc::new(RefCell::new(Worker::new(&config::KEEPALIVE).ok()?)));
         let worker = shared.0.upgrade().or_else(fresh)?;
         shared.0 = Rc::downgrade(&worker);
-        // SAFETY: the address is whole, and the endpoint is closed before its worker is dropped.
-        let endpoint = unsafe { Endpoint::new(&mut worker.borrow_mut(), address) }.ok()?;
+        let endpoint = Endpoint::new(&mut worker.borrow_mut(), address).ok()?;
         Some(Self { worker, endpoint })
     }
 

@@ -112,10 +112,10 @@ impl Inbox {
 }
 
 #[derive(Clone)]
-struct Slot {
-    password: Rkey,
-    link: usize,
-    inbox: Rc<RefCell<Inbox>>,
+pub(super) struct Slot {
+    pub(super) password: Rkey,
+    pub(super) link: usize,
+    pub(super) inbox: Rc<RefCell<Inbox>>,
 }
 
 #[derive(Default)]
@@ -149,16 +149,10 @@ impl Dispatcher {
         library.ensure(status, "set UCX's message handler").map(|()| Self(slots))
     }
 
-    pub(super) fn add_link(
-        &self,
-        slot: usize,
-        password: Rkey,
-        link: usize,
-        inbox: Rc<RefCell<Inbox>>,
-    ) {
+    pub(super) fn add_link(&self, number: usize, slot: Slot) {
         let taken = &mut self.0.borrow_mut().taken;
-        taken.resize(taken.len().max(slot + 1), None);
-        taken[slot] = Some(Slot { password, link, inbox });
+        taken.resize(taken.len().max(number + 1), None);
+        taken[number] = Some(slot);
     }
 
     pub(super) fn regions(&self) -> RefMut<'_, Regions> {

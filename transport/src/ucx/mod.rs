@@ -39,6 +39,7 @@ use self::lanes::Resource;
 use self::library::Library;
 use self::progress::ProgressThread;
 pub use self::progress::unless_exiting;
+use self::regions::Memory;
 use crate::losses::LossMeter;
 use crate::{
     Access, Completion, Import, Key, Limits, Link, LinkId, LocalId, Medium, MemoryHandle,
@@ -59,7 +60,7 @@ impl Ucx {
     pub fn open() -> Result<Self> {
         let version = Library::get()?.version();
         let thread = ProgressThread::start()?;
-        let resources = thread.state().resources().to_vec();
+        let resources = thread.with(|state| state.resources().to_vec());
         let names: Vec<_> =
             resources.iter().map(|found| format!("{}/{}", found.transport, found.device)).collect();
         let description = format!("UCX {version}: {}", names.join(", "));
@@ -90,11 +91,11 @@ impl Transport for Ucx {
     }
 
     fn invite(&mut self, peer: ProcessId) -> Result<Vec<u8>> {
-        self.thread.state().invite(peer)
+        self.thread.with(|state| state.invite(peer))
     }
 
     fn connect(&mut self, peer: ProcessId, invitation: &[u8]) -> Result<Link> {
-        let link = self.thread.state().connect(peer, invitation)?;
+        let link = self.thread.with(|state| state.connect(peer, invitation))?;
         if link.medium == Medium::Tcp {
             self.tcp_losses.get_or_insert_with(LossMeter::tcp);
         }
@@ -107,36 +108,38 @@ impl Transport for Ucx {
         len: usize,
         access: Access,
     ) -> Result<MemoryHandle> {
-        // SAFETY: the caller's duties are the same.
-        unsafe { self.thread.state().register(start, len, access) }
+        // SAFETY: the memory stays mapped until `deregister`, which ends its region and its rkey.
+        let memory = unsafe { Memory::new(start, len, access) };
+        self.thread.with(|state| state.register(memory))
     }
 
     fn deregister(&mut self, local: LocalId) {
-        self.thread.state().deregister(local);
+        self.thread.with(|state| state.deregister(local));
     }
 
     fn import(&mut self, link: LinkId, key: &Key) -> Result<Import> {
-        self.thread.state().import(link, key)
+        self.thread.with(|state| state.import(link, key))
     }
 
     fn unimport(&mut self, remote: RemoteId) {
-        self.thread.state().unimport(remote);
+        self.thread.with(|state| state.unimport(remote));
     }
 
     unsafe fn post(&mut self, operation: Operation) {
-        // SAFETY: the caller's duties are the same.
-        unsafe { self.thread.state().post(operation) };
+        // SAFETY: a posted operation's ranges lie in a registration and imports that outlast it.
+        self.thread.with(|state| unsafe { state.post(operation) });
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) {
         self.thread.note_poll();
-        let mut state = self.thread.state();
-        state.progress();
-        completions.append(&mut state.done);
+        self.thread.with(|state| {
+            state.progress();
+            completions.append(&mut state.done);
+        });
     }
 
     fn check(&mut self, link: LinkId) -> Result<()> {
-        self.thread.state().check(link)
+        self.thread.with(|state| state.check(link))
     }
 
     fn has_seen_loss(&mut self) -> bool {

@@ -3,16 +3,15 @@
 //! UCX moves nothing unless it is polled: a peer's emulated put, its half of a lazy wire-up and the
 //! tail of our own last message would all wait for this process's next call, which may never come.
 
-use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, Once, PoisonError, RwLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{mem, process};
 
 use sidestep_util::ForkCheck;
 
-use super::log::{Caller, Scope};
+use super::log::Caller;
 use super::state::State;
 use crate::{Error, Result};
 
@@ -49,40 +48,20 @@ impl ProgressThread {
         });
         stop_at_exit();
         let theirs = Arc::clone(&shared);
-        let thread = (thread::Builder::new().name("sidestep-ucx".into()))
-            .spawn(move || theirs.watch())
+        let thread = sidestep_util::spawn("sidestep-ucx", move || theirs.watch())
             .map_err(Error::during("start the UCX progress thread"))?;
         Ok(Self { shared, thread: Some(thread), fork: ForkCheck::new() })
     }
 
-    pub(super) fn state(&self) -> Locked<'_> {
-        let state = self.shared.state.lock().unwrap_or_else(PoisonError::into_inner);
-        Locked { state, _ours: Caller::Sidestep.enter() }
+    /// The calls to UCX that `work` makes count as ours in the log.
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        let _ours = Caller::Sidestep.enter();
+        work(&mut sidestep_util::lock(&self.shared.state))
     }
 
     /// Keeps the thread out of the way for a while.
     pub(super) fn note_poll(&self) {
         self.shared.polled.store(true, Relaxed);
-    }
-}
-
-/// The state, in the hands of a thread whose calls to UCX are ours meanwhile.
-pub(super) struct Locked<'a> {
-    state: MutexGuard<'a, State>,
-    _ours: Scope,
-}
-
-impl Deref for Locked<'_> {
-    type Target = State;
-
-    fn deref(&self) -> &State {
-        &self.state
-    }
-}
-
-impl DerefMut for Locked<'_> {
-    fn deref_mut(&mut self) -> &mut State {
-        &mut self.state
     }
 }
 

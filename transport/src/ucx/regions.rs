@@ -22,22 +22,31 @@ impl Span {
     pub(super) const EMPTY: Self = Self { start: ptr::dangling_mut(), len: 0 };
 }
 
+/// Memory that may be registered.
+#[derive(Clone, Copy)]
+pub(super) struct Memory(Span, Access);
+
+impl Memory {
+    /// # Safety
+    /// The bytes must allow `access` until every registration of them has ended.
+    pub(super) unsafe fn new(start: NonNull<u8>, len: usize, access: Access) -> Self {
+        Self(Span { start: start.as_ptr(), len }, access)
+    }
+
+    pub(super) fn parts(self) -> (Span, Access) {
+        (self.0, self.1)
+    }
+}
+
 #[derive(Default)]
-pub(super) struct Regions(HashMap<Rkey, (Span, Access)>);
+pub(super) struct Regions(HashMap<Rkey, Memory>);
 
 impl Regions {
-    /// # Safety
-    /// The memory must allow `access` until it is removed.
-    pub(super) unsafe fn add(
-        &mut self,
-        start: NonNull<u8>,
-        len: usize,
-        access: Access,
-    ) -> Result<Rkey> {
+    pub(super) fn add(&mut self, memory: Memory) -> Result<Rkey> {
         loop {
             let rkey = os::random()? as Rkey;
             if rkey != NO_RKEY && !self.0.contains_key(&rkey) {
-                self.0.insert(rkey, (Span { start: start.as_ptr(), len }, access));
+                self.0.insert(rkey, memory);
                 return Ok(rkey);
             }
         }
@@ -58,7 +67,7 @@ impl Regions {
         if len == 0 {
             return Some(Span::EMPTY);
         }
-        let &(whole, allowed) = self.0.get(&rkey)?;
+        let &Memory(whole, allowed) = self.0.get(&rkey)?;
         let offset = usize::try_from(address).ok()?.checked_sub(whole.start.addr())?;
         (offset.checked_add(len)? <= whole.len && (access == Access::Read || access == allowed))
             .then(|| Span { start: whole.start.wrapping_add(offset), len })
@@ -87,7 +96,7 @@ mod tests {
             let (mut memory, mut regions) = ([0_u8; 32], Regions::default());
             let start = NonNull::from(&mut memory).cast();
             // SAFETY: the array outlives the table.
-            let rkey = unsafe { regions.add(start, 32, access(is_writable)) }.unwrap();
+            let rkey = regions.add(unsafe { Memory::new(start, 32, access(is_writable)) }).unwrap();
             let address = (start.addr().get() as u64).wrapping_add_signed(offset);
             let find = |regions: &Regions, rkey| {
                 let found = regions.find(rkey, address, len, access(writes));

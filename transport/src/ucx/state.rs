@@ -17,8 +17,8 @@ use super::invitation::Invitation;
 use super::keepalive::KeepaliveWorker;
 use super::lanes::Resource;
 use super::log::Caller;
-use super::messages::{Dispatcher, Place};
-use super::regions::{NO_RKEY, Rkey};
+use super::messages::{Dispatcher, Place, Slot};
+use super::regions::{Memory, NO_RKEY, Rkey};
 use super::steps::Work;
 use super::worker::{Region, Worker};
 use crate::{
@@ -78,7 +78,8 @@ impl State {
         let address = worker.address()?;
         let (start, len) = (NonNull::from(&*mailbox).cast(), size_of_val(&*mailbox));
         // SAFETY: the mailbox outlives the worker.
-        let (region, mailbox_key) = unsafe { worker.register(start, len, Access::ReadWrite) }?;
+        let (region, mailbox_key) =
+            worker.register(unsafe { Memory::new(start, len, Access::ReadWrite) })?;
         let mut regions = Slab::new();
         regions.insert((NO_RKEY, region));
         Ok(Self {
@@ -112,7 +113,8 @@ impl State {
             let slot = self.slots.len() + 1;
             let word = NonNull::from(self.word(slot)).cast();
             // SAFETY: the mailbox outlives the worker, which alone delivers messages.
-            let password = unsafe { self.dispatcher.regions().add(word, 8, Access::ReadWrite) }?;
+            let word = unsafe { Memory::new(word, 8, Access::ReadWrite) };
+            let password = self.dispatcher.regions().add(word)?;
             self.slots.insert(peer, (slot, password));
         }
         Ok(self.slots[&peer])
@@ -137,12 +139,8 @@ impl State {
                 Invitation::decode(invitation).ok_or(Error::Malformed("invitation"))?;
             let (slot, password) = self.slot_for(peer)?;
             let connection = Connection::new(&mut self.worker, &invitation)?;
-            self.dispatcher.add_link(
-                slot,
-                password,
-                self.peers.len(),
-                Rc::clone(&connection.inbox),
-            );
+            let inbox = Rc::clone(&connection.inbox);
+            self.dispatcher.add_link(slot, Slot { password, link: self.peers.len(), inbox });
             self.links.insert(peer, LinkId(self.peers.len()));
             self.peers.push(Peer { connection, slot, listed: false });
         }
@@ -150,19 +148,10 @@ impl State {
         Ok(Link { id, medium: self.peers[id.0].connection.route.medium })
     }
 
-    /// # Safety
-    /// As for [`Transport::register`](crate::Transport::register).
-    pub(super) unsafe fn register(
-        &mut self,
-        start: NonNull<u8>,
-        len: usize,
-        access: Access,
-    ) -> Result<MemoryHandle> {
-        // SAFETY: the memory stays mapped until `deregister`, which ends the rkey.
-        let rkey = unsafe { self.dispatcher.regions().add(start, len, access) }?;
-        // SAFETY: it ends the region too.
-        let (region, mut packed) = unsafe { self.worker.register(start, len, access) }
-            .inspect_err(|_| self.dispatcher.regions().remove(rkey))?;
+    pub(super) fn register(&mut self, memory: Memory) -> Result<MemoryHandle> {
+        let rkey = self.dispatcher.regions().add(memory)?;
+        let (region, mut packed) =
+            self.worker.register(memory).inspect_err(|_| self.dispatcher.regions().remove(rkey))?;
         let id = LocalId(self.regions.insert((rkey, region)));
         packed.extend(rkey.to_le_bytes());
         let Some(key) = Key::new(&checksum::append(Content::Key { owner: self.identity }, packed))
@@ -182,7 +171,7 @@ impl State {
             for &index in &self.busy {
                 self.peers[index].connection.revoke(rkey, &mut self.done);
             }
-            self.worker.unregister(region);
+            self.worker.deregister(region);
         }
     }
 
@@ -206,7 +195,7 @@ impl State {
     }
 
     /// # Safety
-    /// As for [`Transport::post`](crate::Transport::post).
+    /// The operation's registration and imports must hold its ranges, and last until it completes.
     pub(super) unsafe fn post(&mut self, operation: Operation) {
         let Operation { link, payload, signal, completion, token } = operation;
         let target = |id: RemoteId, address| {
@@ -221,7 +210,7 @@ impl State {
             target: target(payload.remote, payload.remote_address),
         });
         let signal = signal.map(|signal| (target(signal.remote, signal.address), signal.value));
-        // SAFETY: the caller keeps the ranges, regions and imports until the completion.
+        // SAFETY: the region and the keys are those of the operation's registration and imports.
         unsafe { self.peers[link.0].connection.post(Work { transfer, signal, completion }, token) };
         self.advance(link.0);
     }
@@ -249,10 +238,6 @@ impl State {
         happened
     }
 
-    pub(super) fn is_busy(&self) -> bool {
-        !self.busy.is_empty()
-    }
-
     pub(super) fn check(&mut self, link: LinkId) -> Result<()> {
         self.check_disconnect(link.0);
         self.peers[link.0].connection.heartbeat(&mut self.keepalive_worker);
@@ -278,7 +263,7 @@ impl State {
             act(&mut self.peers[index].connection);
             self.advance(index);
         }
-        while self.is_busy() && start.elapsed() < timeout {
+        while !self.busy.is_empty() && start.elapsed() < timeout {
             if !self.progress() {
                 (0..self.peers.len()).for_each(|index| self.check_disconnect(index));
                 thread::sleep(Duration::from_micros(100));
@@ -299,7 +284,7 @@ impl Drop for State {
 
         self.imports.clear();
         for (_, region) in self.regions.drain() {
-            self.worker.unregister(region);
+            self.worker.deregister(region);
         }
         // SAFETY: every link is lost by now, so holds no request or key; nothing uses it again.
         unsafe { ManuallyDrop::drop(&mut self.worker) };

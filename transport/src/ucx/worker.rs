@@ -1,22 +1,16 @@
 //! A UCP context with its one worker, and the memory registered there.
 
-use std::ptr::{self, NonNull};
-use std::slice;
+use std::{ptr, slice};
 
-use rustix::process::{Resource as Rlimit, getrlimit};
 use sidestep_ucx_sys::*;
 
 use super::config::{self, Setting};
 use super::lanes::Resource;
 use super::library::{Library, printed};
 use super::log::Caller;
+use super::regions::{Memory, Span};
+use crate::os::memlock_limit;
 use crate::{Access, Error, Medium, Result};
-
-/// What becomes of settings that UCX does not know.
-enum Refusals {
-    Ignored,
-    Fatal,
-}
 
 struct Context {
     library: &'static Library,
@@ -28,7 +22,7 @@ impl Context {
         library: &'static Library,
         features: ucp_feature,
         settings: &[&Setting],
-        refusals: Refusals,
+        ignores_unknown: bool,
     ) -> Result<Self> {
         let api = &library.api;
         let mut config = ptr::null_mut();
@@ -39,10 +33,7 @@ impl Context {
         let configured = settings.iter().try_for_each(|Setting { name, value, .. }| {
             // SAFETY: the configuration is live, and UCX copies both strings.
             let status = unsafe { api.ucp_config_modify(config, name.as_ptr(), value.as_ptr()) };
-            match refusals {
-                Refusals::Ignored => Ok(()),
-                Refusals::Fatal => library.ensure(status, "configure UCX"),
-            }
+            if ignores_unknown { Ok(()) } else { library.ensure(status, "configure UCX") }
         });
         let params = ucp_params_t {
             field_mask: UCP_PARAM_FIELD_FEATURES.into(),
@@ -85,7 +76,7 @@ fn cannot_start(library: &Library, status: ucs_status_t) -> Error {
     ))
 }
 
-/// Registered memory. It ends in [`Worker::unregister`].
+/// Registered memory. It ends in [`Worker::deregister`].
 pub(super) struct Region {
     /// Null without RMA, as messages need no registration.
     pub(super) handle: ucp_mem_h,
@@ -109,7 +100,7 @@ impl Worker {
         let library = Library::get()?;
         let settings = config::settings(library.minor, more_settings);
         // Only a context can say which transports there are, and so which settings it will take.
-        let first = || Context::new(library, UCP_FEATURE_AM, &settings, Refusals::Ignored);
+        let first = || Context::new(library, UCP_FEATURE_AM, &settings, true);
         let quietly = || {
             // The second will repeat its warnings.
             let _trying = Caller::Trying.enter();
@@ -119,8 +110,7 @@ impl Worker {
         // With this feature UCP serves emulated puts and gets, from anyone and at any address.
         let has_rma = config::needs_rma(&resources);
         let features = UCP_FEATURE_AM | if has_rma { UCP_FEATURE_RMA } else { 0 };
-        let context =
-            Context::new(library, features, &config::fit(settings, &resources), Refusals::Fatal)?;
+        let context = Context::new(library, features, &config::fit(settings, &resources), false)?;
 
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
@@ -164,15 +154,8 @@ impl Worker {
     }
 
     /// Returns the region and its packed key.
-    ///
-    /// # Safety
-    /// The memory must stay mapped until the region ends.
-    pub(super) unsafe fn register(
-        &mut self,
-        start: NonNull<u8>,
-        len: usize,
-        access: Access,
-    ) -> Result<(Region, Vec<u8>)> {
+    pub(super) fn register(&mut self, memory: Memory) -> Result<(Region, Vec<u8>)> {
+        let (Span { start, len }, access) = memory.parts();
         if !self.has_rma {
             return Ok((Region { handle: ptr::null_mut(), len: 0 }, Vec::new()));
         }
@@ -194,7 +177,7 @@ impl Worker {
                     | UCP_MEM_MAP_PARAM_FIELD_PROT
                     | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
             ),
-            address: start.as_ptr().cast(),
+            address: start.cast(),
             length: len,
             prot: if access == Access::Read { read } else { read | write },
             memory_type: UCS_MEMORY_TYPE_HOST,
@@ -202,7 +185,7 @@ impl Worker {
         };
         let mut handle = ptr::null_mut();
         let _trying = Caller::Trying.enter();
-        // SAFETY: the mask names the fields that are set, and the caller vouches for the memory.
+        // SAFETY: the mask names the fields that are set, and a `Memory` outlasts its regions.
         let status = unsafe { api.ucp_mem_map(self.context.handle, &params, &mut handle) };
         if status != UCS_OK
             && let Some(limit) = self.limit_that_refuses(len)
@@ -219,7 +202,7 @@ impl Worker {
         let status =
             unsafe { api.ucp_rkey_pack(self.context.handle, handle, &mut packed, &mut packed_len) };
         if let Err(error) = library.ensure(status, "pack a UCX key") {
-            self.unregister(region);
+            self.deregister(region);
             return Err(error);
         }
         // SAFETY: UCX returned `packed_len` bytes, which are copied before they are released.
@@ -230,7 +213,7 @@ impl Worker {
         }
     }
 
-    pub(super) fn unregister(&mut self, region: Region) {
+    pub(super) fn deregister(&mut self, region: Region) {
         self.registered_bytes -= region.len;
         if !region.handle.is_null() {
             // SAFETY: the region is this context's, and is consumed here.
@@ -259,10 +242,6 @@ impl Drop for Worker {
         // SAFETY: nothing uses the worker after this; the context is dropped next.
         unsafe { self.library.api.ucp_worker_destroy(self.handle) };
     }
-}
-
-fn memlock_limit() -> Option<u64> {
-    getrlimit(Rlimit::Memlock).current
 }
 
 fn pinned_bytes() -> Option<u64> {

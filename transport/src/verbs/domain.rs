@@ -6,10 +6,9 @@ use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use rustix::process::{Resource, getrlimit};
-
 use super::device::{Device, created};
 use super::sys;
+use crate::os::memlock_limit;
 use crate::{Access, Error, Result};
 
 /// The bytes that a common adapter pins for each entry of a completion queue.
@@ -28,9 +27,9 @@ pub(super) struct Domain {
     pub capacity: usize,
 }
 
-// SAFETY: libibverbs's objects belong to no thread, and its calls lock for themselves.
+// SAFETY: libibverbs's objects belong to no thread.
 unsafe impl Send for Domain {}
-// SAFETY: as above.
+// SAFETY: libibverbs's calls lock for themselves, and no field changes once it is shared.
 unsafe impl Sync for Domain {}
 
 impl Domain {
@@ -92,10 +91,6 @@ impl Drop for Domain {
 fn completion_capacity(memlock_limit: Option<u64>) -> usize {
     let affordable = memlock_limit.unwrap_or(u64::MAX) / 16 / COMPLETION_BYTES as u64;
     (1 << affordable.clamp(FEWEST_COMPLETIONS as u64, MOST_COMPLETIONS as u64).ilog2()) - 1
-}
-
-fn memlock_limit() -> Option<u64> {
-    getrlimit(Resource::Memlock).current
 }
 
 /// For `map_err` on a call that pins about `bytes`. The kernel answers ENOMEM to what is over the

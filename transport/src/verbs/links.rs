@@ -129,7 +129,7 @@ impl Links {
     fn post_what_fits(&mut self) {
         while let Some((id, request)) = self.queues.next() {
             let Ok(queue_pair) = &self.links[id.0].queue_pair else { continue };
-            // SAFETY: `queues` found room, and the caller of `submit` vouched for the memory.
+            // SAFETY: `queues` found room, and a submitted range stays registered until it completes.
             match unsafe { queue_pair.post(id.0 as u64, &request) } {
                 Ok(()) if request.completes_when_posted => {
                     let token = self.queues.take_newest_token(id);

@@ -113,7 +113,7 @@ impl Transport for Verbs {
         len: usize,
         access: Access,
     ) -> Result<MemoryHandle> {
-        // SAFETY: the caller offers the memory to peers until `deregister`, which drops the region.
+        // SAFETY: registered memory is open to peers until `deregister`, which drops the region.
         let region = unsafe { Region::new(&self.links.adapter.domain, start, len, access) }?;
         let key = Key::new(&region.remote_key.to_be_bytes()).expect("four bytes fit in a key");
         Ok(MemoryHandle { id: LocalId(self.regions.insert(region)), key })
@@ -141,7 +141,7 @@ impl Transport for Verbs {
         let completes_when_posted =
             completion == Await::Local && payload.is_none_or(|payload| payload.is_inline());
         let request = Request { payload, signal, token: Some(token), completes_when_posted };
-        // SAFETY: the caller keeps the registration until the completion.
+        // SAFETY: a posted range's registration lasts until the completion.
         unsafe { self.links.submit(link, request) }
     }
 

@@ -96,7 +96,7 @@ fn interface_prefix_lens() -> HashMap<Ipv6Addr, u32> {
 /// # Safety
 /// `address` must be null, or as long as its family says.
 unsafe fn as_gid(address: *const libc::sockaddr) -> Option<Ipv6Addr> {
-    // SAFETY: the caller says so.
+    // SAFETY: each read is of the structure that the family names.
     unsafe {
         match i32::from(address.as_ref()?.sa_family) {
             libc::AF_INET => {

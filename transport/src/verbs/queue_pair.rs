@@ -183,41 +183,29 @@ impl QueuePair {
         let mut pieces = [sys::ibv_sge::default(); 2];
         let mut chain = [sys::ibv_send_wr { wr_id: id, ..Default::default() }; 2];
         let signal = request.signal.as_ref().map(|signal| signal.as_transfer());
-        let mut transfers = request.payload.iter().chain(&signal).peekable();
-
         // With nothing to move, this is a WRITE without a piece, for which no key is checked.
         // (To ConnectX a piece of length 0 means 2 GiB.)
         chain[0].opcode = sys::IBV_WR_RDMA_WRITE;
-        let head = chain.as_mut_ptr();
-        let (mut work, mut piece) = (head, pieces.as_mut_ptr());
-        // SAFETY: there are at most two transfers, so both pointers stay inside their arrays.
-        unsafe {
-            while let Some(transfer) = transfers.next() {
-                describe(transfer, &mut *work, piece);
-                if transfers.peek().is_some() {
-                    (*work).next = work.add(1);
-                    (work, piece) = (work.add(1), piece.add(1));
-                }
-            }
-            (*work).send_flags |= sys::IBV_SEND_SIGNALED;
+        let transfers = request.payload.iter().chain(&signal);
+        for (transfer, (work, piece)) in transfers.zip(chain.iter_mut().zip(&mut pieces)) {
+            describe(transfer, work, piece);
         }
-
+        chain[request.cost() - 1].send_flags |= sys::IBV_SEND_SIGNALED;
+        let [head, tail] = &mut chain;
+        if request.cost() == 2 {
+            head.next = tail;
+        }
         let post_send = self.domain.operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
-        // SAFETY: the chain, and the signal's value, need only outlive the call: the provider
-        // copies both. The caller vouches for the rest.
+        // SAFETY: the provider copies the chain and the signal's value during the call. The queue has
+        // room, and the local range stays registered until the completion.
         status(unsafe { post_send(self.raw.as_ptr(), head, &mut null_mut()) })
     }
 }
 
-/// # Safety
-/// `piece` must be writable.
 #[inline]
-unsafe fn describe(transfer: &Transfer, work: &mut sys::ibv_send_wr, piece: *mut sys::ibv_sge) {
+fn describe(transfer: &Transfer, work: &mut sys::ibv_send_wr, piece: &mut sys::ibv_sge) {
     let lkey = transfer.local_key.unwrap_or(0);
-    // SAFETY: the caller says so.
-    unsafe {
-        piece.write(sys::ibv_sge { addr: transfer.local_address, length: transfer.len, lkey })
-    };
+    *piece = sys::ibv_sge { addr: transfer.local_address, length: transfer.len, lkey };
     (work.sg_list, work.num_sge) = (piece, 1);
     (work.wr.remote_addr, work.wr.rkey) = (transfer.remote.address, transfer.remote.key);
     work.send_flags = if transfer.is_inline() { sys::IBV_SEND_INLINE } else { 0 };

@@ -186,12 +186,12 @@ static COUNTING: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's duties are the same.
+        // SAFETY: `GlobalAlloc` is never asked for a layout of size 0.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the caller's duties are the same.
+        // SAFETY: `alloc` took the block from the system's allocator, with this layout.
         unsafe { System.dealloc(start, layout) }
     }
 }
