@@ -4,10 +4,13 @@
 //! plugins inline, and queues each finished operation for Sidestep's own sinks: OpenTelemetry and
 //! a timeline. Those run on threads that exist only if one of them is on.
 
+#![cfg_attr(not(feature = "otlp"), allow(dead_code, reason = "only the export reads some of it"))]
+
 pub mod abi;
 mod communicator;
 mod event;
 mod host;
+#[cfg_attr(not(feature = "otlp"), path = "otel/absent.rs")]
 mod otel;
 mod process;
 mod queue;

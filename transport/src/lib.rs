@@ -12,6 +12,7 @@ mod memory;
 mod operation;
 mod os;
 pub mod shm;
+#[cfg(feature = "sim")]
 pub mod sim;
 mod transport;
 pub mod ucx;
