@@ -156,52 +156,28 @@ impl Report {
     }
 
     pub(crate) fn parse(value: Value) -> Parsed<Self> {
-        const NAMES: &[&str] = &[
-            "format",
-            "node_id",
-            "host_name",
-            "slurm_name",
-            "collected_at",
-            "ib_devices",
-            "ib_rate_gbps",
-            "gpu_gpu_topo_matrix",
-            "gpu_topo_sha256",
-            "numa_map",
-            "nccl_version",
-            "eth_ifaces",
-            "gpu_count",
-            "source",
-            "report_digest",
-            "details_digest",
-        ];
-        const SOURCES: &[(&str, Source)] = &[
-            ("sim", Source::Sim),
-            ("scan", Source::Scan),
-            ("inject", Source::Inject),
-            ("manual", Source::Manual),
-        ];
-        input::format_up_to(FORMAT, &value)?;
-        let mut fields = Fields::new(value, NAMES)?;
+        const SOURCES: &[Source] = &[Source::Sim, Source::Scan, Source::Inject, Source::Manual];
+        let mut fields = Fields::of_format(FORMAT, value)?;
         let mut report = Self {
-            node_id: fields.required("node_id", filled)?,
+            node_id: fields.required("node_id", filled),
             format: None,
-            host_name: fields.optional("host_name", filled)?,
-            slurm_name: fields.optional("slurm_name", filled)?,
-            collected_at: fields.required("collected_at", time)?,
-            ib_devices: fields.or_default("ib_devices", list(Port::parse))?,
-            ib_rate_gbps: fields.optional("ib_rate_gbps", rate)?,
-            gpu_gpu_topo_matrix: fields.or_default("gpu_gpu_topo_matrix", text)?,
-            gpu_topo_sha256: fields.required("gpu_topo_sha256", filled)?,
-            numa_map: fields.or_default("numa_map", input::map(whole(-1..=1 << 20)))?,
-            nccl_version: fields.optional("nccl_version", text)?,
-            eth_ifaces: fields.or_default("eth_ifaces", list(text))?,
-            gpu_count: fields.or_default("gpu_count", whole(0..=1 << 20))?,
-            source: fields.or_default("source", input::one_of(SOURCES))?,
-            report_digest: Some(fields.required("report_digest", input::digest)?),
-            details_digest: fields.optional("details_digest", input::digest)?,
+            host_name: fields.optional("host_name", filled),
+            slurm_name: fields.optional("slurm_name", filled),
+            collected_at: fields.required("collected_at", time),
+            ib_devices: fields.or_default("ib_devices", list(Port::parse)),
+            ib_rate_gbps: fields.optional("ib_rate_gbps", rate),
+            gpu_gpu_topo_matrix: fields.or_default("gpu_gpu_topo_matrix", text),
+            gpu_topo_sha256: fields.required("gpu_topo_sha256", filled),
+            numa_map: fields.or_default("numa_map", input::map(whole(-1..=1 << 20))),
+            nccl_version: fields.optional("nccl_version", text),
+            eth_ifaces: fields.or_default("eth_ifaces", list(text)),
+            gpu_count: fields.or_default("gpu_count", whole(0..=1 << 20)),
+            source: fields.or_default("source", input::one_of(SOURCES)),
+            report_digest: Some(fields.required("report_digest", input::digest)),
+            details_digest: fields.optional("details_digest", input::digest),
         };
         report.fill_in();
-        Ok(report)
+        fields.finish(report)
     }
 }
 
@@ -215,19 +191,18 @@ impl Port {
     }
 
     fn parse(value: Value) -> Parsed<Self> {
-        const NAMES: &[&str] =
-            &["name", "port", "rate_gbps", "state", "guid", "lid", "link_layer", "gid_index"];
-        let mut fields = Fields::new(value, NAMES)?;
-        Ok(Self {
-            name: fields.required("name", device_name)?,
-            port: fields.optional("port", whole(1..=255))?.unwrap_or(1),
-            rate_gbps: fields.required("rate_gbps", rate)?,
-            state: fields.optional("state", text)?.unwrap_or_else(|| "Active".into()),
-            guid: fields.optional("guid", text)?,
-            lid: fields.optional("lid", whole(0..=u32::MAX.into()))?,
-            link_layer: fields.optional("link_layer", text)?,
-            gid_index: fields.optional("gid_index", whole(0..=255))?,
-        })
+        let mut fields = Fields::new(value)?;
+        let port = Self {
+            name: fields.required("name", device_name),
+            port: fields.optional("port", whole(1..=255)).unwrap_or(1),
+            rate_gbps: fields.required("rate_gbps", rate),
+            state: fields.optional("state", text).unwrap_or_else(|| "Active".into()),
+            guid: fields.optional("guid", text),
+            lid: fields.optional("lid", whole(0..=u32::MAX.into())),
+            link_layer: fields.optional("link_layer", text),
+            gid_index: fields.optional("gid_index", whole(0..=255)),
+        };
+        fields.finish(port)
     }
 }
 

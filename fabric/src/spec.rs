@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::Value;
 
 use crate::honesty::Level;
@@ -27,7 +27,7 @@ pub enum Policy {
 }
 
 /// What must carry the job's bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fabric {
     /// RDMA if every node has it, and otherwise Ethernet.
@@ -99,35 +99,6 @@ pub struct Spec {
     pub(crate) audit_nodes: Option<usize>,
 }
 
-const NAMES: &[&str] = &[
-    "format",
-    "job_id",
-    "world_size",
-    "nnodes",
-    "nproc_per_node",
-    "policy",
-    "fabric",
-    "node_reports",
-    "nodes",
-    "needs_gpus",
-    "strict_ib_rates",
-    "allow_partial_nodes",
-    "master_addr",
-    "master_port",
-    "socket_ifname",
-    "backend",
-    "entrypoint",
-    "image_digest",
-    "env",
-    "timeout_s",
-    "honesty_level",
-    "seed",
-    "probe_bytes",
-    "expected_gbps",
-    "min_efficiency",
-    "audit_nodes",
-];
-
 impl Spec {
     /// Reads a spec, and the reports that it names.
     pub fn load(path: &Path) -> Result<Self, InputError> {
@@ -147,41 +118,40 @@ impl Spec {
 
     /// Paths of reports start from `folder`.
     pub(crate) fn parse(value: Value, folder: &Path) -> Parsed<Self> {
-        const POLICIES: &[(&str, Policy)] = &[("pack", Policy::Pack), ("spread", Policy::Spread)];
         let count = || whole(1..=MOST_RANKS);
-        input::format_up_to(1, &value)?;
-        let mut fields = Fields::new(value, NAMES)?;
+        let mut fields = Fields::of_format(1, value)?;
         let mut reports = Reports { folder, found: Vec::new(), absent: Vec::new() };
-        fields.optional("node_reports", |value| reports.add(value))?;
-        let timeout = fields.optional("timeout_s", number(0.1..=YEAR))?;
-        Ok(Self {
-            job_id: fields.required("job_id", job_id)?,
-            world_size: fields.required("world_size", count())?,
-            nnodes: fields.required("nnodes", count())?,
-            nproc_per_node: fields.required("nproc_per_node", count())?,
-            policy: fields.or_default("policy", one_of(POLICIES))?,
-            fabric: fields.or_default("fabric", fabric)?,
+        fields.optional("node_reports", |value| reports.add(value));
+        let timeout = fields.optional("timeout_s", number(0.1..=YEAR));
+        let spec = Self {
+            job_id: fields.required("job_id", job_id),
+            world_size: fields.required("world_size", count()),
+            nnodes: fields.required("nnodes", count()),
+            nproc_per_node: fields.required("nproc_per_node", count()),
+            policy: fields.or_default("policy", one_of(&[Policy::Pack, Policy::Spread])),
+            fabric: fields.or_default("fabric", fabric),
             node_reports: reports.found,
             absent_reports: reports.absent,
-            nodes: fields.optional("nodes", list(word))?,
-            needs_gpus: fields.optional("needs_gpus", switch)?.unwrap_or(true),
-            strict_ib_rates: fields.or_default("strict_ib_rates", switch)?,
-            allow_partial_nodes: fields.optional("allow_partial_nodes", switch)?.unwrap_or(true),
-            master_addr: fields.optional("master_addr", word)?,
-            master_port: fields.optional("master_port", whole(1..=65_535))?,
-            socket_ifname: fields.optional("socket_ifname", word)?,
-            backend: fields.optional("backend", word)?.unwrap_or_else(|| "nccl".into()),
-            entrypoint: fields.or_default("entrypoint", list(input::text))?,
-            image_digest: fields.optional("image_digest", input::digest)?,
-            env: fields.or_default("env", variables)?,
+            nodes: fields.optional("nodes", list(word)),
+            needs_gpus: fields.optional("needs_gpus", switch).unwrap_or(true),
+            strict_ib_rates: fields.or_default("strict_ib_rates", switch),
+            allow_partial_nodes: fields.optional("allow_partial_nodes", switch).unwrap_or(true),
+            master_addr: fields.optional("master_addr", word),
+            master_port: fields.optional("master_port", whole(1..=65_535)),
+            socket_ifname: fields.optional("socket_ifname", word),
+            backend: fields.optional("backend", word).unwrap_or_else(|| "nccl".into()),
+            entrypoint: fields.or_default("entrypoint", list(input::text)),
+            image_digest: fields.optional("image_digest", input::digest),
+            env: fields.or_default("env", variables),
             timeout: timeout.map(Duration::from_secs_f64),
-            honesty_level: fields.or_default("honesty_level", Level::parse)?,
-            seed: fields.optional("seed", whole(0..=LARGEST_WHOLE))?,
-            probe_bytes: fields.optional("probe_bytes", whole(8..=1 << 30))?.unwrap_or(64 << 20),
-            expected_gbps: fields.optional("expected_gbps", number(0.001..=1e6))?,
-            min_efficiency: fields.optional("min_efficiency", number(0.0..=1.0))?.unwrap_or(0.5),
-            audit_nodes: fields.optional("audit_nodes", count())?,
-        })
+            honesty_level: fields.or_default("honesty_level", Level::parse),
+            seed: fields.optional("seed", whole(0..=LARGEST_WHOLE)),
+            probe_bytes: fields.optional("probe_bytes", whole(8..=1 << 30)).unwrap_or(64 << 20),
+            expected_gbps: fields.optional("expected_gbps", number(0.001..=1e6)),
+            min_efficiency: fields.optional("min_efficiency", number(0.0..=1.0)).unwrap_or(0.5),
+            audit_nodes: fields.optional("audit_nodes", count()),
+        };
+        fields.finish(spec)
     }
 }
 
@@ -192,13 +162,8 @@ fn job_id(value: Value) -> Parsed<String> {
 }
 
 fn fabric(value: Value) -> Parsed<Fabric> {
-    const FABRICS: &[(&str, Fabric)] = &[
-        ("auto", Fabric::Auto),
-        ("ib", Fabric::Ib),
-        ("eth", Fabric::Eth),
-        ("nvlink_only", Fabric::NvlinkOnly),
-    ];
-    one_of(FABRICS)(value).map_err(|error| FieldError::new(format!("invalid_fabric_mode: {error}")))
+    let fabric = one_of(&[Fabric::Auto, Fabric::Ib, Fabric::Eth, Fabric::NvlinkOnly])(value);
+    fabric.map_err(|error| FieldError::new(format!("invalid_fabric_mode: {error}")))
 }
 
 fn variables(value: Value) -> Parsed<Variables> {
@@ -250,8 +215,8 @@ impl Reports<'_> {
                 let reports = match value {
                     // What `sidestep sim seed` prints.
                     mut inventory if inventory.get("node_reports").is_some() => {
-                        input::format_up_to(1, &inventory)
-                            .and_then(|()| list(Report::parse)(inventory["node_reports"].take()))
+                        let reports = inventory["node_reports"].take();
+                        Fields::of_format(1, inventory).and_then(|_| list(Report::parse)(reports))
                     }
                     Value::Array(_) => list(Report::parse)(value),
                     report => Report::parse(report).map(|report| vec![report]),

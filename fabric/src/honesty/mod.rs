@@ -48,7 +48,7 @@ impl Level {
                  choose l0, l1, l2 or l4",
             ));
         }
-        one_of(&[("l0", Self::L0), ("l1", Self::L1), ("l2", Self::L2), ("l4", Self::L4)])(value)
+        one_of(&[Self::L0, Self::L1, Self::L2, Self::L4])(value)
     }
 }
 

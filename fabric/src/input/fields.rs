@@ -1,10 +1,14 @@
-//! Takes typed fields out of JSON, with errors that name the field.
+//! Takes typed fields out of JSON as people type it, with errors that name the field.
+//!
+//! Deriving `Deserialize` is no shorter: it needs a `Deserializer` of its own to fold names and take
+//! quoted numbers, and a function for each range and default.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
 
 use crate::Digest;
 
@@ -16,6 +20,11 @@ pub(crate) struct FieldError {
 }
 
 pub(crate) type Parsed<T> = Result<T, FieldError>;
+
+/// Checks a value, and converts it.
+pub(crate) trait Reader<T>: FnMut(Value) -> Parsed<T> {}
+
+impl<T, F: FnMut(Value) -> Parsed<T>> Reader<T> for F {}
 
 impl FieldError {
     pub(crate) fn new(problem: impl Display) -> Self {
@@ -47,72 +56,69 @@ impl Display for FieldError {
     }
 }
 
-/// The fields of one object. Null counts as absent.
+/// The fields of one object. Null counts as absent, and errors wait for [`Self::finish`].
 pub(crate) struct Fields {
-    names: &'static [&'static str],
-    values: Vec<Option<Value>>,
+    unread: Map<String, Value>,
+    known: Vec<&'static str>,
+    first_error: Parsed<()>,
 }
 
 impl Fields {
-    /// Fails on a key that is none of `names`, whatever its case and word separators.
-    pub(crate) fn new(value: Value, names: &'static [&'static str]) -> Parsed<Self> {
-        let Value::Object(object) = value else {
-            return Err(FieldError::expected("an object, in { }", &value));
-        };
-        let mut values = vec![None; names.len()];
-        for (key, value) in object {
-            let exact = names.iter().position(|name| *name == key);
-            let Some(index) = exact.or_else(|| names.iter().position(|name| is_same(name, &key)))
-            else {
-                let likeness = |name: &&&str| (1e3 * strsim::jaro_winkler(name, &key)) as u32;
-                let nearest = names.iter().max_by_key(likeness).expect("there are fields");
-                let problem = format_args!("there is no such field; the nearest is `{nearest}`");
-                return Err(FieldError::new(problem).within(key));
-            };
-            if values[index].replace(value).is_some() {
-                return Err(FieldError::new("it is given twice").within(names[index]));
+    pub(crate) fn new(value: Value) -> Parsed<Self> {
+        Ok(Self { unread: object(value)?, known: Vec::new(), first_error: Ok(()) })
+    }
+
+    /// A later format may have other fields, so its number is the error to give.
+    pub(crate) fn of_format(latest: u8, value: Value) -> Parsed<Self> {
+        let mut fields = Self::new(value)?;
+        match fields.optional("format", Ok) {
+            Some(found) if !(1..=latest).any(|known| as_float(&found) == Some(known.into())) => {
+                let known = Vec::from_iter((1..=latest).map(|it| it.to_string())).join(" or ");
+                let expected = known + ", which is all that this Sidestep reads";
+                Err(FieldError::expected(expected, &found).within("format"))
             }
+            _ => Ok(fields),
         }
-        Ok(Self { names, values })
     }
 
     pub(crate) fn optional<T>(
         &mut self,
-        name: &str,
-        read: impl FnOnce(Value) -> Parsed<T>,
-    ) -> Parsed<Option<T>> {
-        let index = self.names.iter().position(|known| *known == name).expect("it is listed");
-        let value = self.values[index].take().filter(|value| !value.is_null());
-        value.map(read).transpose().map_err(|error| error.within(name))
+        name: &'static str,
+        mut read: impl Reader<T>,
+    ) -> Option<T> {
+        self.known.push(name);
+        let value = self.unread.remove(name).or_else(|| {
+            let key = self.unread.keys().find(|key| is_same(name, key))?.clone();
+            self.unread.remove(&key)
+        });
+        read(value.filter(|value| !value.is_null())?).map_err(|error| self.fail(name, error)).ok()
     }
 
-    pub(crate) fn required<T>(
-        &mut self,
-        name: &str,
-        read: impl FnOnce(Value) -> Parsed<T>,
-    ) -> Parsed<T> {
-        self.optional(name, read)?.ok_or_else(|| FieldError::new("it is required").within(name))
+    pub(crate) fn or_default<T: Default>(&mut self, name: &'static str, read: impl Reader<T>) -> T {
+        self.optional(name, read).unwrap_or_default()
     }
 
-    pub(crate) fn or_default<T: Default>(
-        &mut self,
-        name: &str,
-        read: impl FnOnce(Value) -> Parsed<T>,
-    ) -> Parsed<T> {
-        Ok(self.optional(name, read)?.unwrap_or_default())
+    pub(crate) fn required<T: Default>(&mut self, name: &'static str, read: impl Reader<T>) -> T {
+        let value = self.optional(name, read);
+        value.ok_or_else(|| self.fail(name, FieldError::new("it is required"))).unwrap_or_default()
     }
-}
 
-/// A later format may have other fields, so its number is the error to give. None means the first.
-pub(crate) fn format_up_to(latest: u8, value: &Value) -> Parsed<()> {
-    let mut fields = value.as_object().into_iter().flatten();
-    match fields.find(|(key, number)| is_same("format", key) && !number.is_null()) {
-        Some((_, number)) if !(1..=latest).any(|known| as_float(number) == Some(known.into())) => {
-            let known = Vec::from_iter((1..=latest).map(|known| known.to_string())).join(" or ");
-            Err(FieldError::expected(known + ", which is all that this Sidestep reads", number)
-                .within("format"))
+    /// Returns `parsed` if all is well. A misspelt name is told first, as it explains a missing one.
+    pub(crate) fn finish<T>(self, parsed: T) -> Parsed<T> {
+        let Some(key) = self.unread.keys().next() else { return self.first_error.map(|()| parsed) };
+        if let Some(name) = self.known.iter().find(|name| is_same(name, key)) {
+            return Err(FieldError::new("it is given twice").within(name));
         }
-        _ => Ok(()),
+        let likeness = |name: &&str| (1e3 * strsim::jaro_winkler(name, key)) as u32;
+        let nearest = self.known.into_iter().max_by_key(likeness).expect("there are fields");
+        Err(FieldError::new(format!("there is no such field; the nearest is `{nearest}`"))
+            .within(key))
+    }
+
+    fn fail(&mut self, name: &str, error: FieldError) {
+        if self.first_error.is_ok() {
+            self.first_error = Err(error.within(name));
+        }
     }
 }
 
@@ -147,49 +153,43 @@ fn as_float(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
 }
 
-pub(crate) fn number(range: RangeInclusive<f64>) -> impl Fn(Value) -> Parsed<f64> {
+pub(crate) fn number(range: RangeInclusive<f64>) -> impl Reader<f64> {
     move |value| {
+        let expected = || format!("a number from {} to {}", range.start(), range.end());
         let number = as_float(&value).filter(|number| range.contains(number));
-        let (least, most) = (range.start(), range.end());
-        number
-            .ok_or_else(|| FieldError::expected(format!("a number from {least} to {most}"), &value))
+        number.ok_or_else(|| FieldError::expected(expected(), &value))
     }
 }
 
 /// Takes `4`, `4.0` and `"4"`. The range must be one that a float holds exactly.
-pub(crate) fn whole<T: TryFrom<i64>>(range: RangeInclusive<i64>) -> impl Fn(Value) -> Parsed<T> {
+pub(crate) fn whole<T: TryFrom<i64>>(range: RangeInclusive<i64>) -> impl Reader<T> {
     move |value| {
         // As text, "1.000" is a thousand in much of the world.
         let is_ambiguous = value.as_str().is_some_and(|text| text.trim().ends_with(".000"));
         let number = as_float(&value).filter(|number| number.fract() == 0.0 && !is_ambiguous);
         let number = number.map(|number| number as i64).filter(|number| range.contains(number));
-        number.and_then(|number| number.try_into().ok()).ok_or_else(|| {
-            let (least, most) = (range.start(), range.end());
-            FieldError::expected(format!("a whole number from {least} to {most}"), &value)
-        })
-    }
-}
-
-pub(crate) fn parse_switch(text: &str) -> Option<bool> {
-    match &*text.trim().to_ascii_lowercase() {
-        "true" | "yes" | "y" | "on" | "1" => Some(true),
-        "false" | "no" | "n" | "off" | "0" => Some(false),
-        _ => None,
+        let expected = || format!("a whole number from {} to {}", range.start(), range.end());
+        let number = number.and_then(|number| number.try_into().ok());
+        number.ok_or_else(|| FieldError::expected(expected(), &value))
     }
 }
 
 pub(crate) fn switch(value: Value) -> Parsed<bool> {
-    let parsed = value.as_str().map_or_else(|| parse_switch(&value.to_string()), parse_switch);
-    parsed.ok_or_else(|| FieldError::expected("true or false", &value))
+    let text = value.as_str().map_or_else(|| value.to_string(), str::to_ascii_lowercase);
+    match text.trim() {
+        "true" | "yes" | "y" | "on" | "1" => Ok(true),
+        "false" | "no" | "n" | "off" | "0" => Ok(false),
+        _ => Err(FieldError::expected("true or false", &value)),
+    }
 }
 
-pub(crate) fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(Value) -> Parsed<T> {
+/// The choices go by the names that they are serialized with.
+pub(crate) fn one_of<T: Copy + Serialize>(choices: &[T]) -> impl Reader<T> {
     move |value| {
-        let is_it = |name| value.as_str().is_some_and(|text| is_same(name, text));
-        choices.iter().find(|(name, _)| is_it(name)).map(|(_, choice)| *choice).ok_or_else(|| {
-            let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
-            FieldError::expected(format!("one of {}", names.join(", ")), &value)
-        })
+        let names = choices.iter().map(|choice| text(json!(choice))).collect::<Parsed<Vec<_>>>()?;
+        let found = names.iter().position(|name| is_same(name, value.as_str().unwrap_or_default()));
+        let unknown = || FieldError::expected(format!("one of {}", names.join(", ")), &value);
+        found.map(|index| choices[index]).ok_or_else(unknown)
     }
 }
 
@@ -198,30 +198,27 @@ pub(crate) fn digest(value: Value) -> Parsed<Digest> {
     parsed.ok_or_else(|| FieldError::expected("sha256: and 64 hex digits", &value))
 }
 
-pub(crate) fn list<T>(
-    mut read: impl FnMut(Value) -> Parsed<T>,
-) -> impl FnOnce(Value) -> Parsed<Vec<T>> {
+pub(crate) fn list<T>(mut read: impl Reader<T>) -> impl Reader<Vec<T>> {
     move |value| {
         let Value::Array(items) = value else {
             return Err(FieldError::expected("a list, in [ ]", &value));
         };
-        let item =
-            |(index, item)| read(item).map_err(|e: FieldError| e.within(format!("[{index}]")));
+        let item = |(index, item)| read(item).map_err(|error| error.within(format!("[{index}]")));
         items.into_iter().enumerate().map(item).collect()
     }
 }
 
-pub(crate) fn map<T>(
-    read: impl Fn(Value) -> Parsed<T>,
-) -> impl FnOnce(Value) -> Parsed<BTreeMap<String, T>> {
+pub(crate) fn map<T>(mut read: impl Reader<T>) -> impl Reader<BTreeMap<String, T>> {
     move |value| {
-        let Value::Object(object) = value else {
-            return Err(FieldError::expected("an object, in { }", &value));
-        };
-        let entry = |(key, value): (String, Value)| match read(value) {
-            Ok(value) => Ok((key, value)),
-            Err(error) => Err(error.within(key)),
-        };
-        object.into_iter().map(entry).collect()
+        let entry =
+            |(key, value)| Ok((String::clone(&key), read(value).map_err(|e| e.within(key))?));
+        object(value)?.into_iter().map(entry).collect()
+    }
+}
+
+fn object(value: Value) -> Parsed<Map<String, Value>> {
+    match value {
+        Value::Object(object) => Ok(object),
+        other => Err(FieldError::expected("an object, in { }", &other)),
     }
 }
