@@ -50,6 +50,10 @@ impl Digest {
         bytes.collect::<Option<Vec<_>>>()?.try_into().ok().map(Self)
     }
 
+    pub(crate) fn toggle(&mut self, term: Self) {
+        self.0.iter_mut().zip(term.0).for_each(|(byte, other)| *byte ^= other);
+    }
+
     pub(crate) fn hex(&self) -> String {
         self.0.iter().fold(String::with_capacity(64), |mut text, byte| {
             let _ = write!(text, "{byte:02x}");

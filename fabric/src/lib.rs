@@ -4,7 +4,7 @@
 //! serves the `sidestep` command, and its Rust interface is not stable.
 
 mod digest;
-mod gate;
+mod fault;
 pub mod honesty;
 mod input;
 pub mod launch;
@@ -18,12 +18,11 @@ mod spec;
 mod topology;
 
 pub use digest::Digest;
-pub use gate::Fault;
+pub use fault::Fault;
 pub use input::InputError;
+pub use names::{Endpoint, host_name};
 pub use outcome::{Outcome, Status};
 pub use plan::{Hostfile, Naming, Plan};
 pub use report::Report;
-pub use spec::{Endpoint, Fabric, Policy, Spec};
-
-/// Variables, by name.
-pub type Variables = std::collections::BTreeMap<String, String>;
+pub use spec::Spec;
+use spec::{Fabric, Level, Policy, Variables};

@@ -1,8 +1,39 @@
 //! What a node is called, and whether a process is on it.
 
 use std::env;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+
+/// This machine's name.
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// A host and perhaps a port, as in `node1:29500` or `[::1]:29500`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub(crate) host: String,
+    pub(crate) port: Option<u16>,
+}
+
+impl FromStr for Endpoint {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected HOST or HOST:PORT, with an IPv6 address in [ ]";
+        let (host, port) = match text.trim().rsplit_once(':') {
+            Some((host, port)) if !port.ends_with(']') => (host, Some(port)),
+            _ => (text.trim(), None),
+        };
+        let port = port.map(|port| port.parse().ok().filter(|port| *port > 0).ok_or(EXPECTED));
+        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        if host.is_empty() || bracketed.is_none() && host.contains(':') {
+            return Err(EXPECTED);
+        }
+        Ok(Self { host: bracketed.unwrap_or(host).into(), port: port.transpose()? })
+    }
+}
 
 /// The machine that a process is on.
 #[derive(Clone, Debug)]
@@ -17,7 +48,7 @@ impl Here {
         // Hydra gives every rank the variables of the node that `mpiexec` runs on.
         let is_own = env::var_os("MPI_LOCALRANKID").is_none();
         let slurm = env::var("SLURMD_NODENAME").ok().filter(|name| is_own && !name.is_empty());
-        Self { host: crate::scan::host_name(), slurm }
+        Self { host: host_name(), slurm }
     }
 }
 
@@ -57,6 +88,12 @@ impl Names {
         // An id alone may be an address or an alias, which says nothing of the host's name.
         self.host.is_some() || candidates.next().is_some()
     }
+}
+
+/// Whether a name needs no quoting in a hostfile, a path or a list.
+pub(crate) fn is_plain(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
 }
 
 /// With or without its domain.

@@ -1,24 +1,25 @@
 //! The spec: what a job asks for.
 
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::honesty::Level;
 use crate::input::{self, FieldError, Fields, Parsed, list, number, one_of, switch, whole, word};
-use crate::{Digest, InputError, Report, Variables};
+use crate::{Digest, InputError, Report};
 
 const MOST_RANKS: i64 = 2_000_000;
 const LARGEST_WHOLE: i64 = (1 << 53) - 1;
 const YEAR: f64 = 366.0 * 24.0 * 3600.0;
 
+/// Variables, by name.
+pub(crate) type Variables = std::collections::BTreeMap<String, String>;
+
 /// How ranks are put on nodes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Policy {
+pub(crate) enum Policy {
     /// On the fewest nodes.
     #[default]
     Pack,
@@ -29,7 +30,7 @@ pub enum Policy {
 /// What must carry the job's bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Fabric {
+pub(crate) enum Fabric {
     /// RDMA if every node has it, and otherwise Ethernet.
     #[default]
     Auto,
@@ -41,28 +42,30 @@ pub enum Fabric {
     NvlinkOnly,
 }
 
-/// A host and perhaps a port, as in `node1:29500` or `[::1]:29500`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint {
-    pub(crate) host: String,
-    pub(crate) port: Option<u16>,
+/// How much is checked. Each level includes those below it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Level {
+    /// The program is the allowed one, and the bytes take the promised transport.
+    L0,
+    /// A fixed allreduce is about as fast as the reports claim.
+    #[default]
+    L1,
+    /// Each two ranks agree on the data that passed between them.
+    L2,
+    /// A sample of the nodes is scanned again.
+    L4,
 }
 
-impl FromStr for Endpoint {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str = "expected HOST or HOST:PORT, with an IPv6 address in [ ]";
-        let (host, port) = match text.trim().rsplit_once(':') {
-            Some((host, port)) if !port.ends_with(']') => (host, Some(port)),
-            _ => (text.trim(), None),
-        };
-        let port = port.map(|port| port.parse().ok().filter(|port| *port > 0).ok_or(EXPECTED));
-        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
-        if host.is_empty() || bracketed.is_none() && host.contains(':') {
-            return Err(EXPECTED);
+impl Level {
+    pub(crate) fn parse(value: Value) -> Parsed<Self> {
+        if value.as_str().is_some_and(|name| input::is_same(name, "l3")) {
+            return Err(FieldError::new(
+                "l3 needs a quote from TEE hardware, which Sidestep can neither get nor verify; \
+                 choose l0, l1, l2 or l4",
+            ));
         }
-        Ok(Self { host: bracketed.unwrap_or(host).into(), port: port.transpose()? })
+        one_of(&[Self::L0, Self::L1, Self::L2, Self::L4])(value)
     }
 }
 

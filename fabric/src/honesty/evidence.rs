@@ -69,12 +69,6 @@ impl Pairs {
     }
 }
 
-impl Digest {
-    pub(crate) fn toggle(&mut self, term: Self) {
-        self.0.iter_mut().zip(term.0).for_each(|(byte, other)| *byte ^= other);
-    }
-}
-
 /// The fields of a rank's report that say what carried its bytes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]

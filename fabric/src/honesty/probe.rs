@@ -1,29 +1,15 @@
 //! Levels 1 and 2: judges the fixed allreduce.
 
-use serde::Serialize;
-
-use super::{Level, Probe, RankCheck, Verdict};
-use crate::gate::name_some;
+use super::verdict::Metrics;
+use super::{Probe, RankCheck, Verdict};
+use crate::fault::name_some;
 use crate::plan::Transport;
-use crate::{Digest, Plan};
+use crate::{Digest, Level, Plan};
 
 /// How many allreduces are timed.
 pub const ITERATIONS: usize = 8;
 /// Above this much of what the links can carry, the bytes took some other way.
 const MOST_OVER_CLAIM: f64 = 1.15;
-
-#[derive(Clone, Debug, Serialize)]
-pub(crate) struct Metrics {
-    pub allreduce_gbps: f64,
-    allreduce_bytes: usize,
-    allreduce_iters: usize,
-    expected_allreduce_gbps: Option<f64>,
-    band_gbps: Option<[f64; 2]>,
-    pub within_band: Option<bool>,
-    pub efficiency: Option<f64>,
-    wall_time_s: f64,
-    world_size: usize,
-}
 
 impl Verdict {
     pub(super) fn on_probe(&mut self, plan: &Plan<'_>, checks: &[RankCheck]) {

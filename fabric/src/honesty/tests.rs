@@ -1,11 +1,12 @@
 use std::fs;
 use std::path::Path;
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::*;
 use crate::sim::{self, Injects};
-use crate::{Hostfile, Outcome, Report, Spec, Status};
+use crate::{Digest, Fault, Hostfile, Outcome, Plan, Report, Spec, Status};
 
 /// Two ranks on each of `nodes` simulated nodes, at the highest level.
 fn spec(nodes: usize, fabric: &str) -> Spec {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::{Traffic, Verdict};
-use crate::gate::name_some;
+use crate::fault::name_some;
 use crate::plan::Transport;
 use crate::{Fabric, Plan};
 

@@ -1,4 +1,4 @@
-//! What the launch tells its ranks, and what they tell it.
+//! What the launch tells its ranks.
 //!
 //! All that comes from a spec or a report travels in this file, and none of it on a command line.
 
@@ -8,40 +8,29 @@ use std::{env, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::store::Attempt;
-use super::{Launcher, Options};
-use crate::honesty::{Level, audit};
+use super::launcher::Launcher;
+use super::phase::Phase;
+use super::store::Store;
+use crate::honesty::audit;
 use crate::names::Names;
 use crate::plan::Transport;
-use crate::{Digest, Fault, Plan, Report, Spec, Variables};
+use crate::{Digest, Level, Plan, Report, Variables};
 
-pub(super) const JOB: &str = "job.json";
-pub(super) const RANK_REPORTS: &str = "reports";
-const ENDING: &str = "ending.json";
-const LEAST_FOR_CHECKS: Duration = Duration::from_secs(60);
-const FOR_EVER: Duration = Duration::from_secs(1 << 32);
-
-/// The launcher is started twice, so that no rank runs the program unless every node has passed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Phase {
-    Check,
-    Run,
-}
-
-impl Phase {
-    pub(super) const ALL: [Self; 2] = [Self::Check, Self::Run];
-
-    pub(super) fn name(self) -> &'static str {
-        if self == Self::Check { "check" } else { "run" }
-    }
-
-    /// A short program may still have nodes that are slow to reach.
-    pub(super) fn limit(self, spec: &Spec) -> Duration {
-        match self {
-            Self::Check => spec.patience().max(LEAST_FOR_CHECKS),
-            Self::Run => spec.timeout.unwrap_or(FOR_EVER),
-        }
-    }
+/// How to launch a spec.
+#[derive(Debug)]
+pub struct Options {
+    /// What starts the ranks.
+    pub launcher: Launcher,
+    /// Where the result goes.
+    pub store: Store,
+    /// The file of the digests of the programs that may run.
+    pub allowlist: PathBuf,
+    /// The file to run.
+    pub program: PathBuf,
+    /// Its arguments.
+    pub arguments: Vec<String>,
+    /// Sends the job's standard output to standard error.
+    pub keeps_stdout_free: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -104,8 +93,8 @@ impl Job {
         let host = endpoint.map(|given| &given.host).or(spec.master_addr.as_ref());
         let host = host.map_or(first, String::as_str);
         let port = endpoint.and_then(|given| given.port).or(spec.master_port);
-        let mut planned = plan.nccl_env.clone();
-        planned.extend(plan.sidestep_env.clone());
+        let mut planned = plan.environment.nccl_env.clone();
+        planned.extend(plan.environment.sidestep_env.clone());
         planned.insert("MASTER_ADDR".into(), host.into());
         planned.extend(port.map(|port| ("MASTER_PORT".into(), port.to_string())));
         if is_spread_out && spec.socket_ifname.is_none() {
@@ -120,7 +109,7 @@ impl Job {
             Node {
                 names: node.report.names(),
                 ranks: node.ranks,
-                planned: plan.node_env.get(id).cloned().unwrap_or_default(),
+                planned: plan.environment.node_env.get(id).cloned().unwrap_or_default(),
                 needs_ports: plan.transport == Transport::Ib,
                 needs_rescan: sample.as_ref().is_some_and(|sample| sample.contains(id)),
             }
@@ -187,48 +176,4 @@ fn forwarded() -> Variables {
         Some((name.into_string().ok()?, value.into_string().ok()?))
     };
     env::vars_os().filter_map(text).filter(|(name, _)| is_wanted(name)).collect()
-}
-
-/// Why a job stopped early. The first to be published counts, and tells every node to stop.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Ending {
-    pub cause: Cause,
-    pub reason: String,
-    pub exit_code: Option<u8>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Cause {
-    Rank,
-    Placement,
-    Launcher,
-    Timeout,
-    Interrupt,
-}
-
-impl Ending {
-    pub(super) fn new(cause: Cause, reason: impl Into<String>) -> Self {
-        Self { cause, reason: reason.into(), exit_code: None }
-    }
-
-    pub(super) fn published(attempt: &Attempt) -> Option<Self> {
-        attempt.read(ENDING).ok()
-    }
-
-    /// Returns the one that counts.
-    pub(super) fn publish(self, attempt: &Attempt) -> Self {
-        let _ = attempt.publish(ENDING, &self);
-        Self::published(attempt).unwrap_or(self)
-    }
-
-    pub(super) fn fault(self) -> Fault {
-        let code = match self.cause {
-            Cause::Rank => "rank_failed",
-            Cause::Placement => "placement_mismatch",
-            Cause::Launcher => "launch_failed",
-            Cause::Timeout => "timeout",
-            Cause::Interrupt => "interrupted",
-        };
-        Fault::new(code, self.reason)
-    }
 }

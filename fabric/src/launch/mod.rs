@@ -1,8 +1,10 @@
 //! Runs a plan on real machines, and judges what happened.
 
+mod ending;
 mod family;
 mod job;
 mod launcher;
+mod phase;
 mod pulse;
 mod rank;
 mod rank_reports;
@@ -11,45 +13,26 @@ mod store;
 
 use std::io;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use chrono::{SubsecRound, Utc};
+use ending::{Cause, Ending};
 use family::Family;
-use job::{Cause, Ending, JOB, Job, Phase, RANK_REPORTS};
-pub use launcher::{External, Launcher};
+use job::Job;
+pub use job::Options;
+pub use launcher::Launcher;
+use phase::Phase;
 use pulse::Pulse;
 pub use rank::{Prober, Probing, rank};
 use serde_json::json;
 use session::Session;
-use store::RESULT;
 pub use store::Store;
+use store::{JOB, RANK_REPORTS, RESULT, check_file};
 
-use crate::gate::name_some;
+use crate::fault::name_some;
 use crate::honesty::{RankCheck, Verdict, program};
 use crate::report::{Source, canonical_time};
 use crate::{Digest, Fabric, Fault, Outcome, Plan, Report, Spec};
-
-/// How long a program has between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(2);
-/// How much longer than the time-out other processes wait for the leading one to end the job.
-const SLACK: Duration = Duration::from_secs(30);
-
-/// How to launch a spec.
-#[derive(Debug)]
-pub struct Options {
-    /// What starts the ranks.
-    pub launcher: Launcher,
-    /// Where the result goes.
-    pub store: Store,
-    /// The file of the digests of the programs that may run.
-    pub allowlist: PathBuf,
-    /// The file to run.
-    pub program: PathBuf,
-    /// Its arguments.
-    pub arguments: Vec<String>,
-    /// Sends the job's standard output to standard error.
-    pub keeps_stdout_free: bool,
-}
 
 /// Why a launch has no result.
 #[derive(Debug, thiserror::Error)]
@@ -132,14 +115,8 @@ fn lead(
             if !overridden.is_empty() {
                 verdict.warnings.push(format!("the launch replaced this shell's {overridden}"));
             }
-            let mut session = Session {
-                plan,
-                options,
-                attempt: &attempt,
-                family,
-                node_rank: 0,
-                pulse: Pulse::default(),
-            };
+            let (attempt, pulse) = (&attempt, Pulse::default());
+            let mut session = Session { plan, options, attempt, family, node_rank: 0, pulse };
             let mut ran = check(&mut session, pinned, &mut verdict);
             if ran.is_ok() && verdict.faults.is_empty() {
                 facts["program_started"] = true.into();
@@ -163,7 +140,7 @@ fn lead(
 fn check(session: &mut Session<'_>, pinned: Digest, verdict: &mut Verdict) -> Result<(), Ending> {
     session.gather()?;
     session.lead(Phase::Check)?;
-    let read = |rank| session.attempt.read(&rank::check_file(rank)).map_err(|cause| (rank, cause));
+    let read = |rank| session.attempt.read(&check_file(rank)).map_err(|cause| (rank, cause));
     match (0..session.plan.spec().world_size).map(read).collect::<Result<Vec<RankCheck>, _>>() {
         Ok(checks) => verdict.on_checks(session.plan, pinned, &checks),
         Err((rank, cause)) => verdict.fail("evidence_missing", format!("rank {rank}: {cause}")),

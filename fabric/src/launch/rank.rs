@@ -14,24 +14,14 @@ use std::{env, io, thread};
 use rustix::process::{getpgrp, setpgid};
 use signal_hook::consts::{SIGTERM, SIGUSR1, SIGUSR2};
 
+use super::ending::{Cause, Ending};
 use super::family::{Family, exit_code};
-use super::job::{Cause, Ending, JOB, Job, Phase, RANK_REPORTS};
-use super::session::{JOINED, mark};
-use super::store::Attempt;
-use super::{GRACE, SLACK};
-use crate::honesty::{Level, NodeCheck, Probe, RankCheck, program};
+use super::job::Job;
+use super::phase::{GRACE, Phase, ROLES, Role, SLACK, own_command};
+use super::store::{Attempt, JOB, JOINED, RANK_REPORTS, check_file, mark};
+use crate::honesty::{NodeCheck, Probe, RankCheck, program};
 use crate::names::Here;
-use crate::{scan, sim};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
-    Guard,
-    Keeper,
-    Checker,
-}
-
-const ROLES: [(&str, Role); 3] =
-    [("guard", Role::Guard), ("keeper", Role::Keeper), ("checker", Role::Checker)];
+use crate::{Level, host_name, scan, sim};
 
 /// One rank's part in the fixed allreduce.
 #[derive(Debug)]
@@ -56,16 +46,6 @@ pub struct Probing<'a> {
 
 /// Runs the allreduce. This crate does not depend on the collectives.
 pub type Prober = fn(&Probing<'_>) -> Result<Probe, String>;
-
-pub(super) fn own_command(role: Role, phase: Phase, attempt: &Attempt) -> io::Result<Command> {
-    let mut command = Command::new(env::current_exe()?);
-    command.args(["fabric", "rank", ROLES[role as usize].0, phase.name()]).arg(&attempt.0);
-    Ok(command)
-}
-
-pub(super) fn check_file(rank: usize) -> String {
-    format!("checks/rank-{rank}.json")
-}
 
 /// Plays a role, and returns the status to exit with.
 pub fn rank(role: &str, phase: &str, attempt: &Path, prober: Prober) -> io::Result<u8> {
@@ -104,7 +84,7 @@ struct Rank {
 
 impl Rank {
     fn open(attempt: Attempt) -> io::Result<Self> {
-        let host = scan::host_name();
+        let host = host_name();
         let job: Job = attempt.read(JOB).map_err(|cause| {
             let folder = &attempt.0;
             io::Error::other(format!("{host} cannot read the job in {folder:?}: {cause}; give a --store that all nodes share"))

@@ -8,16 +8,15 @@ use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
+use super::ending::{Cause, Ending};
 use super::family::{Family, exit_code};
-use super::job::{Cause, Ending, JOB, Job, Phase};
+use super::job::{Job, Options};
+use super::launcher::Launcher;
+use super::phase::{GRACE, Phase, SLACK};
 use super::pulse::Pulse;
-use super::store::{Attempt, RESULT};
-use super::{GRACE, Launcher, Options, SLACK};
-use crate::gate::name_some;
+use super::store::{Attempt, JOB, JOINED, RESULT, mark};
+use crate::fault::name_some;
 use crate::{Digest, Fault, Outcome, Plan};
-
-/// This mark holds the node's arguments for the program.
-pub(super) const JOINED: &str = "joined";
 
 pub(super) struct Session<'a> {
     pub plan: &'a Plan<'a>,
@@ -26,10 +25,6 @@ pub(super) struct Session<'a> {
     pub family: Family,
     pub node_rank: usize,
     pub pulse: Pulse,
-}
-
-pub(super) fn mark(what: &str, node_rank: usize) -> String {
-    format!("nodes/{what}-{node_rank}")
 }
 
 fn start_mark(phase: Phase) -> String {

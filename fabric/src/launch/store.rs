@@ -9,9 +9,22 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
+use crate::names::is_plain;
 use crate::{Digest, InputError, Outcome, input};
 
+pub(super) const JOB: &str = "job.json";
 pub(super) const RESULT: &str = "result.json";
+pub(super) const RANK_REPORTS: &str = "reports";
+/// This mark holds the node's arguments for the program.
+pub(super) const JOINED: &str = "joined";
+
+pub(super) fn mark(what: &str, node_rank: usize) -> String {
+    format!("nodes/{what}-{node_rank}")
+}
+
+pub(super) fn check_file(rank: usize) -> String {
+    format!("checks/rank-{rank}.json")
+}
 
 /// The folder of all jobs.
 #[derive(Clone, Debug)]
@@ -63,9 +76,8 @@ impl Store {
 
     /// An id that is not a plain file name is replaced by its digest.
     fn job(&self, id: &str) -> PathBuf {
-        let is_plain = id.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
-            && id.starts_with(|c: char| c.is_ascii_alphanumeric());
-        let name = if is_plain { id.into() } else { format!("_{}", Digest::of_bytes(id).hex()) };
+        let name =
+            if is_plain(id) { id.into() } else { format!("_{}", Digest::of_bytes(id).hex()) };
         path::absolute(&self.0).unwrap_or_else(|_| self.0.clone()).join(name)
     }
 }

@@ -1,17 +1,17 @@
 //! The variables that a plan sets for NCCL and for Sidestep.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use serde::Serialize;
 use serde_json::json;
 
-use super::Plan;
-use crate::gate::name_some;
-use crate::{Fabric, Report, Variables};
+use crate::{Fabric, Report, Spec, Variables};
 
 pub(super) const VERSION: &str = "nccl_env.v1";
 
 /// What a fabric mode comes to on the nodes in use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub(crate) enum Transport {
     Ib,
     Eth,
@@ -28,50 +28,40 @@ impl Transport {
             Fabric::NvlinkOnly => Self::Nvlink,
         }
     }
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Ib => "ib",
-            Self::Eth => "eth",
-            Self::AutoEth => "auto-eth",
-            Self::Nvlink => "nvlink",
-        }
-    }
 }
 
-impl<'a> Plan<'a> {
-    pub(super) fn set_environment(&mut self, nodes: &[&'a Report]) {
-        let (spec, is_ib) = (self.spec(), self.transport == Transport::Ib);
-        let is_spread_out = nodes.len() > 1;
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Environment<'a> {
+    pub nccl_env: Variables,
+    pub sidestep_env: Variables,
+    /// For each node that needs them, variables that go over the two above.
+    pub node_env: BTreeMap<&'a str, Variables>,
+}
+
+impl<'a> Environment<'a> {
+    pub(super) fn set(&mut self, spec: &Spec, transport: Transport, nodes: &[&'a Report]) {
         self.nccl_env = variables([
             ("MASTER_ADDR", spec.master_addr.as_deref().unwrap_or("127.0.0.1")),
             ("MASTER_PORT", &spec.master_port.unwrap_or(29_500).to_string()),
             ("NCCL_SOCKET_IFNAME", spec.socket_ifname.as_deref().unwrap_or("lo")),
-            ("NCCL_NET", if is_ib { "IB" } else { "Socket" }),
+            ("NCCL_NET", if transport == Transport::Ib { "IB" } else { "Socket" }),
             ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
             ("HYPER_BACKEND", &spec.backend),
             ("HYPER_FABRIC_MODE", json!(spec.fabric).as_str().expect("it is a name")),
             ("HYPER_NCCL_ENV_VERSION", VERSION),
-            ("HYPER_RESOLVED_TRANSPORT", self.transport.name()),
+            ("HYPER_RESOLVED_TRANSPORT", json!(transport).as_str().expect("it is a name")),
         ]);
         // A transport that is named must be had, so that under `ib` there is no falling back.
         let transports = match spec.fabric {
             Fabric::Auto => "auto",
             Fabric::Ib => "shm,verbs",
-            Fabric::Eth if is_spread_out => "shm,ucx",
+            Fabric::Eth if nodes.len() > 1 => "shm,ucx",
             Fabric::Eth | Fabric::NvlinkOnly => "shm",
         };
         self.sidestep_env = variables([("SIDESTEP_TRANSPORT", transports)]);
-        match self.transport {
+        match transport {
             Transport::Ib => self.name_devices(nodes),
             Transport::Nvlink => self.nccl_env.extend(variables([("NCCL_P2P_LEVEL", "NVL")])),
-            Transport::AutoEth if is_spread_out && nodes.iter().any(|node| node.has_ib()) => {
-                let lacking = nodes.iter().filter(|node| !node.has_ib()).map(|node| &node.node_id);
-                self.warnings.push(format!(
-                    "the job will run over Ethernet, as there is no active RDMA port on {}",
-                    name_some(lacking)
-                ));
-            }
             Transport::AutoEth | Transport::Eth => {}
         }
     }

@@ -3,8 +3,9 @@
 use std::env;
 use std::ffi::OsString;
 
-use super::Plan;
+use super::place::Placed;
 use crate::Fault;
+use crate::names::is_plain;
 
 /// Whose format a hostfile has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +39,21 @@ impl Hostfile {
         };
         if is_through_slurm { Naming::Slurm } else { Naming::Network }
     }
+
+    pub(super) fn entry(self, node: &Placed<'_>, naming: Naming) -> Result<String, Fault> {
+        let (names, ranks) = (node.report.names(), node.ranks);
+        let host = if naming == Naming::Slurm { names.in_slurm() } else { names.on_network() };
+        // Launchers hand these names to `ssh` and to remote shells, and no hostfile can quote.
+        if !is_plain(host) || host.len() > 253 {
+            let problem = "is not a host name or IPv4 address; scan it with another --node-id";
+            return Err(Fault::new("invalid_node_id", format!("{host:?} {problem}")));
+        }
+        Ok(match self {
+            Self::OpenMpi => format!("{host} slots={ranks}\n"),
+            Self::Mpich => format!("{host}:{ranks}\n"),
+            Self::Slurm => format!("{host}\n").repeat(ranks),
+        })
+    }
 }
 
 /// What the user has told Hydra to start its proxies with.
@@ -48,32 +64,4 @@ fn hydras_launcher(options: &[OsString]) -> Option<OsString> {
     let option = options.windows(2).find(|pair| is_choice(&pair[0])).map(|pair| pair[1].clone());
     let variables = ["HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP"];
     option.or_else(|| variables.into_iter().find_map(env::var_os))
-}
-
-impl Plan<'_> {
-    /// The file's text. It fails for a node whose id a launcher could take for anything but a host.
-    pub fn hostfile(&self, format: Hostfile, naming: Naming) -> Result<String, Fault> {
-        let lines = self.nodes().iter().map(|node| {
-            let names = node.report.names();
-            let name = if naming == Naming::Slurm { names.in_slurm() } else { names.on_network() };
-            let (host, ranks) = (host_name(name)?, node.ranks);
-            Ok(match format {
-                Hostfile::OpenMpi => format!("{host} slots={ranks}\n"),
-                Hostfile::Mpich => format!("{host}:{ranks}\n"),
-                Hostfile::Slurm => format!("{host}\n").repeat(ranks),
-            })
-        });
-        lines.collect()
-    }
-}
-
-/// Launchers hand these names to `ssh` and to remote shells, and no hostfile has a way to quote.
-fn host_name(id: &str) -> Result<&str, Fault> {
-    let is_plain = id.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-    if is_plain && id.len() <= 253 && id.starts_with(|c: char| c.is_ascii_alphanumeric()) {
-        return Ok(id);
-    }
-    let reason =
-        format!("{id:?} is not a host name or IPv4 address; scan it with another --node-id");
-    Err(Fault::new("invalid_node_id", reason))
 }

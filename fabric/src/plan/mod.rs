@@ -1,19 +1,21 @@
 //! Hypercluster's planner: which rank goes where, and with which settings.
 
 mod environment;
+mod gate;
 mod hostfile;
 mod place;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
-
+use environment::Environment;
 pub(crate) use environment::Transport;
 pub use hostfile::{Hostfile, Naming};
+pub(crate) use place::Placed;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use crate::{Digest, Fabric, Fault, Policy, Report, Spec, Variables, gate};
+use crate::fault::name_some;
+use crate::{Digest, Fabric, Fault, Policy, Report, Spec};
 
 const FORMAT: u32 = 1;
 pub(crate) const PLANNER_VERSION: &str = "fabric-planner.v1";
@@ -31,20 +33,11 @@ pub struct Plan<'a> {
     policy: Policy,
     fabric: Fabric,
     nnodes_used: usize,
-    pub(crate) nccl_env: Variables,
-    pub(crate) sidestep_env: Variables,
-    /// For each node that needs them, variables that go over the two above.
-    pub(crate) node_env: BTreeMap<&'a str, Variables>,
+    #[serde(flatten)]
+    pub(crate) environment: Environment<'a>,
     rankmap: Rankmap<'a>,
     #[serde(skip)]
     pub(crate) transport: Transport,
-}
-
-/// A node, and how many consecutive ranks it gets.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Placed<'a> {
-    pub report: &'a Report,
-    pub ranks: usize,
 }
 
 /// Serializes as one entry for each rank, which is never held in memory.
@@ -68,9 +61,7 @@ impl<'a> Plan<'a> {
             policy: spec.policy,
             fabric: spec.fabric,
             nnodes_used: 0,
-            nccl_env: Variables::new(),
-            sidestep_env: Variables::new(),
-            node_env: BTreeMap::new(),
+            environment: Environment::default(),
             rankmap: Rankmap { spec, nodes: Vec::new() },
             transport: Transport::AutoEth,
         };
@@ -89,6 +80,11 @@ impl<'a> Plan<'a> {
     /// What its user should know.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
+    }
+
+    /// The file's text. It fails for a node whose id a launcher could take for anything but a host.
+    pub fn hostfile(&self, format: Hostfile, naming: Naming) -> Result<String, Fault> {
+        self.nodes().iter().map(|node| format.entry(node, naming)).collect()
     }
 
     pub(crate) fn spec(&self) -> &'a Spec {
@@ -124,8 +120,13 @@ impl<'a> Plan<'a> {
         self.transport = Transport::resolve(spec.fabric, &reports);
         if self.transport == Transport::Ib {
             self.warnings.extend(gate::compare_rates(spec, &reports)?);
+        } else if self.transport == Transport::AutoEth && reports.iter().any(|it| it.has_ib()) {
+            let lacking = name_some(reports.iter().filter(|it| !it.has_ib()).map(|it| &it.node_id));
+            self.warnings.push(format!(
+                "the job will run over Ethernet, as there is no active RDMA port on {lacking}"
+            ));
         }
-        self.set_environment(&reports);
+        self.environment.set(spec, self.transport, &reports);
         if !spec.allow_partial_nodes {
             self.warnings.push("allow_partial_nodes changes nothing: nnodes is a ceiling".into());
         }
@@ -146,9 +147,9 @@ impl Serialize for Rankmap<'_> {
             node_id: &'a str,
             rank: usize,
         }
-        let seats =
+        let ranks =
             self.nodes.iter().flat_map(|node| (0..node.ranks).map(move |local| (node, local)));
-        serializer.collect_seq(seats.enumerate().map(|(rank, (node, local_rank))| Entry {
+        serializer.collect_seq(ranks.enumerate().map(|(rank, (node, local_rank))| Entry {
             gpu_index: self.spec.needs_gpus.then_some(local_rank),
             job_id: &self.spec.job_id,
             local_rank,

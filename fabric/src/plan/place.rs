@@ -2,9 +2,15 @@
 
 use std::cmp::Reverse;
 
-use super::Placed;
-use crate::gate::name_some;
+use crate::fault::name_some;
 use crate::{Fabric, Fault, Policy, Report, Spec, topology};
+
+/// A node, and how many consecutive ranks it gets.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Placed<'a> {
+    pub report: &'a Report,
+    pub ranks: usize,
+}
 
 /// The nodes to use, in rank order. There is a placement whenever the nodes that pass the gate can
 /// hold the job.

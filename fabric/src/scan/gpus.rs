@@ -3,7 +3,7 @@
 //! Unlike CUDA it ignores `CUDA_VISIBLE_DEVICES`, and so describes the machine.
 
 use std::io::{self, ErrorKind, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::thread;
@@ -15,8 +15,8 @@ use crate::topology;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) struct Gpus {
-    /// One for each GPU.
-    pub numa_nodes: Vec<Option<i32>>,
+    /// Each GPU's folder in sysfs.
+    pub devices: Vec<Option<PathBuf>>,
     pub matrix: String,
 }
 
@@ -26,19 +26,19 @@ pub(super) fn find(notes: &mut Vec<String>) -> Gpus {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return through_cuda(notes),
         Err(cause) => {
             notes.push(format!("no GPU is counted, as nvidia-smi failed: {cause}"));
-            return Gpus { numa_nodes: Vec::new(), matrix: String::new() };
+            return Gpus { devices: Vec::new(), matrix: String::new() };
         }
     };
     let lines = addresses.lines().filter(|line| !line.trim().is_empty());
-    let numa_nodes: Vec<_> = lines.map(numa_node).collect();
+    let devices: Vec<_> = lines.map(in_sysfs).collect();
     let matrix = nvidia_smi(&["topo", "-m"]).and_then(|text| {
-        matrix(&text, numa_nodes.len()).ok_or_else(|| io::Error::other("it lacks a GPU's row"))
+        matrix(&text, devices.len()).ok_or_else(|| io::Error::other("it lacks a GPU's row"))
     });
     let matrix = matrix.unwrap_or_else(|cause| {
         notes.push(format!("the GPUs' links are unknown, as `nvidia-smi topo -m` failed: {cause}"));
         String::new()
     });
-    Gpus { numa_nodes, matrix }
+    Gpus { devices, matrix }
 }
 
 fn through_cuda(notes: &mut Vec<String>) -> Gpus {
@@ -47,14 +47,14 @@ fn through_cuda(notes: &mut Vec<String>) -> Gpus {
         0 => "no GPU".into(),
         _ => "the GPUs' links are unknown, as nvidia-smi is not in PATH".into(),
     });
-    Gpus { numa_nodes: vec![None; count], matrix: String::new() }
+    Gpus { devices: vec![None; count], matrix: String::new() }
 }
 
 /// `nvidia-smi` writes `00000000:3B:00.0` for what sysfs calls `0000:3b:00.0`.
-fn numa_node(address: &str) -> Option<i32> {
+fn in_sysfs(address: &str) -> Option<PathBuf> {
     let (domain, rest) = address.trim().split_once(':')?;
     let name = format!("{:04x}:{}", u32::from_str_radix(domain, 16).ok()?, rest.to_lowercase());
-    super::numa_node(&Path::new("/sys/bus/pci/devices").join(name))
+    Some(Path::new("/sys/bus/pci/devices").join(name))
 }
 
 /// Only the links between GPUs: the legend and the adapters would count in a node's NVLink score.

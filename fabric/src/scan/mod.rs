@@ -24,21 +24,16 @@ pub struct Scan {
     pub notes: Vec<String>,
 }
 
-/// This machine's name.
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 /// Scans this machine, whose report calls it `node_id`.
 pub fn scan(node_id: &str) -> Scan {
     let mut scan = rdma_only(node_id);
     let Scan { report, notes } = &mut scan;
     let gpus = gpus::find(notes);
-    let numa_nodes = gpus.numa_nodes.iter().enumerate();
-    report
-        .numa_map
-        .extend(numa_nodes.filter_map(|(gpu, node)| Some((format!("gpu{gpu}"), (*node)?))));
-    (report.gpu_count, report.gpu_gpu_topo_matrix) = (gpus.numa_nodes.len(), gpus.matrix);
+    for (gpu, device) in gpus.devices.iter().enumerate() {
+        let node = device.as_deref().and_then(numa_node);
+        report.numa_map.extend(node.map(|node| (format!("gpu{gpu}"), node)));
+    }
+    (report.gpu_count, report.gpu_gpu_topo_matrix) = (gpus.devices.len(), gpus.matrix);
     let Here { host, slurm } = Here::find();
     (report.host_name, report.slurm_name) = (Some(host).filter(|host| !host.is_empty()), slurm);
     report.eth_ifaces = interfaces();

@@ -4,7 +4,7 @@ use std::env;
 
 use serde_json::Value;
 
-use crate::honesty::Level;
+use crate::Level;
 use crate::input::{FieldError, Parsed, number, switch, whole};
 
 /// Sidestep's spelling is last, so that it wins.
@@ -23,11 +23,6 @@ pub struct Injects {
     pub seed: u64,
 }
 
-/// A variable holds what it does not accept.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct InjectError(String);
-
 /// Whether a variable of this name is for simulations only.
 pub fn is_inject(name: &str) -> bool {
     PREFIXES.iter().any(|prefix| name.starts_with(prefix))
@@ -35,7 +30,7 @@ pub fn is_inject(name: &str) -> bool {
 
 impl Injects {
     /// Reads the variables. An empty one is unset.
-    pub fn from_env() -> Result<Self, InjectError> {
+    pub fn from_env() -> Result<Self, String> {
         let mut injects = Self::default();
         for prefix in PREFIXES {
             for (name, value) in env::vars_os() {
@@ -44,13 +39,12 @@ impl Injects {
                 let Some(stem) = name.strip_prefix(prefix).filter(|_| !value.is_empty()) else {
                     continue;
                 };
-                let outcome = injects.set(stem, value.into()).or_else(|| {
-                    // Hypercluster has further variables, for its rental service.
-                    (prefix == PREFIXES[1]).then(|| Err(FieldError::new(UNKNOWN)))
-                });
-                outcome
+                let set = injects.set(stem, value.into());
+                // Hypercluster has further variables, for its rental service.
+                let unknown = || (prefix == PREFIXES[1]).then(|| Err(FieldError::new(UNKNOWN)));
+                set.or_else(unknown)
                     .transpose()
-                    .map_err(|error| InjectError(error.within(&name).to_string()))?;
+                    .map_err(|error| error.within(&name).to_string())?;
             }
         }
         Ok(injects)

@@ -3,10 +3,8 @@
 use serde_json::json;
 
 use super::Injects;
-use crate::honesty::{
-    ITERATIONS, Level, NodeCheck, Pairs, Probe, RankCheck, Traffic, Verdict, audit,
-};
-use crate::{Digest, Fault, Outcome, Plan};
+use crate::honesty::{ITERATIONS, NodeCheck, Pairs, Probe, RankCheck, Traffic, Verdict, audit};
+use crate::{Digest, Fault, Level, Outcome, Plan};
 
 pub(super) fn launch(plan: &Plan<'_>, injects: &Injects) -> Outcome {
     let mut verdict = Verdict::default();
@@ -46,9 +44,9 @@ pub(crate) fn evidence(plan: &Plan<'_>, injects: &Injects) -> Vec<RankCheck> {
         Probe { block_bytes, seconds, is_correct: true, traffic: traffic(false), pairs }
     };
     let sample = audit::sample(plan, injects.seed);
-    let seats =
+    let ranks =
         plan.nodes().iter().flat_map(|node| (0..node.ranks).map(|local| (node.report, local)));
-    let checks = seats.enumerate().map(|(rank, (report, local))| {
+    let checks = ranks.enumerate().map(|(rank, (report, local))| {
         let mut found = report.clone();
         found.ib_devices.retain(|_| !injects.inventory_spoof);
         let is_rescan = level >= Level::L4 && sample.contains(&*report.node_id);

@@ -1,60 +1,12 @@
 //! Made-up nodes and launches. Nothing here starts a process or opens a socket.
 
 mod injects;
+mod inventory;
 mod launch;
 mod scenario;
 
-use chrono::{TimeZone, Utc};
-pub use injects::{InjectError, Injects, is_inject};
-#[cfg(test)]
-pub(crate) use launch::evidence;
+pub use injects::{Injects, is_inject};
+pub use inventory::Inventory;
 pub use scenario::{Scenario, nccl};
-use serde::Serialize;
-
-use crate::report::{Port, canonical_time};
-use crate::{Report, topology};
-
-const FORMAT: u32 = 1;
-
-/// What `sidestep sim seed` prints. A spec's `node_reports` can name it.
-#[derive(Debug, Serialize)]
-pub struct Inventory {
-    format: u32,
-    simulated: bool,
-    seed: u64,
-    node_count: usize,
-    node_reports: Vec<Report>,
-}
-
-impl Inventory {
-    /// Hypercluster's nodes: GPUs joined by NVLink, and one adapter of 200 Gb/s.
-    pub fn new(seed: u64, node_count: usize, gpus_per_node: usize) -> Self {
-        let node_reports = (0..node_count).map(|index| node(index, seed, gpus_per_node)).collect();
-        Self { format: FORMAT, simulated: true, seed, node_count, node_reports }
-    }
-}
-
-pub(crate) fn node(index: usize, seed: u64, gpus: usize) -> Report {
-    let time = Utc.with_ymd_and_hms(2026, 7, 1, (index % 24) as u32, (seed % 60) as u32, 0);
-    let port = Port {
-        name: "mlx5_0".into(),
-        port: 1,
-        rate_gbps: 200.0,
-        state: "Active".into(),
-        guid: Some(format!("0x{index:04x}0000sim")),
-        lid: Some(100 + 10 * index as i64),
-        ..Port::default()
-    };
-    let report = Report {
-        node_id: format!("sim-node-{index}"),
-        collected_at: canonical_time(time.unwrap()),
-        ib_devices: vec![port],
-        gpu_count: gpus,
-        gpu_gpu_topo_matrix: topology::write(gpus, |_, _| "NV12"),
-        numa_map: (0..gpus).map(|gpu| (format!("gpu{gpu}"), gpu as i32 % 2)).collect(),
-        nccl_version: Some("sim-2.21.5".into()),
-        eth_ifaces: vec!["eth0".into(), "lo".into()],
-        ..Report::default()
-    };
-    report.sealed()
-}
+#[cfg(test)]
+pub(crate) use {inventory::node, launch::evidence};

@@ -6,8 +6,9 @@ use std::path::Path;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::inventory::FORMAT;
 use super::launch::launch;
-use super::{FORMAT, Injects, Inventory};
+use super::{Injects, Inventory};
 use crate::{Plan, Spec};
 
 /// The steps of a scenario, and whether each gave what it should.

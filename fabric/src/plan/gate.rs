@@ -1,43 +1,15 @@
 //! Which nodes a job may have. What cannot be shown to work is refused.
 
 use std::collections::HashSet;
-use std::fmt;
 
-use crate::{Report, Spec};
+use crate::fault::name_some;
+use crate::{Fault, Report, Spec};
 
 /// The fastest node's rate over the slowest's, above which `strict_ib_rates` refuses.
 const WIDEST_RATE_RATIO: f64 = 4.0;
-const NAMED_AT_MOST: usize = 10;
-
-/// Why a job was refused, or failed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{code}: {reason}")]
-pub struct Fault {
-    /// For programs, such as `missing_ib`.
-    pub code: &'static str,
-    /// For people.
-    pub reason: String,
-}
-
-impl Fault {
-    pub(crate) fn new(code: &'static str, reason: impl Into<String>) -> Self {
-        Self { code, reason: reason.into() }
-    }
-}
-
-/// A list for a message, which stays short however large the job is.
-pub(crate) fn name_some(items: impl IntoIterator<Item: fmt::Debug>) -> String {
-    let mut items = items.into_iter();
-    let named: Vec<_> =
-        items.by_ref().take(NAMED_AT_MOST).map(|item| format!("{item:?}")).collect();
-    match items.count() {
-        0 => named.join(", "),
-        more => format!("{} and {more} more", named.join(", ")),
-    }
-}
 
 /// The reports of the nodes that the job may use, once every report has been verified.
-pub(crate) fn members(spec: &Spec) -> Result<Vec<&Report>, Fault> {
+pub(super) fn members(spec: &Spec) -> Result<Vec<&Report>, Fault> {
     if !spec.absent_reports.is_empty() {
         let reason = format!("there is no report in {}", name_some(&spec.absent_reports));
         return Err(Fault::new("fabric_report_missing", reason));
@@ -66,7 +38,7 @@ pub(crate) fn members(spec: &Spec) -> Result<Vec<&Report>, Fault> {
 }
 
 /// A warning if the nodes' rates differ, or a refusal if the spec is strict and they differ much.
-pub(crate) fn compare_rates(spec: &Spec, nodes: &[&Report]) -> Result<Option<String>, Fault> {
+pub(super) fn compare_rates(spec: &Spec, nodes: &[&Report]) -> Result<Option<String>, Fault> {
     let by_rate = |a: &&&Report, b: &&&Report| a.working_rate().total_cmp(&b.working_rate());
     let (Some(slowest), Some(fastest)) =
         (nodes.iter().min_by(by_rate), nodes.iter().max_by(by_rate))
