@@ -1,13 +1,12 @@
 //! `sidestep completions`: what a shell needs to complete this command's words.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 use sidestep_util::warn;
 
-use crate::Command;
+use crate::print;
 
 #[derive(clap::Args)]
 #[command(after_help = "In ~/.bashrc:  source <(sidestep completions bash)")]
@@ -16,15 +15,9 @@ pub(crate) struct Arguments {
     shell: Shell,
 }
 
-pub(crate) fn main(arguments: &Arguments) -> ExitCode {
+pub(crate) fn main(arguments: &Arguments, mut command: clap::Command) -> ExitCode {
     // Made in memory first, as the generator panics if it cannot write.
     let mut script = Vec::new();
-    clap_complete::generate(arguments.shell, &mut Command::command(), "sidestep", &mut script);
-    match io::stdout().write_all(&script) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            warn(format_args!("cannot write to stdout: {error}"));
-            ExitCode::FAILURE
-        }
-        _ => ExitCode::SUCCESS,
-    }
+    clap_complete::generate(arguments.shell, &mut command, "sidestep", &mut script);
+    print::with(|out| out.write_all(&script), ExitCode::SUCCESS)
 }

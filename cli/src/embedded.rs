@@ -1,31 +1,26 @@
 //! Unpacks the MPI library that `cargo install` put inside this command.
 
-use std::fs::{self, DirBuilder};
+use std::env;
+use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::{env, iter};
 
 use rustix::process::geteuid;
 
-use crate::library::FILE_NAME;
-use crate::search::is_executable;
+use crate::search::{is_executable, user_folder};
+
+pub(crate) const FILE_NAME: &str = "libsidestep_mpi.so";
 
 /// Empty in any other build: see `build.rs`.
 pub(crate) static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libsidestep_mpi.so"));
 
 /// This user's caches, the best first. A compute node's home may be read-only or absent.
 pub(crate) fn caches() -> impl Iterator<Item = PathBuf> {
-    let absolute = |path: &PathBuf| path.is_absolute();
-    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(absolute);
-    let usual = chosen.or_else(|| Some(env::home_dir()?.join(".cache")));
     let temporary = env::temp_dir().join(format!("sidestep-{}", geteuid().as_raw()));
-    usual
-        .map(|cache| cache.join("sidestep"))
-        .into_iter()
-        .chain(iter::once(temporary))
-        .filter(absolute)
+    let usual = user_folder("XDG_CACHE_HOME", ".cache");
+    usual.into_iter().chain(temporary.is_absolute().then_some(temporary))
 }
 
 /// Returns a directory in `cache` that holds `library`. Ranks on many nodes may do this at once.

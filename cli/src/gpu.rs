@@ -1,12 +1,14 @@
 //! `sidestep gpu`.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde::Serialize;
 use sidestep_gpu::{Clock, TimeUnit, Trace, TraceRow};
-use sidestep_util::warn;
+
+use crate::print;
+use crate::say;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -33,26 +35,14 @@ struct Summary<'a> {
 pub(crate) fn main(Command::Trace { file, json }: &Command) -> ExitCode {
     let trace = match Trace::load(file) {
         Ok(trace) => trace,
-        Err(error) => {
-            warn(error);
-            return ExitCode::FAILURE;
-        }
+        Err(error) => return print::failure(error),
     };
     for warning in trace.warnings() {
         warn(format_args!("{}: {warning}", file.display()));
     }
-    let mut out = BufWriter::new(io::stdout().lock());
-    let written = if *json { write_json(&mut out, &trace) } else { write_table(&mut out, &trace) };
-    match written.and_then(|()| out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            warn(format_args!("cannot write the steps: {error}"));
-            ExitCode::FAILURE
-        }
-        _ => ExitCode::SUCCESS,
+    if !json {
+        return print::with(|out| write_table(out, &trace), ExitCode::SUCCESS);
     }
-}
-
-fn write_json(out: &mut impl Write, trace: &Trace) -> io::Result<()> {
     let summary = Summary {
         format: 1,
         version: trace.version(),
@@ -61,8 +51,7 @@ fn write_json(out: &mut impl Write, trace: &Trace) -> io::Result<()> {
         rows: trace.rows(),
         warnings: trace.warnings(),
     };
-    serde_json::to_writer_pretty(&mut *out, &summary)?;
-    writeln!(out)
+    print::json(&summary, ExitCode::SUCCESS)
 }
 
 fn write_table(out: &mut impl Write, trace: &Trace) -> io::Result<()> {

@@ -7,9 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::binary::Binary;
-use crate::{embedded, search};
-
-pub(crate) const FILE_NAME: &str = "libsidestep_mpi.so";
+use crate::embedded::{self, FILE_NAME};
+use crate::search;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum LibraryError {

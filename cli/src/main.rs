@@ -18,7 +18,7 @@ mod usage;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Faster alltoall for unmodified MPI programs
 #[derive(Parser)]
@@ -54,6 +54,6 @@ fn main() -> ExitCode {
         Command::Fabric(command) => fabric::main(&command),
         Command::Gpu(command) => gpu::main(&command),
         Command::Sim(command) => sim::main(&command),
-        Command::Completions(arguments) => completions::main(&arguments),
+        Command::Completions(arguments) => completions::main(&arguments, Command::command()),
     }
 }

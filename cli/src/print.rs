@@ -7,16 +7,28 @@ use std::process::ExitCode;
 use serde::Serialize;
 use sidestep_util::warn;
 
-/// Prints `text` and a line end in one piece. Returns `status`, unless that fails.
-pub(crate) fn line(text: impl Display, status: ExitCode) -> ExitCode {
-    finish(io::stdout().write_all(format!("{text}\n").as_bytes()), status)
+type Out = BufWriter<io::StdoutLock<'static>>;
+
+/// Prints what `write` writes. Returns `status`, unless that fails; a closed pipe is no failure.
+pub(crate) fn with(write: impl FnOnce(&mut Out) -> io::Result<()>, status: ExitCode) -> ExitCode {
+    let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            failure(format_args!("cannot write to stdout: {error}"))
+        }
+        _ => status,
+    }
 }
 
-/// Prints indented JSON. Returns `status`, unless that fails.
+/// Prints `text` and a line end in one piece.
+pub(crate) fn line(text: impl Display, status: ExitCode) -> ExitCode {
+    with(|out| out.write_all(format!("{text}\n").as_bytes()), status)
+}
+
+/// Prints indented JSON.
 pub(crate) fn json(value: &impl Serialize, status: ExitCode) -> ExitCode {
-    let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-    let written = serde_json::to_writer_pretty(&mut out, value).map_err(io::Error::from);
-    finish(written.and_then(|()| writeln!(out)).and_then(|()| out.flush()), status)
+    let text = |out: &mut Out| serde_json::to_writer_pretty(out, value);
+    with(|out| text(out).map_err(io::Error::from).and_then(|()| writeln!(out)), status)
 }
 
 /// Prints JSON on one line, which a launcher will not mix with other ranks' lines.
@@ -34,12 +46,8 @@ pub(crate) fn bad_input(problem: impl Display) -> ExitCode {
     ExitCode::from(2)
 }
 
-fn finish(written: io::Result<()>, status: ExitCode) -> ExitCode {
-    match written {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            warn(format_args!("cannot write to stdout: {error}"));
-            ExitCode::FAILURE
-        }
-        _ => status,
-    }
+/// Says why the command failed, and returns the status for that.
+pub(crate) fn failure(problem: impl Display) -> ExitCode {
+    say(problem);
+    ExitCode::FAILURE
 }

@@ -5,11 +5,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use sidestep_fabric::launch::{Launcher, Options, launch};
+use sidestep_fabric::launch::{Launcher, Options, Store, launch};
 use sidestep_fabric::{Endpoint, Spec, Status, sim};
 use sidestep_util::warn;
 
-use super::{StoreOption, user_folder};
 use crate::library::Library;
 use crate::{print, search};
 
@@ -62,6 +61,21 @@ struct Torchrun {
     rdzv_endpoint: Option<Endpoint>,
 }
 
+#[derive(clap::Args)]
+pub(crate) struct StoreOption {
+    /// The folder of results, which all nodes must share [default: ~/.local/state/sidestep/jobs]
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+}
+
+impl StoreOption {
+    pub(super) fn open(&self) -> Result<Store, String> {
+        let usual =
+            || search::user_folder("XDG_STATE_HOME", ".local/state").map(|it| it.join("jobs"));
+        self.store.clone().map_or_else(usual, Ok).map(Store)
+    }
+}
+
 pub(super) fn main(arguments: &Arguments) -> ExitCode {
     let (spec, options) = match arguments.prepare() {
         Ok(prepared) => prepared,
@@ -76,10 +90,7 @@ pub(super) fn main(arguments: &Arguments) -> ExitCode {
             warn("the plan puts no rank on this node");
             return ExitCode::SUCCESS;
         }
-        Err(error) => {
-            warn(error);
-            return ExitCode::FAILURE;
-        }
+        Err(error) => return print::failure(error),
     };
     outcome.warnings().for_each(|warning| warn(format_args!("warning: {warning}")));
     warn(&outcome);
@@ -100,7 +111,7 @@ impl Arguments {
             .ok_or("name the program after --, or in the spec's entrypoint")?;
         Library::find()?;
         let usual_allowlist =
-            || user_folder("XDG_CONFIG_HOME", ".config").map(|it| it.join("allowlist"));
+            || search::user_folder("XDG_CONFIG_HOME", ".config").map(|it| it.join("allowlist"));
         let options = Options {
             launcher: self.launcher()?,
             store: self.store.open()?,

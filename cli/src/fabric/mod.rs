@@ -4,10 +4,10 @@ mod launch;
 mod plan;
 pub(crate) mod probe;
 
-use std::env;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use launch::StoreOption;
 use sidestep_fabric::launch::{Store, rank};
 use sidestep_fabric::scan::{self, Scan};
 use sidestep_util::warn;
@@ -49,28 +49,6 @@ pub(crate) enum ReportCommand {
     },
 }
 
-#[derive(clap::Args)]
-pub(crate) struct StoreOption {
-    /// The folder of results, which all nodes must share [default: ~/.local/state/sidestep/jobs]
-    #[arg(long, value_name = "DIR")]
-    store: Option<PathBuf>,
-}
-
-impl StoreOption {
-    fn open(&self) -> Result<Store, String> {
-        let usual = || user_folder("XDG_STATE_HOME", ".local/state").map(|it| it.join("jobs"));
-        self.store.clone().map_or_else(usual, Ok).map(Store)
-    }
-}
-
-/// Sidestep's part of one of the user's XDG folders, which is never below the working directory.
-fn user_folder(variable: &str, below_home: &str) -> Result<PathBuf, String> {
-    let chosen = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    let usual = || Some(env::home_dir().filter(|home| home.is_absolute())?.join(below_home));
-    let homeless = || format!("there is no home directory; set {variable} to an absolute path");
-    Ok(chosen.or_else(usual).ok_or_else(homeless)?.join("sidestep"))
-}
-
 fn node_id(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_owned()).filter(|id| !id.is_empty()).ok_or("it is empty")
 }
@@ -90,10 +68,7 @@ pub(crate) fn main(command: &Command) -> ExitCode {
                 |store: Store| store.result(job_id.trim(), *attempt).map_err(|it| it.to_string());
             match store.open().and_then(read) {
                 Ok(outcome) => print::json(&outcome, ExitCode::SUCCESS),
-                Err(error) => {
-                    warn(error);
-                    ExitCode::FAILURE
-                }
+                Err(error) => print::failure(error),
             }
         }
         Command::Rank { role, phase, attempt } => match rank(role, phase, attempt, probe::join) {

@@ -45,8 +45,7 @@ pub(super) fn main(arguments: &Arguments) -> ExitCode {
         let Some(path) = path else { continue };
         let text = plan.hostfile(format, format.naming(&[])).map_err(std::io::Error::other);
         if let Err(cause) = text.and_then(|text| fs::write(path, text)) {
-            warn(format_args!("cannot write {path:?}: {cause}"));
-            return ExitCode::FAILURE;
+            return print::failure(format_args!("cannot write {path:?}: {cause}"));
         }
     }
     print::json(&plan, ExitCode::SUCCESS)
