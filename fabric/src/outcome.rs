@@ -28,16 +28,16 @@ pub enum Status {
 pub struct Outcome(Value);
 
 impl Outcome {
-    /// `ending` is what refused or stopped the job, and `facts` are further fields.
+    /// `abort` is what refused or stopped the job, and `facts` are further fields.
     pub(crate) fn new(
         plan: &Plan<'_>,
         verdict: Verdict,
-        ending: Option<Fault>,
+        abort: Option<Fault>,
         facts: Value,
     ) -> Self {
         let spec = plan.spec();
-        let is_timeout = ending.as_ref().is_some_and(|fault| fault.code == "timeout");
-        let faults: Vec<_> = ending.iter().chain(&verdict.faults).collect();
+        let is_timeout = abort.as_ref().is_some_and(|fault| fault.code == "timeout");
+        let faults: Vec<_> = abort.iter().chain(&verdict.faults).collect();
         let status = match faults[..] {
             [] => Status::Succeeded,
             _ if is_timeout => Status::Timeout,
@@ -47,7 +47,7 @@ impl Outcome {
         let was_unchecked = facts["program_started"] == false;
         let gate = f64::from(status != Status::Failed && !integrity_fail && !was_unchecked);
         // A failed check may be why the job stopped.
-        let reasons = ending.iter().chain(verdict.faults.first()).map(|fault| &*fault.reason);
+        let reasons = abort.iter().chain(verdict.faults.first()).map(|fault| &*fault.reason);
         let reason = Vec::from_iter(reasons).join("; ");
         let correctness = f64::from(faults.is_empty());
         let efficiency = verdict.metrics.as_ref().and_then(|metrics| metrics.efficiency);

@@ -115,7 +115,7 @@ impl Spec {
     }
 
     /// How long to wait for nodes. Without `timeout_s`, only the program has no limit.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn join_timeout(&self) -> Duration {
         self.timeout.unwrap_or(Duration::from_secs(300))
     }
 

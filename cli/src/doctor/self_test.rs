@@ -13,7 +13,7 @@ use crate::fabric::probe;
 /// Enough to go beyond the eager path.
 const BLOCK_BYTES: usize = 64 << 10;
 const MOST_BYTES: usize = 16 << 20;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -29,7 +29,7 @@ pub(super) fn alone(settings: &Settings, offline: bool) -> Finding {
     match tested {
         Ok(traffic) => Finding::ok(
             "self_test",
-            format!("2 threads got the right sums over {}", ways(&traffic)),
+            format!("2 threads got the right sums over {}", transports(&traffic)),
         ),
         Err(error) => Finding::problem(
             "self_test",
@@ -56,7 +56,7 @@ pub(super) fn across(settings: &Settings, place: Option<&Place>, offline: bool) 
     let builder = probe::unrecorded(settings.clone());
     let tested = within_time(move || {
         let context = Context::new(builder.build()?);
-        test(Team::from_rendezvous(&rendezvous?.timeout(PATIENCE / 2), &context)?)
+        test(Team::from_rendezvous(&rendezvous?.timeout(TIMEOUT / 2), &context)?)
     });
     let traffic = match tested {
         Ok(traffic) => traffic,
@@ -66,7 +66,7 @@ pub(super) fn across(settings: &Settings, place: Option<&Place>, offline: bool) 
             return Finding::problem(CHECK, error, fix);
         }
     };
-    let detail = format!("{} ranks got the right sums over {}", place.size, ways(&traffic));
+    let detail = format!("{} ranks got the right sums over {}", place.size, transports(&traffic));
     if traffic.tcp_bytes() == 0 {
         return Finding::ok(CHECK, detail);
     }
@@ -84,7 +84,7 @@ fn test(mut team: Team) -> Result<Traffic, Failure> {
     if probe.is_correct { Ok(probe.traffic) } else { Err("the sums are wrong".into()) }
 }
 
-fn ways(traffic: &Traffic) -> String {
+fn transports(traffic: &Traffic) -> String {
     Vec::from_iter(traffic.transports()).join(" and ")
 }
 
@@ -94,5 +94,5 @@ fn within_time(
 ) -> Result<Traffic, Failure> {
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || drop(sender.send(work())));
-    receiver.recv_timeout(PATIENCE).map_err(|_| format!("it did not end within {PATIENCE:?}"))?
+    receiver.recv_timeout(TIMEOUT).map_err(|_| format!("it did not end within {TIMEOUT:?}"))?
 }

@@ -29,7 +29,7 @@ static BEFORE_THE_RUNTIME: extern "C" fn() = {
     note
 };
 
-pub(super) fn hand_on(command: &mut Command) {
+pub(super) fn restore(command: &mut Command) {
     let Some(&Inherited { on_sigpipe, is_closed }) = INHERITED.get() else { return };
     // SAFETY: both calls are async-signal-safe, and an inherited disposition is no function.
     unsafe {

@@ -1,8 +1,8 @@
 //! `sidestep run`: becomes the program, with the MPI library preloaded.
 
-mod cautions;
 mod exec_error;
 mod inherited;
+mod warnings;
 
 use std::env;
 use std::ffi::OsString;
@@ -58,8 +58,8 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
         }
     };
     if !arguments.quiet && is_first_rank() {
-        for caution in cautions::about(program, &environment.settings) {
-            warn(format_args!("warning: {caution}"));
+        for warning in warnings::about(program, &environment.settings) {
+            say(format_args!("warning: {warning}"));
         }
     }
 
@@ -88,7 +88,7 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     let mut options = OsString::from("verify_asan_link_order=0:");
     options.extend(env::var_os("ASAN_OPTIONS"));
     command.env("ASAN_OPTIONS", options);
-    inherited::hand_on(&mut command);
+    inherited::restore(&mut command);
     let error = ExecError::explain(program, command.exec());
     warn(&error);
     give_up(error.status())

@@ -176,8 +176,8 @@ fn a_time_out_keeps_the_gate_open_only_if_the_checks_passed_and_no_byte_took_tcp
         let report = Traffic { size: 4, bytes_over_tcp: Some(tcp_bytes), ..Traffic::default() };
         let mut verdict = Verdict::default();
         verdict.on_rank_reports(&plan, &[Ok(report)], false);
-        let ending = Some(Fault::new("timeout", "late"));
-        let outcome = Outcome::new(&plan, verdict, ending, json!({"program_started": started}));
+        let abort = Some(Fault::new("timeout", "late"));
+        let outcome = Outcome::new(&plan, verdict, abort, json!({"program_started": started}));
         assert_eq!(
             (outcome.status(), outcome.field("fabric_gate")),
             (Status::Timeout, &json!(gate))

@@ -79,8 +79,8 @@ impl Job {
         let spec = plan.spec();
         let mut random = [0; 32];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-        let chance = u32::from_le_bytes(Digest::of_bytes(random).0.as_chunks().0[0]);
-        let seed = spec.seed.unwrap_or(chance.into());
+        let entropy = u32::from_le_bytes(Digest::of_bytes(random).0.as_chunks().0[0]);
+        let seed = spec.seed.unwrap_or(entropy.into());
 
         let endpoint = match &options.launcher {
             Launcher::Torchrun { endpoint, .. } => endpoint.as_ref(),
@@ -101,7 +101,7 @@ impl Job {
             planned.remove("NCCL_SOCKET_IFNAME");
         }
         // Below the ports that the kernel hands out, and unlikely to be another launch's.
-        let port = port.unwrap_or(10_000 + (chance % 10_000) as u16);
+        let port = port.unwrap_or(10_000 + (entropy % 10_000) as u16);
 
         let sample = (spec.honesty_level >= Level::L4).then(|| audit::sample(plan, seed));
         let nodes = plan.nodes().iter().map(|node| {
@@ -152,7 +152,7 @@ impl Job {
     }
 
     /// The index of a rank's node, and its rank there.
-    pub(super) fn seat(&self, mut rank: usize) -> Option<(usize, usize)> {
+    pub(super) fn locate(&self, mut rank: usize) -> Option<(usize, usize)> {
         for (index, node) in self.nodes.iter().enumerate() {
             match rank.checked_sub(node.ranks) {
                 Some(beyond) => rank = beyond,

@@ -1,13 +1,13 @@
 //! Runs a plan on real machines, and judges what happened.
 
-mod ending;
-mod family;
+mod abort;
+mod heartbeat;
 mod job;
 mod launcher;
 mod phase;
-mod pulse;
 mod rank;
 mod rank_reports;
+mod reaper;
 mod session;
 mod store;
 
@@ -15,15 +15,15 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Instant;
 
+use abort::{Abort, Cause};
 use chrono::{SubsecRound, Utc};
-use ending::{Cause, Ending};
-use family::Family;
+use heartbeat::Heartbeat;
 use job::Job;
 pub use job::Options;
 pub use launcher::Launcher;
 use phase::Phase;
-use pulse::Pulse;
 pub use rank::{Prober, Probing, rank};
+use reaper::Reaper;
 use serde_json::json;
 use session::Session;
 pub use store::Store;
@@ -56,15 +56,15 @@ pub fn launch(spec: &Spec, options: &Options) -> Result<Option<Outcome>, LaunchE
         Err(fault) => return Err(plan.refusal().unwrap_or(fault).into()),
     };
     let in_store = |cause| LaunchError::Store(options.store.0.clone(), cause);
-    let family = Family::new().map_err(in_store)?;
+    let reaper = Reaper::new().map_err(in_store)?;
     if node_rank == 0 {
-        return lead(&plan, options, family, admission).map(Some).map_err(in_store);
+        return lead(&plan, options, reaper, admission).map(Some).map_err(in_store);
     }
     let pinned = admission?;
     if node_rank >= plan.nodes().len() {
         return Ok(None);
     }
-    Ok(Some(session::follow(&plan, options, family, node_rank, pinned)?))
+    Ok(Some(session::follow(&plan, options, reaper, node_rank, pinned)?))
 }
 
 /// The gate and the policy. Returns the program's digest.
@@ -90,7 +90,7 @@ fn admit(plan: &Plan<'_>, options: &Options) -> Result<Digest, Fault> {
 fn lead(
     plan: &Plan<'_>,
     options: &Options,
-    family: Family,
+    reaper: Reaper,
     admission: Result<Digest, Fault>,
 ) -> io::Result<Outcome> {
     let (attempt, number) = options.store.begin(&plan.spec().job_id)?;
@@ -106,7 +106,7 @@ fn lead(
         "exit_code": null,
     });
     let mut verdict = Verdict::default();
-    let ending = match admission {
+    let abort = match admission {
         Err(refusal) => Some(refusal),
         Ok(pinned) => {
             let job = Job::new(plan, options, pinned)?;
@@ -115,8 +115,8 @@ fn lead(
             if !overridden.is_empty() {
                 verdict.warnings.push(format!("the launch replaced this shell's {overridden}"));
             }
-            let (attempt, pulse) = (&attempt, Pulse::default());
-            let mut session = Session { plan, options, attempt, family, node_rank: 0, pulse };
+            let (attempt, heartbeat) = (&attempt, Heartbeat::default());
+            let mut session = Session { plan, options, attempt, reaper, node_rank: 0, heartbeat };
             let mut ran = check(&mut session, pinned, &mut verdict);
             if ran.is_ok() && verdict.faults.is_empty() {
                 facts["program_started"] = true.into();
@@ -124,20 +124,20 @@ fn lead(
                 facts["exit_code"] = json!(ran.as_ref().map_or_else(|e| e.exit_code, |()| Some(0)));
             }
             facts["seed"] = job.seed.into();
-            let mut ending = ran.err();
-            if let Some(misplaced) = ending.take_if(|ending| ending.cause == Cause::Placement) {
+            let mut abort = ran.err();
+            if let Some(misplaced) = abort.take_if(|abort| abort.cause == Cause::Placement) {
                 verdict.faults.insert(0, misplaced.fault());
             }
-            ending.map(Ending::fault)
+            abort.map(Abort::fault)
         }
     };
     facts["wall_time_s"] = json!(start.elapsed().as_millis() as f64 / 1e3);
-    let outcome = Outcome::new(plan, verdict, ending, facts);
+    let outcome = Outcome::new(plan, verdict, abort, facts);
     attempt.publish(RESULT, &outcome)?;
     Ok(outcome)
 }
 
-fn check(session: &mut Session<'_>, pinned: Digest, verdict: &mut Verdict) -> Result<(), Ending> {
+fn check(session: &mut Session<'_>, pinned: Digest, verdict: &mut Verdict) -> Result<(), Abort> {
     session.gather()?;
     session.lead(Phase::Check)?;
     let read = |rank| session.attempt.read(&check_file(rank)).map_err(|cause| (rank, cause));
@@ -153,7 +153,7 @@ fn check(session: &mut Session<'_>, pinned: Digest, verdict: &mut Verdict) -> Re
 }
 
 /// The reports are read however the program ends: a job that fell back is likely to time out.
-fn run(session: &mut Session<'_>, verdict: &mut Verdict) -> Result<(), Ending> {
+fn run(session: &mut Session<'_>, verdict: &mut Verdict) -> Result<(), Abort> {
     let ran = session.lead(Phase::Run);
     let reports = rank_reports::read(&session.attempt.0.join(RANK_REPORTS));
     verdict.on_world(session.plan, &reports, session.options.launcher.family());

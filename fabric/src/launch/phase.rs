@@ -31,7 +31,7 @@ impl Phase {
     /// A short program may still have nodes that are slow to reach.
     pub(super) fn limit(self, spec: &Spec) -> Duration {
         match self {
-            Self::Check => spec.patience().max(LEAST_FOR_CHECKS),
+            Self::Check => spec.join_timeout().max(LEAST_FOR_CHECKS),
             Self::Run => spec.timeout.unwrap_or(FOR_EVER),
         }
     }
@@ -40,12 +40,12 @@ impl Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     Guard,
-    Keeper,
+    Supervisor,
     Checker,
 }
 
 pub(super) const ROLES: [(&str, Role); 3] =
-    [("guard", Role::Guard), ("keeper", Role::Keeper), ("checker", Role::Checker)];
+    [("guard", Role::Guard), ("supervisor", Role::Supervisor), ("checker", Role::Checker)];
 
 pub(super) fn own_command(role: Role, phase: Phase, attempt: &Attempt) -> io::Result<Command> {
     let mut command = Command::new(env::current_exe()?);

@@ -1,8 +1,8 @@
 //! What runs in the place of each rank: `sidestep fabric rank ROLE PHASE ATTEMPT`.
 //!
 //! A launcher ends a rank by signalling its process group, which misses whatever left the group.
-//! So the launcher's child is only a *guard*. Its child, the *keeper*, steps out of the group,
-//! outlives even a SIGKILL to it, and clears up. The keeper's child is the program or the *checker*.
+//! So the launcher's child is only a *guard*. Its child, the *supervisor*, leaves the group,
+//! outlives even a SIGKILL to it, and clears up. That one's child is the program or the *checker*.
 
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
@@ -14,10 +14,10 @@ use std::{env, io, thread};
 use rustix::process::{getpgrp, setpgid};
 use signal_hook::consts::{SIGTERM, SIGUSR1, SIGUSR2};
 
-use super::ending::{Cause, Ending};
-use super::family::{Family, exit_code};
+use super::abort::{Abort, Cause};
 use super::job::Job;
 use super::phase::{GRACE, Phase, ROLES, Role, SLACK, own_command};
+use super::reaper::{Reaper, exit_code};
 use super::store::{Attempt, JOB, JOINED, RANK_REPORTS, check_file, mark};
 use crate::honesty::{NodeCheck, Probe, RankCheck, program};
 use crate::names::Here;
@@ -62,16 +62,16 @@ pub fn rank(role: &str, phase: &str, attempt: &Path, prober: Prober) -> io::Resu
     for signal in [SIGUSR1, SIGUSR2] {
         signal_hook::flag::register(signal, Arc::default())?;
     }
-    let mut family = Family::new()?;
-    if role == Role::Keeper {
-        rank.keep(&mut family, phase)?;
-        family.end(GRACE);
+    let mut reaper = Reaper::new()?;
+    if role == Role::Supervisor {
+        rank.supervise(&mut reaper, phase)?;
+        reaper.end(GRACE);
     } else {
-        family.start(&mut own_command(Role::Keeper, phase, &rank.attempt)?)?;
-        family.wait(rank.job.limits[phase as usize] + 2 * SLACK);
-        family.end(2 * GRACE);
+        reaper.start(&mut own_command(Role::Supervisor, phase, &rank.attempt)?)?;
+        reaper.wait(rank.job.limits[phase as usize] + 2 * SLACK);
+        reaper.end(2 * GRACE);
     }
-    Ok(family.failure().map_or(0, exit_code))
+    Ok(reaper.failure().map_or(0, exit_code))
 }
 
 struct Rank {
@@ -93,8 +93,8 @@ impl Rank {
             return Err(io::Error::other(format!("{host} does not have Sidestep {}", job.version)));
         }
         let number = env::var(&job.rank_variable).ok().and_then(|text| text.parse().ok());
-        let seat = number.and_then(|number| Some((number, job.seat(number)?)));
-        let (number, (node, local)) = seat.ok_or_else(|| {
+        let place = number.and_then(|number| Some((number, job.locate(number)?)));
+        let (number, (node, local)) = place.ok_or_else(|| {
             io::Error::other(format!(
                 "the launcher gave no rank of the plan in {}",
                 job.rank_variable
@@ -103,7 +103,7 @@ impl Rank {
         Ok(Self { attempt, job, number, node, local })
     }
 
-    fn keep(&self, family: &mut Family, phase: Phase) -> io::Result<()> {
+    fn supervise(&self, reaper: &mut Reaper, phase: Phase) -> io::Result<()> {
         let (names, here) = (&self.job.nodes[self.node].names, Here::find());
         // Not left to the verdict, as the probe would first wait for rank 0 on the wrong node.
         if names.exclude(&here, &self.job.all_names) {
@@ -113,20 +113,20 @@ impl Rank {
                  node, scan it again",
                 self.number, names.id, here.host
             );
-            return Err(self.give_up(Cause::Placement, reason));
+            return Err(self.abort_job(Cause::Placement, reason));
         }
         let who = format!("rank {} on {:?}", self.number, names.id);
         let mut command = self.command(phase)?;
         command.process_group(getpgrp().as_raw_nonzero().get());
         setpgid(None, None)?;
-        if let Err(cause) = family.start(&mut command) {
+        if let Err(cause) = reaper.start(&mut command) {
             let reason = format!("{who} cannot start in {:?}: {cause}", self.job.directory);
-            return Err(self.give_up(Cause::Rank, reason));
+            return Err(self.abort_job(Cause::Rank, reason));
         }
         // The launch ends the job at its time-out. This is for a node that is cut off from it.
-        family.wait(self.job.limits[phase as usize] + SLACK);
-        let failure = family.failure();
-        if failure.is_none() && family.is_idle() && !family.is_told_to_stop() {
+        reaper.wait(self.job.limits[phase as usize] + SLACK);
+        let failure = reaper.failure();
+        if failure.is_none() && reaper.is_idle() && !reaper.is_signalled() {
             return Ok(());
         }
         if failure.is_none_or(|status| status.signal() == Some(SIGTERM)) {
@@ -135,13 +135,13 @@ impl Rank {
         }
         let when = if phase == Phase::Check { " during the checks" } else { "" };
         let how = failure.map_or("was stopped".into(), |status| format!("ended with {status}"));
-        let ending = Ending::new(Cause::Rank, format!("{who} {how}{when}"));
-        Ending { exit_code: failure.map(exit_code), ..ending }.publish(&self.attempt);
+        let abort = Abort::new(Cause::Rank, format!("{who} {how}{when}"));
+        Abort { exit_code: failure.map(exit_code), ..abort }.publish(&self.attempt);
         Ok(())
     }
 
-    fn give_up(&self, cause: Cause, reason: String) -> io::Error {
-        io::Error::other(Ending::new(cause, reason).publish(&self.attempt).reason)
+    fn abort_job(&self, cause: Cause, reason: String) -> io::Error {
+        io::Error::other(Abort::new(cause, reason).publish(&self.attempt).reason)
     }
 
     fn command(&self, phase: Phase) -> io::Result<Command> {

@@ -8,12 +8,12 @@ use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use super::ending::{Cause, Ending};
-use super::family::{Family, exit_code};
+use super::abort::{Abort, Cause};
+use super::heartbeat::Heartbeat;
 use super::job::{Job, Options};
 use super::launcher::Launcher;
 use super::phase::{GRACE, Phase, SLACK};
-use super::pulse::Pulse;
+use super::reaper::{Reaper, exit_code};
 use super::store::{Attempt, JOB, JOINED, RESULT, mark};
 use crate::fault::name_some;
 use crate::{Digest, Fault, Outcome, Plan};
@@ -22,9 +22,9 @@ pub(super) struct Session<'a> {
     pub plan: &'a Plan<'a>,
     pub options: &'a Options,
     pub attempt: &'a Attempt,
-    pub family: Family,
+    pub reaper: Reaper,
     pub node_rank: usize,
-    pub pulse: Pulse,
+    pub heartbeat: Heartbeat,
 }
 
 fn start_mark(phase: Phase) -> String {
@@ -38,46 +38,46 @@ fn pause(start: Instant) -> Duration {
 
 impl Session<'_> {
     /// Waits for the other nodes to join.
-    pub(super) fn gather(&mut self) -> Result<(), Ending> {
+    pub(super) fn gather(&mut self) -> Result<(), Abort> {
         let late = |session: &Self| {
             let nodes = name_some(session.unmarked(JOINED));
             format!("node {nodes} did not join; each needs the same spec, and the same --store")
         };
-        self.wait(self.plan.spec().patience(), late, |session| session.all_marked(JOINED))
+        self.wait(self.plan.spec().join_timeout(), late, |session| session.all_marked(JOINED))
     }
 
     /// Runs a phase on every node.
-    pub(super) fn lead(&mut self, phase: Phase) -> Result<(), Ending> {
+    pub(super) fn lead(&mut self, phase: Phase) -> Result<(), Abort> {
         self.publish(&start_mark(phase))?;
         let ran = self.run(phase, Duration::ZERO);
         // The result says that the job is over, so the other nodes must have cleared up.
         let start = Instant::now();
         while !self.all_marked(phase.name()) && start.elapsed() < 4 * GRACE {
-            self.family.nap(pause(start));
+            self.reaper.poll(pause(start));
         }
         ran
     }
 
-    fn run(&mut self, phase: Phase, slack: Duration) -> Result<(), Ending> {
+    fn run(&mut self, phase: Phase, slack: Duration) -> Result<(), Abort> {
         let timeout = phase.limit(self.plan.spec());
         let what = if phase == Phase::Check { "the checks" } else { "the program" };
         let ran = self.start(phase).and_then(|()| {
             let late = |_: &Self| format!("{what} had not ended after {timeout:?} (timeout_s)");
             self.wait(timeout + slack, late, |session| {
-                session.family.is_idle() && session.all_marked(phase.name())
+                session.reaper.is_idle() && session.all_marked(phase.name())
             })
         });
-        let has_failed = ran.as_ref().is_err_and(|ending| ending.cause == Cause::Rank);
+        let has_failed = ran.as_ref().is_err_and(|abort| abort.cause == Cause::Rank);
         if has_failed && matches!(self.options.launcher, Launcher::External(_)) {
             // Most launchers now end the job by themselves, and pass on the ranks' last words.
-            self.family.wait(GRACE);
+            self.reaper.wait(GRACE);
         }
-        self.family.end(3 * GRACE);
+        self.reaper.end(3 * GRACE);
         ran
     }
 
-    fn start(&mut self, phase: Phase) -> Result<(), Ending> {
-        let Self { plan, options, attempt, family, node_rank, .. } = self;
+    fn start(&mut self, phase: Phase) -> Result<(), Abort> {
+        let Self { plan, options, attempt, reaper, node_rank, .. } = self;
         let mut start = || {
             for mut command in options.launcher.commands(plan, *node_rank, phase, attempt)? {
                 // Out of the terminal's group, so that Ctrl-C reaches it once, and through us.
@@ -89,7 +89,7 @@ impl Session<'_> {
                 if options.keeps_stdout_free {
                     command.stdout(io::stderr());
                 }
-                family.start(&mut command)?;
+                reaper.start(&mut command)?;
             }
             Ok(())
         };
@@ -103,20 +103,20 @@ impl Session<'_> {
         limit: Duration,
         late: impl Fn(&Self) -> String,
         is_done: impl Fn(&Self) -> bool,
-    ) -> Result<(), Ending> {
+    ) -> Result<(), Abort> {
         let start = Instant::now();
         loop {
             // Asked first, since whoever fails says so before it is done.
             let is_done = is_done(self);
-            if let Some(ending) = Ending::published(self.attempt) {
-                return Err(ending);
-            } else if self.family.is_told_to_stop() {
+            if let Some(abort) = Abort::published(self.attempt) {
+                return Err(abort);
+            } else if self.reaper.is_signalled() {
                 return Err(self.end(Cause::Interrupt, "a signal stopped the launch".into()));
-            } else if let Some(status) = self.family.failure() {
+            } else if let Some(status) = self.reaper.failure() {
                 let reason = format!("the launcher ended with {status}; see its output");
-                let ending = Ending::new(Cause::Launcher, reason);
+                let abort = Abort::new(Cause::Launcher, reason);
                 return Err(
-                    Ending { exit_code: Some(exit_code(status)), ..ending }.publish(self.attempt)
+                    Abort { exit_code: Some(exit_code(status)), ..abort }.publish(self.attempt)
                 );
             } else if is_done {
                 return Ok(());
@@ -125,7 +125,7 @@ impl Session<'_> {
             } else if let Some(node) = self.silent_node() {
                 return Err(self.end(Cause::Launcher, format!("node {node} has gone silent")));
             }
-            self.family.nap(pause(start).min(limit.saturating_sub(start.elapsed())));
+            self.reaper.poll(pause(start).min(limit.saturating_sub(start.elapsed())));
         }
     }
 
@@ -137,14 +137,14 @@ impl Session<'_> {
             return None;
         }
         let others = if self.node_rank == 0 { 1..nodes } else { 0..1 };
-        self.pulse.tick(self.attempt, self.node_rank, others)
+        self.heartbeat.tick(self.attempt, self.node_rank, others)
     }
 
-    fn end(&self, cause: Cause, reason: String) -> Ending {
-        Ending::new(cause, reason).publish(self.attempt)
+    fn end(&self, cause: Cause, reason: String) -> Abort {
+        Abort::new(cause, reason).publish(self.attempt)
     }
 
-    fn publish(&self, mark: &str) -> Result<(), Ending> {
+    fn publish(&self, mark: &str) -> Result<(), Abort> {
         let failed =
             |cause| self.end(Cause::Launcher, format!("cannot write to the store: {cause}"));
         self.attempt.publish(mark, &()).map_err(failed)
@@ -162,7 +162,7 @@ impl Session<'_> {
         self.unmarked(what).next().is_none()
     }
 
-    fn follow(&mut self) -> Result<(), Ending> {
+    fn follow(&mut self) -> Result<(), Abort> {
         let limit = Phase::Check.limit(self.plan.spec()) + SLACK;
         for phase in Phase::ALL {
             let is_decided = |session: &Self| {
@@ -183,7 +183,7 @@ impl Session<'_> {
 pub(super) fn follow(
     plan: &Plan<'_>,
     options: &Options,
-    mut family: Family,
+    mut reaper: Reaper,
     node_rank: usize,
     pinned: Digest,
 ) -> Result<Outcome, Fault> {
@@ -203,22 +203,27 @@ pub(super) fn follow(
             |attempt: &mut Attempt| attempt.has(&start_mark(Phase::Check)) || attempt.has(RESULT);
         if let Some(attempt) = joined.take_if(has_begun) {
             break attempt;
-        } else if family.is_told_to_stop() {
-            let ending =
-                Ending::new(Cause::Interrupt, format!("a signal stopped node {node_rank}"));
-            return Err(joined.map_or(ending.clone(), |attempt| ending.publish(&attempt)).fault());
+        } else if reaper.is_signalled() {
+            let abort = Abort::new(Cause::Interrupt, format!("a signal stopped node {node_rank}"));
+            return Err(joined.map_or(abort.clone(), |attempt| abort.publish(&attempt)).fault());
         } else if start.elapsed()
-            > spec.patience() + if joined.is_some() { SLACK } else { Duration::ZERO }
+            > spec.join_timeout() + if joined.is_some() { SLACK } else { Duration::ZERO }
         {
             let reason =
                 format!("node 0 began no launch of this plan and program in {:?}", options.store.0);
             return Err(Fault::new("timeout", reason));
         }
-        family.nap(pause(start));
+        reaper.poll(pause(start));
     };
 
-    let mut session =
-        Session { plan, options, attempt: &attempt, family, node_rank, pulse: Pulse::default() };
+    let mut session = Session {
+        plan,
+        options,
+        attempt: &attempt,
+        reaper,
+        node_rank,
+        heartbeat: Heartbeat::default(),
+    };
     let mut ran = session.follow();
     if ran.is_ok() {
         // Other nodes may have longer to go.
@@ -228,9 +233,9 @@ pub(super) fn follow(
     }
     let start = Instant::now();
     while !attempt.has(RESULT) && start.elapsed() < 8 * GRACE {
-        session.family.nap(pause(start));
+        session.reaper.poll(pause(start));
     }
     attempt.result().map_err(|cause| {
-        ran.map_or_else(Ending::fault, |()| Fault::new("launch_failed", cause.to_string()))
+        ran.map_or_else(Abort::fault, |()| Fault::new("launch_failed", cause.to_string()))
     })
 }

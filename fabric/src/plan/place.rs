@@ -28,11 +28,12 @@ pub(super) fn place<'a>(
         warnings.push(format!("left out, with no active RDMA port: {}", names(&barred)));
     }
     // At first `ranks` is what each node could take.
-    let offers = passed.into_iter().map(|report| Placed { report, ranks: capacity(spec, report) });
-    let offers = offers.filter(|offer| offer.ranks > 0).collect();
+    let candidates =
+        passed.into_iter().map(|report| Placed { report, ranks: capacity(spec, report) });
+    let candidates = candidates.filter(|node| node.ranks > 0).collect();
     let mut nodes = match spec.policy {
-        Policy::Pack => pack(offers, spec.world_size),
-        Policy::Spread => spread(offers, spec.world_size, most_nodes),
+        Policy::Pack => pack(candidates, spec.world_size),
+        Policy::Spread => spread(candidates, spec.world_size, most_nodes),
     };
     nodes.retain(|node| node.ranks > 0);
     Ok(nodes)
@@ -96,51 +97,56 @@ fn explain(spec: &Spec, members: &[&Report], barred: &[&Report]) -> Fault {
 }
 
 /// More GPUs never mean less capacity, so this order also uses the fewest nodes.
-fn pack(offers: Vec<Placed<'_>>, world_size: usize) -> Vec<Placed<'_>> {
+fn pack(candidates: Vec<Placed<'_>>, world_size: usize) -> Vec<Placed<'_>> {
     let merit = |node: &Report| {
         let score = topology::score(&node.gpu_gpu_topo_matrix);
         (node.gpus(), score, node.has_ib(), node.ib_rate_gbps.unwrap_or(0.0))
     };
-    let mut ranked: Vec<_> = offers.into_iter().map(|offer| (merit(offer.report), offer)).collect();
+    let mut ranked: Vec<_> =
+        candidates.into_iter().map(|node| (merit(node.report), node)).collect();
     ranked.sort_unstable_by(|(one, a), (other, b)| {
         let by_merit = other.partial_cmp(one).expect("JSON has no NaN");
         by_merit.then_with(|| a.report.node_id.cmp(&b.report.node_id))
     });
     let mut left = world_size;
     let mut nodes = Vec::new();
-    for (_, offer) in ranked {
-        let ranks = offer.ranks.min(left);
+    for (_, node) in ranked {
+        let ranks = node.ranks.min(left);
         left -= ranks;
-        nodes.push(Placed { ranks, ..offer });
+        nodes.push(Placed { ranks, ..node });
     }
     nodes
 }
 
-fn spread(mut offers: Vec<Placed<'_>>, world_size: usize, most_nodes: usize) -> Vec<Placed<'_>> {
-    offers.sort_unstable_by_key(|offer| &offer.report.node_id);
-    let mut spare = offers.split_off(most_nodes.min(offers.len()));
+fn spread(
+    mut candidates: Vec<Placed<'_>>,
+    world_size: usize,
+    most_nodes: usize,
+) -> Vec<Placed<'_>> {
+    candidates.sort_unstable_by_key(|node| &node.report.node_id);
+    let mut spare = candidates.split_off(most_nodes.min(candidates.len()));
 
     // If the first nodes by name are too small, the smallest give way to the largest spare ones.
-    let mut room: usize = offers.iter().map(|offer| offer.ranks).sum();
-    offers.sort_by_key(|offer| Reverse(offer.ranks));
-    spare.sort_by_key(|offer| Reverse(offer.ranks));
-    for (small, large) in offers.iter_mut().rev().zip(spare) {
+    let mut room: usize = candidates.iter().map(|node| node.ranks).sum();
+    candidates.sort_by_key(|node| Reverse(node.ranks));
+    spare.sort_by_key(|node| Reverse(node.ranks));
+    for (small, large) in candidates.iter_mut().rev().zip(spare) {
         if room >= world_size {
             break;
         }
         room = room - small.ranks + large.ranks;
         *small = large;
     }
-    offers.sort_unstable_by_key(|offer| &offer.report.node_id);
+    candidates.sort_unstable_by_key(|node| &node.report.node_id);
 
-    let mut nodes: Vec<_> = offers.iter().map(|&offer| Placed { ranks: 0, ..offer }).collect();
+    let mut nodes: Vec<_> = candidates.iter().map(|&node| Placed { ranks: 0, ..node }).collect();
     let (mut open, mut left) = (Vec::from_iter(0..nodes.len()), world_size);
     while left > 0 {
         open.truncate(left);
         left -= open.len();
         open.retain(|&index| {
             nodes[index].ranks += 1;
-            nodes[index].ranks < offers[index].ranks
+            nodes[index].ranks < candidates[index].ranks
         });
     }
     nodes

@@ -12,7 +12,7 @@ use std::time::Duration;
 use crate::topology;
 
 /// It can hang on a faulty GPU.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Gpus {
     /// Each GPU's folder in sysfs.
@@ -75,10 +75,10 @@ fn nvidia_smi(arguments: &[&str]) -> io::Result<String> {
         let mut text = String::new();
         let _ = sender.send(pipe.read_to_string(&mut text).map(|_| text));
     });
-    let Ok(text) = receiver.recv_timeout(PATIENCE) else {
+    let Ok(text) = receiver.recv_timeout(TIMEOUT) else {
         // One that is stuck in the driver cannot be waited for.
         child.kill()?;
-        return Err(io::Error::other(format!("it gave no answer in {PATIENCE:?}")));
+        return Err(io::Error::other(format!("it gave no answer in {TIMEOUT:?}")));
     };
     let (status, text) = (child.wait()?, text?);
     let complaint =

@@ -8,23 +8,24 @@ use crate::{Digest, Fault, Level, Outcome, Plan};
 
 pub(super) fn launch(plan: &Plan<'_>, injects: &Injects) -> Outcome {
     let mut verdict = Verdict::default();
-    let ending =
-        if injects.launch_timeout || injects.sleep_seconds > plan.spec().patience().as_secs_f64() {
-            Some(Fault::new("timeout", "an injected time-out"))
-        } else if injects.launch_fail {
-            Some(Fault::new("sim_launch_fail", "an injected failure"))
-        } else {
-            plan.refusal()
-        };
-    if ending.is_none() {
+    let abort = if injects.launch_timeout
+        || injects.sleep_seconds > plan.spec().join_timeout().as_secs_f64()
+    {
+        Some(Fault::new("timeout", "an injected time-out"))
+    } else if injects.launch_fail {
+        Some(Fault::new("sim_launch_fail", "an injected failure"))
+    } else {
+        plan.refusal()
+    };
+    if abort.is_none() {
         verdict.on_checks(plan, Digest::default(), &evidence(plan, injects));
     }
-    if ending.is_none() && verdict.faults.is_empty() {
+    if abort.is_none() && verdict.faults.is_empty() {
         let size = plan.spec().world_size;
         let report = |rank| Ok(Traffic { rank, size, ..traffic(injects.eth_fallback) });
         verdict.on_rank_reports(plan, &Vec::from_iter((0..size).map(report)), true);
     }
-    Outcome::new(plan, verdict, ending, json!({"simulated": true, "seed": injects.seed}))
+    Outcome::new(plan, verdict, abort, json!({"simulated": true, "seed": injects.seed}))
 }
 
 /// What the ranks of a sound cluster would find, but for a spoofed inventory.

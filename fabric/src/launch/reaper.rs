@@ -17,36 +17,36 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 
 /// A process that is stuck in the kernel outlives even SIGKILL.
-const PATIENCE_AFTER_KILL: Duration = Duration::from_secs(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct Family {
+pub(super) struct Reaper {
     /// Gets a byte for each signal.
-    alarm: UnixStream,
-    is_told_to_stop: Arc<AtomicBool>,
+    signals: UnixStream,
+    is_signalled: Arc<AtomicBool>,
     /// Children that came with an `exec`, such as a shell's `tee`.
-    strangers: HashSet<Pid>,
+    inherited: HashSet<Pid>,
     started: HashSet<Pid>,
     /// The first bad status of a process that was started here.
     failure: Option<ExitStatus>,
 }
 
-impl Family {
+impl Reaper {
     pub(super) fn new() -> io::Result<Self> {
         process::set_child_subreaper(Some(process::getpid()))?;
-        let (alarm, bell) = UnixStream::pair()?;
-        let is_told_to_stop = Arc::new(AtomicBool::new(false));
+        let (signals, writer) = UnixStream::pair()?;
+        let is_signalled = Arc::new(AtomicBool::new(false));
         // Under `nohup`, a hang-up is to change nothing.
         let stops = [SIGTERM, SIGINT].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP));
         for signal in stops.chain([SIGCHLD]) {
             if signal != SIGCHLD {
-                signal_hook::flag::register(signal, is_told_to_stop.clone())?;
+                signal_hook::flag::register(signal, is_signalled.clone())?;
             }
-            signal_hook::low_level::pipe::register(signal, bell.try_clone()?)?;
+            signal_hook::low_level::pipe::register(signal, writer.try_clone()?)?;
         }
-        let (started, strangers) = (HashSet::new(), HashSet::new());
-        let mut family = Self { alarm, is_told_to_stop, strangers, started, failure: None };
-        family.strangers = family.children();
-        Ok(family)
+        let (started, inherited) = (HashSet::new(), HashSet::new());
+        let mut reaper = Self { signals, is_signalled, inherited, started, failure: None };
+        reaper.inherited = reaper.children();
+        Ok(reaper)
     }
 
     /// The process gets SIGTERM if this one dies, even of SIGKILL.
@@ -66,8 +66,8 @@ impl Family {
         Ok(())
     }
 
-    pub(super) fn is_told_to_stop(&self) -> bool {
-        self.is_told_to_stop.load(Ordering::Relaxed)
+    pub(super) fn is_signalled(&self) -> bool {
+        self.is_signalled.load(Ordering::Relaxed)
     }
 
     /// Whether all that was started here has ended.
@@ -80,24 +80,24 @@ impl Family {
     }
 
     /// Sleeps until a signal comes or the time is over, and then takes note of what has ended.
-    pub(super) fn nap(&mut self, longest: Duration) {
-        let _ = self.alarm.set_read_timeout(Some(longest.max(Duration::from_millis(1))));
-        let _ = self.alarm.read(&mut [0; 64]);
+    pub(super) fn poll(&mut self, longest: Duration) {
+        let _ = self.signals.set_read_timeout(Some(longest.max(Duration::from_millis(1))));
+        let _ = self.signals.read(&mut [0; 64]);
         self.reap();
     }
 
     /// Waits until all that was started here has ended, or this process is told to stop.
     pub(super) fn wait(&mut self, longest: Duration) {
         let start = Instant::now();
-        while !self.is_idle() && !self.is_told_to_stop() && start.elapsed() < longest {
-            self.nap(longest.saturating_sub(start.elapsed()));
+        while !self.is_idle() && !self.is_signalled() && start.elapsed() < longest {
+            self.poll(longest.saturating_sub(start.elapsed()));
         }
     }
 
     /// Asks every descendant to end, and after `grace` kills it.
     pub(super) fn end(&mut self, grace: Duration) {
         let (start, mut asked) = (Instant::now(), HashSet::new());
-        while start.elapsed() < grace + PATIENCE_AFTER_KILL {
+        while start.elapsed() < grace + KILL_TIMEOUT {
             let children = self.children();
             if children.is_empty() {
                 return;
@@ -119,7 +119,7 @@ impl Family {
             match process::wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) => {
                     let status = ExitStatus::from_raw(status.as_raw());
-                    self.strangers.remove(&pid);
+                    self.inherited.remove(&pid);
                     if self.started.remove(&pid) && !status.success() {
                         self.failure.get_or_insert(status);
                     }
@@ -140,7 +140,7 @@ impl Family {
             let stat = String::from_utf8_lossy(&stat);
             (stat.rsplit_once(')')?.1.split_whitespace().nth(1)? == own).then_some(pid)
         });
-        children.filter(|pid| !self.strangers.contains(pid)).collect()
+        children.filter(|pid| !self.inherited.contains(pid)).collect()
     }
 }
 

@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 use super::store::Attempt;
 use crate::Fault;
 
-const ENDING: &str = "ending.json";
+const ABORT: &str = "abort.json";
 
 /// Why a job stopped early. The first to be published counts, and tells every node to stop.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Ending {
+pub(super) struct Abort {
     pub cause: Cause,
     pub reason: String,
     pub exit_code: Option<u8>,
@@ -24,18 +24,18 @@ pub(super) enum Cause {
     Interrupt,
 }
 
-impl Ending {
+impl Abort {
     pub(super) fn new(cause: Cause, reason: impl Into<String>) -> Self {
         Self { cause, reason: reason.into(), exit_code: None }
     }
 
     pub(super) fn published(attempt: &Attempt) -> Option<Self> {
-        attempt.read(ENDING).ok()
+        attempt.read(ABORT).ok()
     }
 
     /// Returns the one that counts.
     pub(super) fn publish(self, attempt: &Attempt) -> Self {
-        let _ = attempt.publish(ENDING, &self);
+        let _ = attempt.publish(ABORT, &self);
         Self::published(attempt).unwrap_or(self)
     }
 

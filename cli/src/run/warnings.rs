@@ -19,7 +19,7 @@ const LAUNCHERS: [&str; 7] = ["mpirun", "mpiexec", "orterun", "prterun", "srun",
 const CONTAINER_RUNTIMES: [&str; 4] = ["apptainer", "singularity", "docker", "podman"];
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Caution {
+pub(super) enum Warning {
     #[error(
         "{0} is a launcher, and may not preload Sidestep in ranks on other nodes; put it first: \
          {0} ... sidestep run -- PROGRAM"
@@ -48,28 +48,28 @@ pub(super) enum Caution {
     Report(PathBuf, io::Error),
 }
 
-pub(super) fn about(program: &OsStr, settings: &Settings) -> impl Iterator<Item = Caution> {
+pub(super) fn about(program: &OsStr, settings: &Settings) -> impl Iterator<Item = Warning> {
     let program = search::program(program).and_then(about_program);
     program.into_iter().chain(settings.report().and_then(about_report))
 }
 
-fn about_program(path: PathBuf) -> Option<Caution> {
+fn about_program(path: PathBuf) -> Option<Warning> {
     // The stem, since Debian has mpirun.openmpi and MPICH has mpiexec.hydra.
     let stem = path.file_stem()?;
     if let Some(name) = LAUNCHERS.into_iter().find(|&name| stem == name) {
-        return Some(Caution::Launcher(name));
+        return Some(Warning::Launcher(name));
     }
     if let Some(name) = CONTAINER_RUNTIMES.into_iter().find(|&name| stem == name) {
-        return Some(Caution::Container(name));
+        return Some(Warning::Container(name));
     }
     let mut binary = Binary::open(&path)?;
     if binary.is_static() {
-        Some(Caution::Static(path))
+        Some(Warning::Static(path))
     } else if gains_privileges(&path) {
-        Some(Caution::Privileged(path))
+        Some(Warning::Privileged(path))
     } else {
         let is_own = binary.defines("MPI_Alltoall") && !binary.imports("PMPI_Alltoall");
-        is_own.then_some(Caution::OwnAlltoall(path))
+        is_own.then_some(Warning::OwnAlltoall(path))
     }
 }
 
@@ -84,8 +84,8 @@ fn gains_privileges(path: &Path) -> bool {
 }
 
 /// Better to hear of it now than when the job ends.
-fn about_report(directory: &Path) -> Option<Caution> {
+fn about_report(directory: &Path) -> Option<Warning> {
     let writable = fs::create_dir_all(directory)
         .and_then(|()| Ok(access(directory, Access::WRITE_OK | Access::EXEC_OK)?));
-    writable.err().map(|cause| Caution::Report(directory.into(), cause))
+    writable.err().map(|cause| Warning::Report(directory.into(), cause))
 }

@@ -11,14 +11,14 @@ const INTERVAL: Duration = Duration::from_secs(10);
 const MOST_MISSED: u32 = 60;
 
 #[derive(Default)]
-pub(super) struct Pulse {
+pub(super) struct Heartbeat {
     last: Option<Instant>,
     beats: u64,
     /// By node: its count, and for how many of our beats that has stood.
     seen: HashMap<usize, (Vec<u8>, u32)>,
 }
 
-impl Pulse {
+impl Heartbeat {
     /// Shows that node `own` lives. Returns one of `others` that has not for ten minutes.
     pub(super) fn tick(
         &mut self,
@@ -30,7 +30,7 @@ impl Pulse {
             return None;
         }
         (self.last, self.beats) = (Some(Instant::now()), self.beats + 1);
-        let file = |node| attempt.0.join(format!("pulse-{node}"));
+        let file = |node| attempt.0.join(format!("heartbeat-{node}"));
         let _ = fs::write(file(own), self.beats.to_string());
         others.find(|&node| {
             let (count, missed) = self.seen.entry(node).or_default();
@@ -46,10 +46,10 @@ impl Pulse {
 fn only_a_node_that_has_stopped_is_given_up_on() {
     let folder = tempfile::tempdir().unwrap();
     let attempt = Attempt(folder.path().into());
-    let mut pulses = [(); 3].map(|()| Pulse::default());
+    let mut nodes = [(); 3].map(|()| Heartbeat::default());
     let mut beat = |node: usize, others| {
-        pulses[node].last = None;
-        pulses[node].tick(&attempt, node, others)
+        nodes[node].last = None;
+        nodes[node].tick(&attempt, node, others)
     };
     let given_up = (0..200).find_map(|turn| {
         beat(1, 0..0);
