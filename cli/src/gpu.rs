@@ -8,7 +8,7 @@ use serde::Serialize;
 use sidestep_gpu::{Clock, TimeUnit, Trace, TraceRow};
 
 use crate::print;
-use crate::say;
+use crate::warn;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {

@@ -48,6 +48,6 @@ pub(crate) fn bad_input(problem: impl Display) -> ExitCode {
 
 /// Says why the command failed, and returns the status for that.
 pub(crate) fn failure(problem: impl Display) -> ExitCode {
-    say(problem);
+    warn(problem);
     ExitCode::FAILURE
 }

@@ -219,8 +219,12 @@ fn device_name(value: Value) -> Parsed<String> {
     Err(FieldError::expected("a device's name, such as mlx5_0", &name.into()))
 }
 
+pub(crate) fn now() -> String {
+    canonical_time(Utc::now().trunc_subsecs(0))
+}
+
 /// UTC, with no fraction or with six digits.
-pub(crate) fn canonical_time(time: DateTime<Utc>) -> String {
+fn canonical_time(time: DateTime<Utc>) -> String {
     let has_fraction = time.trunc_subsecs(6).nanosecond() != 0;
     let format = if has_fraction { "%Y-%m-%dT%H:%M:%S%.6fZ" } else { "%Y-%m-%dT%H:%M:%SZ" };
     time.format(format).to_string()

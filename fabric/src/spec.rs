@@ -90,7 +90,8 @@ pub struct Spec {
     pub(crate) socket_ifname: Option<String>,
     pub(crate) backend: String,
 
-    entrypoint: Vec<String>,
+    /// The program and its arguments, if the spec names them.
+    pub entrypoint: Vec<String>,
     pub(crate) image_digest: Option<Digest>,
     pub(crate) env: Variables,
     pub(crate) timeout: Option<Duration>,
@@ -107,11 +108,6 @@ impl Spec {
     pub fn load(path: &Path) -> Result<Self, InputError> {
         let folder = path.parent().unwrap_or(path);
         Self::parse(input::read_value(path)?, folder).map_err(|cause| InputError::new(path, cause))
-    }
-
-    /// The program and its arguments, if the spec names them.
-    pub fn entrypoint(&self) -> &[String] {
-        &self.entrypoint
     }
 
     /// How long to wait for nodes. Without `timeout_s`, only the program has no limit.

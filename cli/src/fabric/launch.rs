@@ -105,7 +105,7 @@ pub(super) fn main(arguments: &Arguments) -> ExitCode {
 impl Arguments {
     fn prepare(&self) -> Result<(Spec, Options), Box<dyn std::error::Error>> {
         let spec = Spec::load(&self.spec)?;
-        let command = if self.command.is_empty() { spec.entrypoint() } else { &self.command };
+        let command = if self.command.is_empty() { &spec.entrypoint } else { &self.command };
         let (program, arguments) = command
             .split_first()
             .ok_or("name the program after --, or in the spec's entrypoint")?;

@@ -36,7 +36,7 @@ pub(super) fn main(arguments: &Arguments) -> ExitCode {
         warn(refusal);
         return print::json(&plan, ExitCode::FAILURE);
     }
-    plan.warnings().iter().for_each(|warning| warn(format_args!("warning: {warning}")));
+    plan.warnings.iter().for_each(|warning| warn(format_args!("warning: {warning}")));
     for (path, format) in [
         (&arguments.openmpi_hostfile, Hostfile::OpenMpi),
         (&arguments.mpich_hostfile, Hostfile::Mpich),

@@ -59,7 +59,7 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     };
     if !arguments.quiet && is_first_rank() {
         for warning in warnings::about(program, &environment.settings) {
-            say(format_args!("warning: {warning}"));
+            warn(format_args!("warning: {warning}"));
         }
     }
 

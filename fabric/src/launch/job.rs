@@ -84,7 +84,7 @@ impl Job {
 
         let endpoint = match &options.launcher {
             Launcher::Torchrun { endpoint, .. } => endpoint.as_ref(),
-            Launcher::External(_) => None,
+            Launcher::External { .. } => None,
         };
         // Hypercluster's defaults, loopback and `lo`, would keep the nodes apart.
         let is_spread_out = plan.nodes().len() > 1;

@@ -14,8 +14,9 @@ use crate::{Endpoint, Fault, Hostfile, Naming, Plan, Report, host_name};
 /// What starts the ranks.
 #[derive(Clone, Debug)]
 pub enum Launcher {
-    /// One command starts them all.
-    External(External),
+    /// An `mpirun` or `srun` starts them all.
+    #[allow(missing_docs, reason = "see `Launcher::external`")]
+    External { program: PathBuf, family: Hostfile, options: Vec<OsString> },
     /// The launch is run on every node, and starts that node's ranks with torchrun's variables.
     Torchrun {
         /// If given, it must be the spec's.
@@ -27,14 +28,6 @@ pub enum Launcher {
         /// Where rank 0 is reached.
         endpoint: Option<Endpoint>,
     },
-}
-
-/// An `mpirun` or `srun`.
-#[derive(Clone, Debug)]
-pub struct External {
-    program: PathBuf,
-    family: Hostfile,
-    options: Vec<OsString>,
 }
 
 impl Launcher {
@@ -52,12 +45,12 @@ impl Launcher {
         let found = families.into_iter().find(|(mark, _)| answer.contains(mark));
         let unknown = || io::Error::other("its --version is not Open MPI's, Hydra's or Slurm's");
         let (_, family) = found.ok_or_else(unknown)?;
-        Ok(Self::External(External { program: program.into(), family, options }))
+        Ok(Self::External { program: program.into(), family, options })
     }
 
     /// Whose `mpirun` or `srun` it is.
     pub fn family(&self) -> Option<Hostfile> {
-        if let Self::External(external) = self { Some(external.family) } else { None }
+        if let Self::External { family, .. } = self { Some(*family) } else { None }
     }
 
     pub(super) fn rank_variable(&self) -> &'static str {
@@ -112,7 +105,7 @@ impl Launcher {
 
     /// Fails if the nodes cannot be named to the launcher.
     pub(super) fn hostfile(&self, plan: &Plan<'_>) -> Result<String, Fault> {
-        let Self::External(External { family, options, .. }) = self else {
+        let Self::External { family, options, .. } = self else {
             return Ok(String::new());
         };
         let naming = family.naming(options);
@@ -133,7 +126,7 @@ impl Launcher {
         attempt: &Attempt,
     ) -> io::Result<Vec<Command>> {
         let rank = || own_command(Role::Guard, phase, attempt);
-        let Self::External(External { program, family, options }) = self else {
+        let Self::External { program, family, options } = self else {
             let first: usize = plan.nodes()[..node_rank].iter().map(|node| node.ranks).sum();
             let numbered = |number: usize| {
                 let mut command = rank()?;

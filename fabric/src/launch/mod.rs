@@ -11,12 +11,11 @@ mod reaper;
 mod session;
 mod store;
 
+use std::error::Error;
 use std::io;
-use std::path::PathBuf;
 use std::time::Instant;
 
 use abort::{Abort, Cause};
-use chrono::{SubsecRound, Utc};
 use heartbeat::Heartbeat;
 use job::Job;
 pub use job::Options;
@@ -31,34 +30,23 @@ use store::{JOB, RANK_REPORTS, RESULT, check_file};
 
 use crate::fault::name_some;
 use crate::honesty::{RankCheck, Verdict, program};
-use crate::report::{Source, canonical_time};
+use crate::report::{Source, now};
 use crate::{Digest, Fabric, Fault, Outcome, Plan, Report, Spec};
-
-/// Why a launch has no result.
-#[derive(Debug, thiserror::Error)]
-pub enum LaunchError {
-    /// The store cannot be used.
-    #[error("cannot keep the job's files in {0:?}: {1}")]
-    Store(PathBuf, io::Error),
-    /// This node cannot take part in a torchrun-style launch.
-    #[error(transparent)]
-    Node(#[from] Fault),
-}
 
 /// Runs the job to its end. The result is `None` on a node that the plan does not use.
 ///
 /// It takes over the process's signals and children, so a process launches only once.
-pub fn launch(spec: &Spec, options: &Options) -> Result<Option<Outcome>, LaunchError> {
+pub fn launch(spec: &Spec, options: &Options) -> Result<Option<Outcome>, Box<dyn Error>> {
     let plan = Plan::new(spec);
     let admission = admit(&plan, options);
     let node_rank = match options.launcher.node_rank(&plan) {
         Ok(node_rank) => node_rank,
         Err(fault) => return Err(plan.refusal().unwrap_or(fault).into()),
     };
-    let in_store = |cause| LaunchError::Store(options.store.0.clone(), cause);
+    let in_store = |cause| format!("cannot keep the job's files in {:?}: {cause}", options.store.0);
     let reaper = Reaper::new().map_err(in_store)?;
     if node_rank == 0 {
-        return lead(&plan, options, reaper, admission).map(Some).map_err(in_store);
+        return Ok(Some(lead(&plan, options, reaper, admission).map_err(in_store)?));
     }
     let pinned = admission?;
     if node_rank >= plan.nodes().len() {
@@ -94,7 +82,7 @@ fn lead(
     admission: Result<Digest, Fault>,
 ) -> io::Result<Outcome> {
     let (attempt, number) = options.store.begin(&plan.spec().job_id)?;
-    let (started_at, start) = (canonical_time(Utc::now().trunc_subsecs(0)), Instant::now());
+    let (started_at, start) = (now(), Instant::now());
     let mut facts = json!({
         "simulated": false,
         "attempt": number,

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -14,7 +14,7 @@ const FORMAT: u32 = 1;
 /// Each report below `folder`, or why it cannot be read. Further programs and teams, and spawned
 /// jobs, report in folders of their own.
 pub(super) fn read(folder: &Path) -> Vec<Result<Traffic, String>> {
-    let (mut reports, mut folders) = (Vec::new(), vec![PathBuf::from(folder)]);
+    let (mut reports, mut folders) = (Vec::new(), vec![folder.to_owned()]);
     while let Some(folder) = folders.pop() {
         let entries = match folder.read_dir().and_then(Iterator::collect::<io::Result<Vec<_>>>) {
             Ok(entries) => entries,

@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use super::abort::{Abort, Cause};
 use super::heartbeat::Heartbeat;
 use super::job::{Job, Options};
-use super::launcher::Launcher;
 use super::phase::{GRACE, Phase, SLACK};
 use super::reaper::{Reaper, exit_code};
 use super::store::{Attempt, JOB, JOINED, RESULT, mark};
@@ -68,7 +67,7 @@ impl Session<'_> {
             })
         });
         let has_failed = ran.as_ref().is_err_and(|abort| abort.cause == Cause::Rank);
-        if has_failed && matches!(self.options.launcher, Launcher::External(_)) {
+        if has_failed && self.options.launcher.family().is_some() {
             // Most launchers now end the job by themselves, and pass on the ranks' last words.
             self.reaper.wait(GRACE);
         }
@@ -131,9 +130,11 @@ impl Session<'_> {
 
     /// Node 0 watches the others, and they watch it.
     fn silent_node(&mut self) -> Option<usize> {
-        let is_shared = matches!(self.options.launcher, Launcher::Torchrun { .. });
         let nodes = self.plan.nodes().len();
-        if !is_shared || nodes == 1 || self.plan.spec().timeout.is_some() {
+        if self.options.launcher.family().is_some()
+            || nodes == 1
+            || self.plan.spec().timeout.is_some()
+        {
             return None;
         }
         let others = if self.node_rank == 0 { 1..nodes } else { 0..1 };
@@ -152,8 +153,7 @@ impl Session<'_> {
 
     /// The nodes that this one waits for, and that have not left this mark.
     fn unmarked(&self, what: &str) -> impl Iterator<Item = usize> {
-        let leads =
-            self.node_rank == 0 && matches!(self.options.launcher, Launcher::Torchrun { .. });
+        let leads = self.node_rank == 0 && self.options.launcher.family().is_none();
         let others = if leads { 1..self.plan.nodes().len() } else { 0..0 };
         others.filter(move |&node_rank| !self.attempt.has(&mark(what, node_rank)))
     }

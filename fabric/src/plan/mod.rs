@@ -27,7 +27,8 @@ pub struct Plan<'a> {
     ok: bool,
     failure_code: Option<&'static str>,
     reason: String,
-    pub(crate) warnings: Vec<String>,
+    /// What its user should know.
+    pub warnings: Vec<String>,
     planner_version: &'static str,
     pub(crate) graph_digest: Digest,
     policy: Policy,
@@ -75,11 +76,6 @@ impl<'a> Plan<'a> {
     /// Why there is no placement, if there is none.
     pub fn refusal(&self) -> Option<Fault> {
         self.failure_code.map(|code| Fault::new(code, &*self.reason))
-    }
-
-    /// What its user should know.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
     }
 
     /// The file's text. It fails for a node whose id a launcher could take for anything but a host.

@@ -6,12 +6,11 @@ use std::ffi::c_int;
 use std::fs;
 use std::path::Path;
 
-use chrono::{SubsecRound, Utc};
 use sidestep_transport::verbs::inventory;
 
 use crate::Report;
 use crate::names::Here;
-use crate::report::{Port, Source, canonical_time};
+use crate::report::{Port, Source, now};
 
 /// `ARPHRD_INFINIBAND`, the type of an IPoIB interface.
 const IPOIB: &str = "32";
@@ -49,7 +48,7 @@ pub(crate) fn rdma_only(node_id: &str) -> Scan {
     notes.extend(ports.is_empty().then(|| "no RDMA device".into()));
     let mut report = Report {
         node_id: node_id.into(),
-        collected_at: canonical_time(Utc::now().trunc_subsecs(0)),
+        collected_at: now(),
         source: Source::Scan,
         ..Report::default()
     };
@@ -92,8 +91,8 @@ fn interfaces() -> Vec<String> {
 
 fn nccl_version() -> Option<String> {
     let mut code = 0;
-    // SAFETY: that is `ncclGetVersion`'s signature, and it needs no GPU. The library stays loaded,
-    // as the CUDA runtime inside it registers work for the process's exit.
+    // SAFETY: NCCL's initialisers and `ncclGetVersion`, whose signature this is, need no GPU. The
+    // library stays loaded, as the CUDA runtime inside it registers work for the process's exit.
     let status = unsafe {
         let file = sidestep_util::search::library("libnccl.so.2");
         let library = Box::leak(Box::new(libloading::Library::new(file).ok()?));

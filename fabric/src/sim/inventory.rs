@@ -1,9 +1,8 @@
 //! Hypercluster's made-up nodes.
 
-use chrono::{TimeZone, Utc};
 use serde::Serialize;
 
-use crate::report::{Port, canonical_time};
+use crate::report::Port;
 use crate::{Report, topology};
 
 pub(super) const FORMAT: u32 = 1;
@@ -27,7 +26,6 @@ impl Inventory {
 }
 
 pub(crate) fn node(index: usize, seed: u64, gpus: usize) -> Report {
-    let time = Utc.with_ymd_and_hms(2026, 7, 1, (index % 24) as u32, (seed % 60) as u32, 0);
     let port = Port {
         name: "mlx5_0".into(),
         port: 1,
@@ -39,7 +37,7 @@ pub(crate) fn node(index: usize, seed: u64, gpus: usize) -> Report {
     };
     let report = Report {
         node_id: format!("sim-node-{index}"),
-        collected_at: canonical_time(time.unwrap()),
+        collected_at: format!("2026-07-01T{:02}:{:02}:00Z", index % 24, seed % 60),
         ib_devices: vec![port],
         gpu_count: gpus,
         gpu_gpu_topo_matrix: topology::write(gpus, |_, _| "NV12"),
