@@ -6,7 +6,8 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::binary::Binary;
+use sidestep_util::Binary;
+
 use crate::embedded::{self, FILE_NAME};
 use crate::search;
 

@@ -1,6 +1,5 @@
 //! The `sidestep` command.
 
-mod binary;
 mod completions;
 mod doctor;
 mod embedded;

@@ -5,6 +5,7 @@
 
 pub mod atomic;
 mod bare;
+mod binary;
 mod descriptors;
 mod floats;
 pub mod log;
@@ -21,6 +22,7 @@ mod unshared;
 pub mod words;
 
 pub use bare::BareThread;
+pub use binary::Binary;
 pub use descriptors::{CheckedFd, StdioGuard, open, peer_of, read_to_string};
 pub use floats::QuietFloats;
 pub use process::{ForkCheck, hostname};

@@ -7,10 +7,9 @@ use std::ffi::{CString, OsStr, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use elf::ElfStream;
-use elf::abi::DT_NEEDED;
-use elf::endian::NativeEndian;
 use rustix::fs::{Access, access};
+
+use crate::Binary;
 
 fn elements(variable: &str) -> Vec<PathBuf> {
     let list = env::var_os(variable).filter(|list| !list.is_empty());
@@ -61,8 +60,8 @@ fn resolve(name: &str, folders: &[PathBuf], seen: &mut BTreeSet<String>) -> Opti
     if !seen.insert(name.into()) || load(name.as_ref(), libc::RTLD_NOLOAD) {
         return Some(name.into());
     }
-    let mut files = folders.iter().map(|folder| folder.join(name));
-    let (file, needs) = files.find_map(|file| Some((file.clone(), needs(&file)?))).unzip();
+    let with_needs = |file: PathBuf| Binary::open(&file)?.needs().map(|needs| (file, needs));
+    let (file, needs) = folders.iter().map(|folder| folder.join(name)).find_map(with_needs).unzip();
     for needed in needs.unwrap_or_default() {
         // The loader looks for no library whose name one that is loaded has.
         let path = resolve(&needed, folders, seen)?;
@@ -81,14 +80,4 @@ fn load(path: &Path, flags: c_int) -> bool {
         libc::dlerror();
         is_loaded
     }
-}
-
-/// `None` unless it is a 64-bit library.
-fn needs(path: &Path) -> Option<Vec<String>> {
-    let mut file = ElfStream::<NativeEndian, _>::open_stream(crate::open(path).ok()?).ok()?;
-    (file.ehdr.class == elf::file::Class::ELF64).then_some(())?;
-    let needed = file.dynamic().ok()??.iter().filter(|entry| entry.d_tag == DT_NEEDED);
-    let offsets: Vec<_> = needed.map(|entry| entry.d_val() as usize).collect();
-    let (_, names) = file.dynamic_symbol_table().ok()??;
-    offsets.into_iter().map(|offset| Some(names.get(offset).ok()?.to_owned())).collect()
 }

@@ -5,8 +5,8 @@ use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use sidestep_util::Binary;
 
-use crate::binary::Binary;
 use crate::search;
 
 #[derive(Serialize)]

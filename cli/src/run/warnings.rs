@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, Mode, access, getxattr};
 use rustix::process::{getgid, getuid};
 use sidestep::Settings;
+use sidestep_util::Binary;
 
-use crate::binary::Binary;
 use crate::search;
 
 const LAUNCHERS: [&str; 7] = ["mpirun", "mpiexec", "orterun", "prterun", "srun", "aprun", "jsrun"];

@@ -3,41 +3,51 @@
 use std::fs::File;
 use std::path::Path;
 
-use elf::endian::AnyEndian;
+use elf::endian::NativeEndian;
 use elf::string_table::StringTable;
 use elf::symbol::SymbolTable;
 use elf::{ElfStream, abi};
 
-pub(crate) struct Binary(ElfStream<AnyEndian, File>);
+/// A program or a shared library.
+pub struct Binary(ElfStream<NativeEndian, File>);
 
 impl Binary {
     /// `None` for a script, or anything else that is not a readable ELF file.
-    pub(crate) fn open(path: &Path) -> Option<Self> {
+    pub fn open(path: &Path) -> Option<Self> {
         // Opening a named pipe would block.
-        let file = path.is_file().then(|| File::open(path))?.ok()?;
+        let file = path.is_file().then(|| crate::open(path))?.ok()?;
         ElfStream::open_stream(file).ok().map(Self)
     }
 
     /// Whether it runs without the dynamic loader. The loader itself has a `SONAME`.
-    pub(crate) fn is_static(&mut self) -> bool {
+    pub fn is_static(&mut self) -> bool {
         let names_a_loader = self.0.segments().iter().any(|part| part.p_type == abi::PT_INTERP);
         let mut entries = self.0.dynamic().ok().flatten().into_iter().flatten();
         !names_a_loader && !entries.any(|entry| entry.d_tag == abi::DT_SONAME)
     }
 
     /// Whether it holds `name` itself, as far as its symbols tell.
-    pub(crate) fn defines(&mut self, name: &str) -> bool {
+    pub fn defines(&mut self, name: &str) -> bool {
         self.exports(name) || has(self.0.symbol_table().ok().flatten(), name, Symbol::Defined)
     }
 
     /// Whether it offers `name` to the dynamic loader.
-    pub(crate) fn exports(&mut self, name: &str) -> bool {
+    pub fn exports(&mut self, name: &str) -> bool {
         has(self.0.dynamic_symbol_table().ok().flatten(), name, Symbol::Defined)
     }
 
     /// Whether it asks the dynamic loader for `name`.
-    pub(crate) fn imports(&mut self, name: &str) -> bool {
+    pub fn imports(&mut self, name: &str) -> bool {
         has(self.0.dynamic_symbol_table().ok().flatten(), name, Symbol::Undefined)
+    }
+
+    /// The libraries that it needs. `None` unless it is dynamic and 64-bit.
+    pub(crate) fn needs(mut self) -> Option<Vec<String>> {
+        (self.0.ehdr.class == elf::file::Class::ELF64).then_some(())?;
+        let needed = self.0.dynamic().ok()??.iter().filter(|entry| entry.d_tag == abi::DT_NEEDED);
+        let offsets: Vec<_> = needed.map(|entry| entry.d_val() as usize).collect();
+        let (_, names) = self.0.dynamic_symbol_table().ok()??;
+        offsets.into_iter().map(|offset| Some(names.get(offset).ok()?.to_owned())).collect()
     }
 }
 
@@ -48,7 +58,7 @@ enum Symbol {
 }
 
 fn has(
-    tables: Option<(SymbolTable<'_, AnyEndian>, StringTable<'_>)>,
+    tables: Option<(SymbolTable<'_, NativeEndian>, StringTable<'_>)>,
     name: &str,
     kind: Symbol,
 ) -> bool {
