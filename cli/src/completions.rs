@@ -4,7 +4,6 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap_complete::Shell;
-use sidestep_util::warn;
 
 use crate::print;
 

@@ -1,13 +1,14 @@
 //! Unpacks the MPI library that `cargo install` put inside this command.
 
 use std::env;
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder};
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use rustix::process::geteuid;
+use sidestep_util::atomic;
 
 use crate::search::{is_executable, user_folder};
 
@@ -34,7 +35,7 @@ pub(crate) fn unpack(library: &[u8], cache: &Path) -> io::Result<PathBuf> {
     let path = directory.join(FILE_NAME);
     let is_intact = || fs::read(&path).is_ok_and(|found| found == library);
     if !is_intact() {
-        let draft = sidestep_util::atomic::draft(&path, library, 0o500)?;
+        let draft = atomic::draft(&path, library, 0o500)?;
         draft.as_file().sync_all()?;
         // On NFS, replacing a good copy would pull it from under the ranks that have mapped it.
         match draft.persist_noclobber(&path) {

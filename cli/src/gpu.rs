@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 use sidestep_gpu::{Clock, TimeUnit, Trace, TraceRow};
+use sidestep_util::warn;
 
 use crate::print;
-use crate::warn;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {

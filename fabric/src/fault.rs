@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-const NAMED_AT_MOST: usize = 10;
+use sidestep_util::words;
 
 /// A code and a reason.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,11 +22,6 @@ impl Fault {
 
 /// A list for a message, which stays short however large the job is.
 pub(crate) fn name_some(items: impl IntoIterator<Item: fmt::Debug>) -> String {
-    let mut items = items.into_iter();
-    let named: Vec<_> =
-        items.by_ref().take(NAMED_AT_MOST).map(|item| format!("{item:?}")).collect();
-    match items.count() {
-        0 => named.join(", "),
-        more => format!("{} and {more} more", named.join(", ")),
-    }
+    let quoted: Vec<_> = items.into_iter().map(|item| format!("{item:?}")).collect();
+    words::some_of(quoted.iter())
 }

@@ -5,11 +5,6 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// This machine's name.
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 /// A host and perhaps a port, as in `node1:29500` or `[::1]:29500`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
@@ -48,7 +43,7 @@ impl Here {
         // Hydra gives every rank the variables of the node that `mpiexec` runs on.
         let is_own = env::var_os("MPI_LOCALRANKID").is_none();
         let slurm = env::var("SLURMD_NODENAME").ok().filter(|name| is_own && !name.is_empty());
-        Self { host: host_name(), slurm }
+        Self { host: sidestep_util::hostname(), slurm }
     }
 }
 

@@ -161,8 +161,6 @@ impl Report {
         let mut report = Self {
             node_id: fields.required("node_id", filled),
             format: None,
-            host_name: fields.optional("host_name", filled),
-            slurm_name: fields.optional("slurm_name", filled),
             collected_at: fields.required("collected_at", time),
             ib_devices: fields.or_default("ib_devices", list(Port::parse)),
             ib_rate_gbps: fields.optional("ib_rate_gbps", rate),
@@ -175,6 +173,8 @@ impl Report {
             source: fields.or_default("source", input::one_of(SOURCES)),
             report_digest: Some(fields.required("report_digest", input::digest)),
             details_digest: fields.optional("details_digest", input::digest),
+            host_name: fields.optional("host_name", filled),
+            slurm_name: fields.optional("slurm_name", filled),
         };
         report.fill_in();
         fields.finish(report)

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use sidestep_util::names::fold;
 
 use crate::input::{self, FieldError, Fields, Parsed, list, number, one_of, switch, whole, word};
 use crate::{Digest, InputError, Report};
@@ -59,7 +60,7 @@ pub(crate) enum Level {
 
 impl Level {
     pub(crate) fn parse(value: Value) -> Parsed<Self> {
-        if value.as_str().is_some_and(|name| input::is_same(name, "l3")) {
+        if value.as_str().is_some_and(|name| fold(name) == "l3") {
             return Err(FieldError::new(
                 "l3 needs a quote from TEE hardware, which Sidestep can neither get nor verify; \
                  choose l0, l1, l2 or l4",

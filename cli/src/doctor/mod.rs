@@ -12,7 +12,7 @@ use finding::{Finding, Status};
 use place::Place;
 use serde::Serialize;
 use sidestep::raw::Environment;
-use sidestep_fabric::host_name;
+use sidestep_util::hostname;
 
 use crate::info::Info;
 use crate::print;
@@ -57,7 +57,7 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
 
     let count = |status| findings.iter().filter(|finding| finding.status == status).count();
     let (problems, warnings) = (count(Status::Problem), count(Status::Warning));
-    let (host, rank, ok) = (host_name(), place.map(|place| place.rank), problems == 0);
+    let (host, rank, ok) = (hostname(), place.map(|place| place.rank), problems == 0);
     let status = print::status(ok);
     if arguments.json {
         return print::json_line(&Examination { format: FORMAT, host, rank, ok, findings }, status);

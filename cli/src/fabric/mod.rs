@@ -56,7 +56,7 @@ fn node_id(text: &str) -> Result<String, &'static str> {
 pub(crate) fn main(command: &Command) -> ExitCode {
     match command {
         Command::Scan { node_id } => {
-            let node_id = node_id.clone().unwrap_or_else(sidestep_fabric::host_name);
+            let node_id = node_id.clone().unwrap_or_else(sidestep_util::hostname);
             let Scan { report, notes } = scan::scan(&node_id);
             notes.iter().for_each(|note| warn(format_args!("{}: {note}", node_id.escape_debug())));
             print::json_line(&report, ExitCode::SUCCESS)

@@ -33,7 +33,7 @@ pub(crate) fn pin(
 fn read(allowlist: &Path) -> Result<Vec<Digest>, InputError> {
     let text = if allowlist.exists() { input::read_text(allowlist)? } else { String::new() };
     let mut digests = Vec::new();
-    for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
+    for (number, line) in (1..).zip(text.lines()) {
         let uncommented = line.split('#').next().unwrap_or_default();
         if let Some(word) = uncommented.split_whitespace().next() {
             // `sha256sum` starts a line with a backslash if it escaped the file's name.

@@ -90,7 +90,7 @@ fn a_changed_block_is_caught_even_if_its_senders_digest_changes_with_it() {
     received.swap(2, 3);
     for (received, claimed, reason) in [
         (&truth, &truth, None),
-        (&received, &truth, Some("rank 1 received other data than rank 2, 3 sent")),
+        (&received, &truth, Some("rank 1 received other data than rank 2 and 3 sent")),
         (&received, &received, Some("what the ranks received is not what they sent")),
     ] {
         let verdict =

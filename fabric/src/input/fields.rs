@@ -9,6 +9,8 @@ use std::ops::RangeInclusive;
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
+use sidestep_util::names::{fold, nearest};
+use sidestep_util::units;
 
 use crate::Digest;
 
@@ -88,7 +90,8 @@ impl Fields {
     ) -> Option<T> {
         self.known.push(name);
         let value = self.unread.remove(name).or_else(|| {
-            let key = self.unread.keys().find(|key| is_same(name, key))?.clone();
+            let name = fold(name);
+            let key = self.unread.keys().find(|key| fold(key) == name)?.clone();
             self.unread.remove(&key)
         });
         read(value.filter(|value| !value.is_null())?).map_err(|error| self.fail(name, error)).ok()
@@ -106,11 +109,10 @@ impl Fields {
     /// Returns `parsed` if all is well. A misspelt name is told first, as it explains a missing one.
     pub(crate) fn finish<T>(self, parsed: T) -> Parsed<T> {
         let Some(key) = self.unread.keys().next() else { return self.first_error.map(|()| parsed) };
-        if let Some(name) = self.known.iter().find(|name| is_same(name, key)) {
+        if let Some(name) = self.known.iter().find(|name| fold(name) == fold(key)) {
             return Err(FieldError::new("it is given twice").within(name));
         }
-        let likeness = |name: &&str| (1e3 * strsim::jaro_winkler(name, key)) as u32;
-        let nearest = self.known.into_iter().max_by_key(likeness).expect("there are fields");
+        let nearest = nearest(key, self.known);
         Err(FieldError::new(format!("there is no such field; the nearest is `{nearest}`"))
             .within(key))
     }
@@ -120,13 +122,6 @@ impl Fields {
             self.first_error = Err(error.within(name));
         }
     }
-}
-
-/// Whether two names differ only in case and in what separates their words.
-pub(crate) fn is_same(one: &str, other: &str) -> bool {
-    let is_letter = |c: &char| !c.is_whitespace() && !"-_".contains(*c);
-    let [one, other] = [one, other].map(|name| name.chars().filter(is_letter));
-    one.flat_map(char::to_lowercase).eq(other.flat_map(char::to_lowercase))
 }
 
 /// Text, exactly as it is.
@@ -175,19 +170,16 @@ pub(crate) fn whole<T: TryFrom<i64>>(range: RangeInclusive<i64>) -> impl Reader<
 }
 
 pub(crate) fn switch(value: Value) -> Parsed<bool> {
-    let text = value.as_str().map_or_else(|| value.to_string(), str::to_ascii_lowercase);
-    match text.trim() {
-        "true" | "yes" | "y" | "on" | "1" => Ok(true),
-        "false" | "no" | "n" | "off" | "0" => Ok(false),
-        _ => Err(FieldError::expected("true or false", &value)),
-    }
+    let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+    units::switch(text.trim()).ok_or_else(|| FieldError::expected("true or false", &value))
 }
 
 /// The choices go by the names that they are serialized with.
 pub(crate) fn one_of<T: Copy + Serialize>(choices: &[T]) -> impl Reader<T> {
     move |value| {
         let names = choices.iter().map(|choice| text(json!(choice))).collect::<Parsed<Vec<_>>>()?;
-        let found = names.iter().position(|name| is_same(name, value.as_str().unwrap_or_default()));
+        let typed = fold(value.as_str().unwrap_or_default());
+        let found = names.iter().position(|name| fold(name) == typed);
         let unknown = || FieldError::expected(format!("one of {}", names.join(", ")), &value);
         found.map(|index| choices[index]).ok_or_else(unknown)
     }

@@ -3,13 +3,12 @@
 mod fields;
 
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 pub(crate) use fields::*;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
+use sidestep_util::text;
 
 const LONGEST_FILE: u64 = 256 << 20;
 
@@ -26,23 +25,14 @@ impl InputError {
 
 /// The text of a file in UTF-8, or in UTF-16 as Windows writes it.
 pub(crate) fn read_text(path: &Path) -> Result<String, InputError> {
-    let fail = |problem: &dyn fmt::Display| InputError::new(path, problem);
-    let mut bytes = Vec::new();
-    let read =
-        File::open(path).and_then(|file| file.take(LONGEST_FILE + 1).read_to_end(&mut bytes));
-    if read.map_err(|cause| fail(&cause))? as u64 > LONGEST_FILE {
-        return Err(fail(&"it is longer than the limit of 256 MiB"));
-    }
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
-        _ => Err(fail(&"it is not text in UTF-8; save it as that")),
-    }
+    let bytes = text::read(path, LONGEST_FILE).map_err(|cause| InputError::new(path, cause))?;
+    let text = text::decode_strictly(&bytes, text::UTF_8);
+    text.ok_or_else(|| InputError::new(path, "it is not text in UTF-8; save it as that"))
 }
 
 /// Each of the JSON values in a file. Comments and trailing commas pass.
 pub(crate) fn read_values(path: &Path) -> Result<Vec<Value>, InputError> {
-    // A bare CR would not end a comment.
-    let text = read_text(path)?.replace("\r\n", "\n").replace('\r', "\n");
+    let text = read_text(path)?;
     let values = serde_json_lenient::Deserializer::from_str(&text).into_iter::<Unambiguous>();
     let values: Result<_, _> = values.map(|value| value.map(|value| value.0)).collect();
     values.map_err(|cause| InputError::new(path, format_args!("cannot read it as JSON: {cause}")))

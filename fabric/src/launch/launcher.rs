@@ -9,7 +9,7 @@ use std::{env, fs, io};
 use super::phase::{Phase, Role, own_command};
 use super::store::Attempt;
 use crate::names::Here;
-use crate::{Endpoint, Fault, Hostfile, Naming, Plan, Report, host_name};
+use crate::{Endpoint, Fault, Hostfile, Naming, Plan, Report};
 
 /// What starts the ranks.
 #[derive(Clone, Debug)]
@@ -170,7 +170,7 @@ fn keep_hydras_order(mpiexec: &mut Command) {
 
 /// Open MPI's sequential mapper knows this machine only by its host name.
 fn without_loopback(hostfile: &str) -> String {
-    let own = host_name();
+    let own = sidestep_util::hostname();
     let is_own =
         |id: &str| id == "localhost" || id.parse().is_ok_and(|ip: Ipv4Addr| ip.is_loopback());
     hostfile.lines().flat_map(|id| [if is_own(id) { &own } else { id }, "\n"]).collect()
@@ -178,7 +178,7 @@ fn without_loopback(hostfile: &str) -> String {
 
 #[test]
 fn open_mpi_is_given_this_machines_name_for_loopback() {
-    let own = host_name();
+    let own = sidestep_util::hostname();
     assert_eq!(
         without_loopback("localhost\n127.0.0.1\nlocalhost2\n10.0.0.1\n"),
         format!("{own}\n{own}\nlocalhost2\n10.0.0.1\n")

@@ -21,7 +21,7 @@ use super::reaper::{Reaper, exit_code};
 use super::store::{Attempt, JOB, JOINED, RANK_REPORTS, check_file, mark};
 use crate::honesty::{NodeCheck, Probe, RankCheck, program};
 use crate::names::Here;
-use crate::{Level, host_name, scan, sim};
+use crate::{Level, scan, sim};
 
 /// One rank's part in the fixed allreduce.
 #[derive(Debug)]
@@ -84,7 +84,7 @@ struct Rank {
 
 impl Rank {
     fn open(attempt: Attempt) -> io::Result<Self> {
-        let host = host_name();
+        let host = sidestep_util::hostname();
         let job: Job = attempt.read(JOB).map_err(|cause| {
             let folder = &attempt.0;
             io::Error::other(format!("{host} cannot read the job in {folder:?}: {cause}; give a --store that all nodes share"))

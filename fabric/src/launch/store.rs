@@ -1,13 +1,13 @@
 //! Where launches keep their files: `STORE/JOB/ATTEMPT/`. Every node of a job must see it.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{self, Path, PathBuf};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tempfile::NamedTempFile;
+use sidestep_util::atomic;
 
 use crate::names::is_plain;
 use crate::{Digest, InputError, Outcome, input};
@@ -86,14 +86,8 @@ impl Attempt {
     /// Fails with `AlreadyExists` if another process was first.
     pub(super) fn publish(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
         let path = self.0.join(name);
-        let folder = path.parent().expect("it is in the attempt");
-        fs::create_dir_all(folder)?;
-        let mut draft = NamedTempFile::new_in(folder)?;
-        draft.write_all(&serde_json::to_vec_pretty(value)?)?;
-        draft.write_all(b"\n")?;
-        // On NFS, other nodes see the data only once it has been flushed.
-        draft.as_file().sync_data()?;
-        draft.persist_noclobber(path).map(drop).map_err(|failure| failure.error)
+        fs::create_dir_all(path.parent().expect("it is in the attempt"))?;
+        atomic::create(&path, (serde_json::to_string_pretty(value)? + "\n").as_bytes(), 0o600)
     }
 
     pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<T> {

@@ -3,6 +3,7 @@
 use std::env;
 
 use serde_json::Value;
+use sidestep_util::text::unquoted;
 
 use crate::Level;
 use crate::input::{FieldError, Parsed, number, switch, whole};
@@ -34,8 +35,7 @@ impl Injects {
         let mut injects = Self::default();
         for prefix in PREFIXES {
             for (name, value) in env::vars_os() {
-                let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
-                let value = value.trim_matches(|c: char| c.is_whitespace() || "\"'".contains(c));
+                let (name, value) = (name.to_string_lossy(), unquoted(&value).to_string_lossy());
                 let Some(stem) = name.strip_prefix(prefix).filter(|_| !value.is_empty()) else {
                     continue;
                 };

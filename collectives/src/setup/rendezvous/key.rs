@@ -1,7 +1,7 @@
 //! The secret of a job that names none: a private file in the user's home.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -37,20 +37,12 @@ fn read_or_make(home: &Path) -> io::Result<Secret> {
     match read(&path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => {
             // Another rank may have won, and NFS may report a link that it made as a failure.
-            let made = make(home, &path);
+            let key = format!("{:032x}\n", u128::from_ne_bytes(random_nonce()?));
+            let made = sidestep_util::atomic::create(&path, key.as_bytes(), 0o600);
             read(&path).or_else(|cause| made.and(Err(cause)))
         }
         found => found,
     }
-}
-
-/// The file appears whole, and never replaces one that another rank has read.
-fn make(home: &Path, path: &Path) -> io::Result<()> {
-    let mut draft = tempfile::Builder::new().prefix(FILE_NAME).tempfile_in(home)?;
-    writeln!(draft, "{:032x}", u128::from_ne_bytes(random_nonce()?))?;
-    draft.as_file().sync_all()?;
-    draft.persist_noclobber(path)?;
-    Ok(())
 }
 
 fn read(path: &Path) -> io::Result<Secret> {
