@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use sidestep_util::lock;
 
@@ -91,6 +92,17 @@ impl Source {
             Some((Function(function), next.load(Ordering::Relaxed).checked_sub(1)?))
         })
     }
+}
+
+/// What the sinks' thread empties every queue into. It must never wait for the network.
+pub(crate) trait Sink: Send {
+    fn open(&mut self, _: &Arc<Source>) {}
+    fn close(&mut self, _: &Identity) {}
+    /// Returns how many of the operations there was no room for.
+    fn add(&mut self, identity: &Identity, batch: &Batch) -> u64;
+    /// Exports what is due. `dropped` counts the operations that have found no room so far.
+    fn tick(&mut self, now: Instant, dropped: u64);
+    fn flush(&mut self, flushing: &Flushing, dropped: u64);
 }
 
 /// One communicator's way to Sidestep's own sinks.

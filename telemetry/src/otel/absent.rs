@@ -1,9 +1,6 @@
 //! Takes the place of `otel` in a build without the feature `otlp`.
 
-use std::time::Instant;
-
-use crate::event::Identity;
-use crate::queue::{Batch, Flushing, Source};
+use crate::queue::Sink;
 use crate::variables::Variables;
 
 pub(crate) struct Config {
@@ -20,19 +17,8 @@ impl Config {
     }
 }
 
-pub(crate) struct Pipeline;
-
-impl Pipeline {
-    pub(crate) fn start(_: &Config) -> std::io::Result<Self> {
-        Ok(Self)
-    }
-    pub(crate) fn add(&mut self, _: &Identity, _: &Batch) -> u64 {
-        0
-    }
-    pub(crate) fn open(&mut self, _: &Source) {}
-    pub(crate) fn close(&mut self, _: &Identity) {}
-    pub(crate) fn tick(&mut self, _: Instant, _: u64) {}
-    pub(crate) fn flush(&mut self, _: &Flushing, _: u64) {}
+pub(crate) fn start(_: &Config) -> std::io::Result<Vec<Box<dyn Sink>>> {
+    Ok(Vec::new())
 }
 
 pub(crate) fn retry_cause() -> Option<String> {

@@ -36,15 +36,17 @@ enum Job {
 }
 
 #[derive(Default)]
-struct Counts {
+pub(super) struct Counts {
     waiting: AtomicUsize,
-    lost: AtomicU64,
-    rejected: AtomicU64,
+    /// The items of the requests that the collector has not taken.
+    pub lost: AtomicU64,
+    /// The spans or data points that it has rejected from the others.
+    pub rejected: AtomicU64,
 }
 
 pub(super) struct Exporter {
     jobs: Sender<Job>,
-    counts: Arc<Counts>,
+    pub counts: Arc<Counts>,
 }
 
 impl Exporter {
@@ -64,16 +66,6 @@ impl Exporter {
         self.counts.waiting.load(Ordering::Relaxed)
     }
 
-    /// The items of the requests that the collector has not taken.
-    pub(super) fn lost(&self) -> u64 {
-        self.counts.lost.load(Ordering::Relaxed)
-    }
-
-    /// The spans or data points that it has rejected from the others.
-    pub(super) fn rejected(&self) -> u64 {
-        self.counts.rejected.load(Ordering::Relaxed)
-    }
-
     pub(super) fn send(&self, body: Vec<u8>, items: usize) {
         self.counts.waiting.fetch_add(items, Ordering::Relaxed);
         let _ = self.jobs.send(Job::Send { body: body.into(), items });
@@ -86,7 +78,7 @@ impl Exporter {
 
 /// Why a flush may be held up.
 pub(crate) fn retry_cause() -> Option<String> {
-    lock(&RETRY_CAUSES).first().map(|(_, retry_cause)| retry_cause.clone())
+    lock(&RETRY_CAUSES).first().map(|(_, cause)| cause.clone())
 }
 
 /// When the next request may go.

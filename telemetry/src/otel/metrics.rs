@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
@@ -13,11 +14,11 @@ use prost::Message;
 
 use super::attributes::{flag, number, scope, text};
 use super::config;
-use super::exporter::Exporter;
+use super::exporter::{Counts, Exporter};
 use super::histogram::Histogram;
 use super::streams::{Series, Stream, Streams};
 use crate::event::{Identity, Mark, Side, Time, hex};
-use crate::queue::{Flushing, Source};
+use crate::queue::{Batch, Flushing, Sink, Source};
 
 const CUMULATIVE: i32 = otlp::AggregationTemporality::Cumulative as i32;
 /// A stalled collector is not sent more. The next export says all that the skipped ones would have.
@@ -29,6 +30,7 @@ pub(super) struct Metrics {
     config: &'static config::Metrics,
     resource: Resource,
     exporter: Exporter,
+    span_counts: Arc<Counts>,
     streams: Streams,
     /// By hash and rank.
     communicators: BTreeMap<(u64, usize), Gauges>,
@@ -37,14 +39,6 @@ pub(super) struct Metrics {
     start: Time,
     last_export: Instant,
     last_ranking: Instant,
-}
-
-/// What did not reach the collector, beside metrics.
-#[derive(Clone, Copy)]
-pub(super) struct Losses {
-    /// Operations.
-    pub dropped: u64,
-    pub rejected_spans: u64,
 }
 
 struct Gauges {
@@ -56,10 +50,12 @@ impl Metrics {
     pub(super) fn start(
         config: &'static config::Metrics,
         resource: Resource,
+        span_counts: Arc<Counts>,
     ) -> std::io::Result<Self> {
         Ok(Self {
             config,
             resource,
+            span_counts,
             exporter: Exporter::start("metrics", config.collector.clone())?,
             streams: Streams::new(config.most_streams, config.limits),
             communicators: BTreeMap::new(),
@@ -71,103 +67,33 @@ impl Metrics {
         })
     }
 
-    pub(super) fn open(&mut self, source: &Arc<Source>) {
-        let key = (source.identity.hash, source.identity.rank);
-        self.closed.retain(|closed| *closed != key);
-        self.communicators.insert(key, Gauges { source: source.clone(), budget: None });
-    }
-
-    pub(super) fn close(&mut self, &Identity { hash, rank, .. }: &Identity) {
-        self.streams.close(hash, rank);
-        self.closed.push((hash, rank));
-    }
-
-    pub(super) fn add(&mut self, &Identity { hash, rank, .. }: &Identity, marks: &[Mark]) {
-        let stream = |destination| Stream { hash, source: rank, destination };
-        let mut budget = None;
-        for &mark in marks {
-            match mark {
-                Mark::Step { peer, side, is_round_trip, start, end, .. }
-                    if side == Side::Send || is_round_trip =>
-                {
-                    let series = self.streams.series(stream(peer), 1);
-                    if side == Side::Send {
-                        series.latency.record(end.since(start));
-                    }
-                    if is_round_trip {
-                        series.round_trip.record(end.since(start));
-                    }
-                }
-                Mark::Held { peer, skips, is_forced, .. } => {
-                    let series = self.streams.series(stream(peer), 0);
-                    series.skips += u64::from(skips);
-                    series.forced_sends += u64::from(is_forced);
-                }
-                Mark::Budget { bytes, .. } => budget = Some(bytes),
-                Mark::Step { .. } | Mark::Transfer { .. } => {}
-            }
-        }
-        if let Some(gauges) = self.communicators.get_mut(&(hash, rank)) {
-            gauges.budget = budget.or(gauges.budget);
-        }
-    }
-
-    pub(super) fn tick(&mut self, now: Instant, losses: Losses) {
-        let has_room = self.exporter.waiting() < MOST_WAITING;
-        let mut ranking = None;
-        if has_room && now - self.last_ranking >= self.config.grouping_interval {
-            (self.last_ranking, ranking) = (now, self.streams.ranking());
-        }
-        let is_due = now - self.last_export >= self.config.export_interval || ranking.is_some();
-        if self.closed.len() > MOST_CLOSED || is_due && has_room {
-            self.last_export = now;
-            if has_room {
-                self.export(losses);
-            }
-            self.forget_closed();
-        }
-        ranking.iter().for_each(|best| self.streams.promote(best));
-    }
-
-    pub(super) fn flush(&mut self, flushing: &Flushing, losses: Losses) {
-        if self.exporter.waiting() <= MOST_WAITING {
-            self.export(losses);
-            self.forget_closed();
-        }
-        self.exporter.flush(flushing);
-    }
-
     fn forget_closed(&mut self) {
         self.streams.retire_closed();
         self.closed.drain(..).for_each(|key| drop(self.communicators.remove(&key)));
     }
 
-    fn export(&self, Losses { dropped, rejected_spans }: Losses) {
+    fn export(&self, dropped: u64) {
         let now = Time::now();
         let latency = self.histogram(now, |series| &series.latency);
         let round_trip = self.histogram(now, |series| &series.round_trip);
         let skips = self.counter(now, |series| series.skips);
         let forced = self.counter(now, |series| series.forced_sends);
-        let dropped = sum(vec![point(vec![self.host.clone()], self.start, now, dropped)]);
-        let rejected = [("spans", rejected_spans), ("metrics", self.exporter.rejected())];
-        let rejected =
-            rejected.into_iter().filter(|(_, count)| *count > 0).map(|(signal, count)| {
-                point(
-                    vec![text("sidestep.signal", signal), self.host.clone()],
-                    self.start,
-                    now,
-                    count,
-                )
-            });
-        let rejected = Some(rejected.collect::<Vec<_>>()).filter(|all| !all.is_empty());
+        let total = |attributes, value| point(attributes, self.start, now, value);
+        let dropped = dropped + self.span_counts.lost.load(Relaxed);
+        let dropped = sum(vec![total(vec![self.host.clone()], dropped)]);
+        let signals = [("spans", &self.span_counts), ("metrics", &self.exporter.counts)];
+        let rejected = signals.into_iter().filter_map(|(signal, counts)| {
+            let count = Some(counts.rejected.load(Relaxed)).filter(|&count| count > 0)?;
+            Some(total(vec![text("sidestep.signal", signal), self.host.clone()], count))
+        });
         let (mut sequences, mut budgets) = (Vec::new(), Vec::new());
         for (&(hash, rank), Gauges { source, budget }) in &self.communicators {
             let whose =
                 [text("nccl.comm.hash", hex(hash)), number("nccl.rank", rank), self.host.clone()];
-            budgets.extend(budget.map(|bytes| point(whose.to_vec(), self.start, now, bytes)));
+            budgets.extend(budget.map(|bytes| total(whose.to_vec(), bytes)));
             for (function, sequence) in source.sequences() {
                 let attributes = [&whose[..], &[text("nccl.collective.name", function.name())]];
-                sequences.push(point(attributes.concat(), self.start, now, sequence));
+                sequences.push(total(attributes.concat(), sequence));
             }
         }
         let scopes = [
@@ -181,7 +107,7 @@ impl Metrics {
                     ("sidestep.flow.forced_sends", "{send}", forced),
                     ("sidestep.flow.budget", "By", gauge(budgets)),
                     ("sidestep.telemetry.dropped", "{operation}", dropped),
-                    ("sidestep.telemetry.rejected", "{item}", rejected.and_then(sum)),
+                    ("sidestep.telemetry.rejected", "{item}", sum(rejected.collect())),
                 ],
             ),
         ];
@@ -240,6 +166,75 @@ impl Metrics {
     }
 }
 
+impl Sink for Metrics {
+    fn open(&mut self, source: &Arc<Source>) {
+        let key = (source.identity.hash, source.identity.rank);
+        self.closed.retain(|closed| *closed != key);
+        self.communicators.insert(key, Gauges { source: source.clone(), budget: None });
+    }
+
+    fn close(&mut self, &Identity { hash, rank, .. }: &Identity) {
+        self.streams.close(hash, rank);
+        self.closed.push((hash, rank));
+    }
+
+    fn add(&mut self, &Identity { hash, rank, .. }: &Identity, batch: &Batch) -> u64 {
+        let stream = |destination| Stream { hash, source: rank, destination };
+        let mut budget = None;
+        for &mark in &batch.marks {
+            match mark {
+                Mark::Step { peer, side, is_round_trip, start, end, .. }
+                    if side == Side::Send || is_round_trip =>
+                {
+                    let series = self.streams.series(stream(peer), 1);
+                    if side == Side::Send {
+                        series.latency.record(end.since(start));
+                    }
+                    if is_round_trip {
+                        series.round_trip.record(end.since(start));
+                    }
+                }
+                Mark::Held { peer, skips, is_forced, .. } => {
+                    let series = self.streams.series(stream(peer), 0);
+                    series.skips += u64::from(skips);
+                    series.forced_sends += u64::from(is_forced);
+                }
+                Mark::Budget { bytes, .. } => budget = Some(bytes),
+                Mark::Step { .. } | Mark::Transfer { .. } => {}
+            }
+        }
+        if let Some(gauges) = self.communicators.get_mut(&(hash, rank)) {
+            gauges.budget = budget.or(gauges.budget);
+        }
+        0
+    }
+
+    fn tick(&mut self, now: Instant, dropped: u64) {
+        let has_room = self.exporter.waiting() < MOST_WAITING;
+        let mut ranking = None;
+        if has_room && now - self.last_ranking >= self.config.grouping_interval {
+            (self.last_ranking, ranking) = (now, self.streams.ranking());
+        }
+        let is_due = now - self.last_export >= self.config.export_interval || ranking.is_some();
+        if self.closed.len() > MOST_CLOSED || is_due && has_room {
+            self.last_export = now;
+            if has_room {
+                self.export(dropped);
+            }
+            self.forget_closed();
+        }
+        ranking.iter().for_each(|best| self.streams.promote(best));
+    }
+
+    fn flush(&mut self, flushing: &Flushing, dropped: u64) {
+        if self.exporter.waiting() <= MOST_WAITING {
+            self.export(dropped);
+            self.forget_closed();
+        }
+        self.exporter.flush(flushing);
+    }
+}
+
 fn point(attributes: Vec<KeyValue>, start: Time, now: Time, value: u64) -> NumberDataPoint {
     NumberDataPoint {
         attributes,
@@ -251,11 +246,8 @@ fn point(attributes: Vec<KeyValue>, start: Time, now: Time, value: u64) -> Numbe
 }
 
 fn sum(data_points: Vec<NumberDataPoint>) -> Option<Data> {
-    Some(Data::Sum(otlp::Sum {
-        data_points,
-        aggregation_temporality: CUMULATIVE,
-        is_monotonic: true,
-    }))
+    let sum = otlp::Sum { data_points, aggregation_temporality: CUMULATIVE, is_monotonic: true };
+    (!sum.data_points.is_empty()).then_some(Data::Sum(sum))
 }
 
 fn gauge(data_points: Vec<NumberDataPoint>) -> Option<Data> {

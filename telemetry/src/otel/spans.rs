@@ -14,7 +14,7 @@ use super::attributes::{number, random, scope, text};
 use super::config;
 use super::exporter::Exporter;
 use crate::event::{Identity, Operation, Shape, hex};
-use crate::queue::Flushing;
+use crate::queue::{Batch, Flushing, Sink};
 
 const SAMPLED: u32 = 1 | SpanFlags::ContextHasIsRemoteMask as u32;
 const REMOTE_PARENT: u32 = SpanFlags::ContextIsRemoteMask as u32;
@@ -39,10 +39,25 @@ impl Spans {
         Ok(Self { config, resource, exporter, batch: Vec::new(), operations: 0, last_export })
     }
 
-    /// Returns how many of the operations there was no room for.
-    pub(super) fn add(&mut self, identity: &Identity, operations: &[Operation]) -> u64 {
+    fn export(&mut self) {
+        if self.batch.is_empty() {
+            return;
+        }
+        let spans = std::mem::take(&mut self.batch);
+        let resource_spans = vec![ResourceSpans {
+            resource: Some(self.resource.clone()),
+            scope_spans: vec![ScopeSpans { scope: scope("CoMMA"), spans, ..Default::default() }],
+            ..Default::default()
+        }];
+        let body = ExportTraceServiceRequest { resource_spans }.encode_to_vec();
+        self.exporter.send(body, std::mem::take(&mut self.operations));
+    }
+}
+
+impl Sink for Spans {
+    fn add(&mut self, identity: &Identity, batch: &Batch) -> u64 {
         let (ratio, mut dropped) = (self.config.ratio, 0);
-        for operation in operations.iter().filter(|it| is_sampled(identity.hash, it, ratio)) {
+        for operation in batch.operations.iter().filter(|it| is_sampled(identity.hash, it, ratio)) {
             if self.exporter.waiting() + self.operations >= self.config.queue {
                 dropped += 1;
                 continue;
@@ -56,30 +71,16 @@ impl Spans {
         dropped
     }
 
-    pub(super) fn tick(&mut self, now: Instant) {
+    fn tick(&mut self, now: Instant, _: u64) {
         if now - self.last_export >= self.config.delay {
             self.last_export = now;
             self.export();
         }
     }
 
-    pub(super) fn flush(&mut self, flushing: &Flushing) {
+    fn flush(&mut self, flushing: &Flushing, _: u64) {
         self.export();
         self.exporter.flush(flushing);
-    }
-
-    fn export(&mut self) {
-        if self.batch.is_empty() {
-            return;
-        }
-        let spans = std::mem::take(&mut self.batch);
-        let resource_spans = vec![ResourceSpans {
-            resource: Some(self.resource.clone()),
-            scope_spans: vec![ScopeSpans { scope: scope("CoMMA"), spans, ..Default::default() }],
-            ..Default::default()
-        }];
-        let body = ExportTraceServiceRequest { resource_spans }.encode_to_vec();
-        self.exporter.send(body, std::mem::take(&mut self.operations));
     }
 }
 

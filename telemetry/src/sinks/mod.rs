@@ -12,7 +12,7 @@ use sidestep_util::{spawn_unshared, warn};
 
 use self::worker::{Command, Worker};
 use crate::event::Identity;
-use crate::otel::{Config, Pipeline};
+use crate::otel::{self, Config};
 use crate::process::is_forked;
 use crate::queue::{Queue, Source, TimelineFile};
 use crate::variables::Variables;
@@ -49,9 +49,8 @@ impl SinkThread {
 
     fn start() -> std::io::Result<Self> {
         let (commands, inbox) = mpsc::channel();
-        let worker = Worker::new(OTEL.as_ref().map(Pipeline::start).transpose()?);
-        spawn_unshared("sidestep-events", move || worker.run(&inbox))?;
-
+        let sinks = OTEL.as_ref().map_or(Ok(Vec::new()), otel::start)?;
+        spawn_unshared("sidestep-events", move || Worker::run(sinks, &inbox))?;
         let has_spans = OTEL.as_ref().is_some_and(|config| config.traces.is_some());
         Ok(Self { commands, has_spans, is_stalled: AtomicBool::new(false) })
     }
@@ -75,10 +74,9 @@ pub fn flush() {
     let is_stalled = done.recv_timeout(timeout) == Err(mpsc::RecvTimeoutError::Timeout);
     thread.is_stalled.store(is_stalled, Ordering::Relaxed);
     if is_stalled && !was_stalled {
-        let retry_cause =
-            crate::otel::retry_cause().map(|it| format!(": {it}")).unwrap_or_default();
+        let cause = otel::retry_cause().map(|it| format!(": {it}")).unwrap_or_default();
         warn(format_args!(
-            "the last telemetry was not delivered within {} s, and is not waited for{retry_cause}",
+            "the last telemetry was not delivered within {} s, and is not waited for{cause}",
             FLUSH_TIMEOUT.as_secs()
         ));
     }

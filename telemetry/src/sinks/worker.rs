@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use sidestep_util::lock;
 
 use super::timeline::Timeline;
-use crate::otel::Pipeline;
+
 use crate::process::warn_once;
-use crate::queue::{Batch, Flushing, Source, TimelineFile};
+use crate::queue::{Batch, Flushing, Sink, Source, TimelineFile};
 
 /// Waking is a system call for whoever wakes, so this thread looks by itself.
 const TICK: Duration = Duration::from_millis(25);
@@ -21,9 +21,10 @@ pub(super) enum Command {
     Flush(Flushing),
 }
 
+#[derive(Default)]
 pub(super) struct Worker {
     sources: Vec<Arc<Source>>,
-    otlp: Option<Pipeline>,
+    otlp: Vec<Box<dyn Sink>>,
     timelines: HashMap<TimelineFile, Timeline>,
     spare: Batch,
     dropped: u64,
@@ -32,26 +33,22 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub(super) fn new(otlp: Option<Pipeline>) -> Self {
-        let (timelines, spare) = Default::default();
-        Self { sources: Vec::new(), otlp, timelines, spare, dropped: 0, has_news: false }
-    }
-
-    pub(super) fn run(mut self, commands: &Receiver<Command>) {
+    pub(super) fn run(otlp: Vec<Box<dyn Sink>>, commands: &Receiver<Command>) {
+        let mut worker = Self { otlp, ..Self::default() };
         let mut next_tick = Instant::now() + TICK;
         loop {
             match commands.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
-                Ok(Command::Watch(source)) => self.watch(source),
-                Ok(Command::Flush(flushing)) => self.flush(&flushing),
+                Ok(Command::Watch(source)) => worker.watch(source),
+                Ok(Command::Flush(flushing)) => worker.flush(&flushing),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             let now = Instant::now();
             if now >= next_tick {
                 next_tick = now + TICK;
-                if self.has_news {
-                    self.drain();
-                    self.otlp.iter_mut().for_each(|otlp| otlp.tick(now, self.dropped));
+                if worker.has_news {
+                    worker.drain();
+                    worker.otlp.iter_mut().for_each(|sink| sink.tick(now, worker.dropped));
                 }
             }
         }
@@ -61,7 +58,7 @@ impl Worker {
         if let Some(file) = &source.timeline {
             self.timelines.entry(file.clone()).or_insert_with(|| Timeline::create(file));
         }
-        self.otlp.iter_mut().for_each(|otlp| otlp.open(&source));
+        self.otlp.iter_mut().for_each(|sink| sink.open(&source));
         self.sources.push(source);
         self.has_news = true;
     }
@@ -81,10 +78,10 @@ impl Worker {
             {
                 timeline.add(&source.identity, &self.spare);
             }
-            if let Some(otlp) = &mut self.otlp {
-                self.dropped += otlp.add(&source.identity, &self.spare);
+            for sink in &mut self.otlp {
+                self.dropped += sink.add(&source.identity, &self.spare);
                 if is_closed {
-                    otlp.close(&source.identity);
+                    sink.close(&source.identity);
                 }
             }
             self.spare.clear();
@@ -98,14 +95,12 @@ impl Worker {
         }
         self.drain();
         self.has_news = !self.sources.is_empty();
-        self.otlp.iter_mut().for_each(|otlp| otlp.flush(flushing, self.dropped));
+        self.otlp.iter_mut().for_each(|sink| sink.flush(flushing, self.dropped));
         if self.dropped > 0 {
             static SAID: Once = Once::new();
-            let dropped = self.dropped;
-            warn_once(
-                &SAID,
-                format_args!("telemetry could not keep up, and left out {dropped} operations"),
-            );
+            let text =
+                format!("telemetry could not keep up, and left out {} operations", self.dropped);
+            warn_once(&SAID, text);
         }
     }
 }
