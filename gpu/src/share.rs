@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::sync::Once;
 use std::{fmt, ptr};
 
+use sidestep_util::warn;
+
 use crate::context::{Context, blank_resource, sms_in};
 use crate::driver::{cuda, output, sys};
 use crate::{Device, Error, Partition, Result};
@@ -87,7 +89,8 @@ impl Share {
                 if strict {
                     return Err(error);
                 }
-                warn_once(&error);
+                static WARNING: Once = Once::new();
+                WARNING.call_once(|| warn(format_args!("using ordinary streams, as {error}")));
                 Vec::new()
             }
         };
@@ -206,13 +209,6 @@ fn groups_for(totals: &[u32], sms: u32) -> Result<usize> {
         return Err(Error::SmCount { requested: sms, most });
     }
     Ok(totals.partition_point(|&total| total < sms) + 1)
-}
-
-fn warn_once(error: &Error) {
-    static WARNING: Once = Once::new();
-    WARNING.call_once(|| {
-        sidestep_util::warn(format_args!("using ordinary streams, as {error}"));
-    });
 }
 
 #[cfg(test)]

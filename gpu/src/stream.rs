@@ -124,6 +124,13 @@ impl Stream {
         if self == other { Ok(()) } else { self.wait(&other.record()?) }
     }
 
+    /// Whether it is capturing a graph. Its device must be current.
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
+        // SAFETY: the stream is alive, and the other pointer is to the output.
+        let status = unsafe { output(|out| cuda!(cuStreamIsCapturing(self.handle(), out))) }?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
     pub(crate) fn handle(&self) -> sys::CUstream {
         self.0.handle.0
     }

@@ -160,14 +160,8 @@ impl<M: Mark> OperationLog<M> {
             let start_us = to_nanosecond(self.time_of(start)?);
             let end_us = to_nanosecond(start_us + duration_us);
             let (format, timer) = (FORMAT, "gpu");
-            self.lines.write(&Operation {
-                format,
-                description,
-                timer,
-                start_us,
-                end_us,
-                duration_us,
-            });
+            let line = Operation { format, description, timer, start_us, end_us, duration_us };
+            self.lines.write(&line);
         }
         Ok(())
     }

@@ -220,6 +220,7 @@ impl fmt::Debug for Controller {
 }
 
 /// A [`Controller`] that is held at one SM count until this is dropped. Scopes nest.
+#[derive(Debug)]
 #[must_use = "the SM count holds only while the scope lives"]
 pub struct Scope<'a> {
     controller: &'a mut Controller,
@@ -245,11 +246,5 @@ impl Drop for Scope<'_> {
         if let Some(saved) = self.saved.take() {
             self.controller.0.leave(saved);
         }
-    }
-}
-
-impl fmt::Debug for Scope<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Scope").field(&self.controller).finish()
     }
 }

@@ -82,7 +82,7 @@ impl Schedule {
 
 fn clock_of(options: &ControllerOptions) -> Result<Option<Clock>> {
     let Some(trace) = &options.trace else { return Ok(None) };
-    match (options.clock, trace.stated_clock()) {
+    match (options.clock, trace.stated_clock) {
         (Some(asked), Some(actual)) if asked != actual => {
             Err(ControllerError::WrongClock { asked, actual })
         }

@@ -2,7 +2,7 @@
 
 use super::error::{ControllerError, Result};
 use super::log::Mark;
-use crate::driver::{cuda, output, sys};
+
 use crate::{Current, Event, Partition, Role, Stream};
 
 /// A stream for each role, at one SM count.
@@ -41,12 +41,7 @@ impl Bundle {
     fn live_stream(&self, role: Role) -> Result<&Stream> {
         let stream = self.stream(role);
         let _current = stream.device().enter()?;
-        // SAFETY: the stream is alive, and the other pointer is to the output.
-        let status = unsafe { output(|out| cuda!(cuStreamIsCapturing(stream.handle(), out))) }?;
-        match status {
-            sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(stream),
-            _ => Err(ControllerError::Capturing),
-        }
+        if stream.is_capturing()? { Err(ControllerError::Capturing) } else { Ok(stream) }
     }
 }
 

@@ -31,6 +31,7 @@ pub(super) struct Switcher<S: Streams> {
 }
 
 /// What a scope puts back.
+#[derive(Debug)]
 pub(super) struct Saved<G> {
     chosen: Option<usize>,
     _context: G,

@@ -2,7 +2,7 @@
 
 use super::{RelaxedCapture, Rows};
 use crate::context::Context;
-use crate::driver::{cuda, output, sys};
+use crate::driver::{cuda, sys};
 use crate::{Current, Device, Error, Event, Result, Stream, copy};
 
 /// The driver takes fewer than 256 operations in a batch.
@@ -28,13 +28,10 @@ impl<'a> Queue<'a> {
     /// Fails if the stream is capturing a graph, whose replays would not meet the peers.
     pub fn new(stream: &'a Stream) -> Result<Self> {
         let current = stream.device().enter()?;
-        // SAFETY: the stream is alive, and the other pointer is to the output.
-        match unsafe { output(|status| cuda!(cuStreamIsCapturing(stream.handle(), status))) }? {
-            sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => {
-                Ok(Self { stream, _current: current, _mode: RelaxedCapture::new()? })
-            }
-            _ => Err(Error::Capturing),
+        if stream.is_capturing()? {
+            return Err(Error::Capturing);
         }
+        Ok(Self { stream, _current: current, _mode: RelaxedCapture::new()? })
     }
 
     /// The stream.

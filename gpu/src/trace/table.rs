@@ -58,7 +58,7 @@ pub struct TraceRow {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Trace {
     pub(super) version: u32,
-    pub(super) stated_clock: Option<Clock>,
+    pub(crate) stated_clock: Option<Clock>,
     pub(super) unit: TimeUnit,
     pub(super) rows: Vec<TraceRow>,
     pub(super) warnings: Vec<String>,
@@ -73,10 +73,6 @@ impl Trace {
     /// The clock that the file names, or else the wall clock.
     pub fn clock(&self) -> Clock {
         self.stated_clock.unwrap_or(Clock::Wall)
-    }
-
-    pub(crate) fn stated_clock(&self) -> Option<Clock> {
-        self.stated_clock
     }
 
     /// The unit of the timestamps. It does not apply to steps.
