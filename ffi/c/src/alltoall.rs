@@ -9,9 +9,9 @@ use sidestep::raw::{self, Placement};
 
 use crate::blocks::hull;
 use crate::pointers::{self, Growable, borrow, check_flags, natural};
-use crate::seat::Rank;
 use crate::status::{invalid, report_call, sidestep_status_t};
 use crate::team::sidestep_team_t;
+use crate::team_lock::TeamState;
 
 /// A flag of an alltoall: each block of `recv` is sent, and replaced by the one received.
 pub const SIDESTEP_IN_PLACE: u32 = 1;
@@ -78,7 +78,7 @@ pub unsafe extern "C" fn sidestep_alltoall(
                 let _quiet = raw::util::QuietFloats::enter();
                 return rank.enqueue(&args);
             }
-            let Rank { team, blocks, .. } = rank;
+            let TeamState { team, blocks, .. } = rank;
             raw::exchange(team, blocks.args(), raw::help_all_teams)
         })
     })
@@ -88,14 +88,14 @@ pub unsafe extern "C" fn sidestep_alltoall(
 #[inline(always)]
 pub(crate) unsafe fn with_team(
     team: *const sidestep_team_t,
-    step: impl FnOnce(&mut Rank) -> Result<()>,
+    step: impl FnOnce(&mut TeamState) -> Result<()>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    let seat = &unsafe { borrow("team", team) }?.seat;
-    seat.with(|rank| step(rank).map_err(|error| raw::refuse(&mut rank.team, error)))
+    let lock = &unsafe { borrow("team", team) }?.lock;
+    lock.with(|rank| step(rank).map_err(|error| raw::refuse(&mut rank.team, error)))
 }
 
-impl Rank {
+impl TeamState {
     /// Checks the arguments, and leaves their blocks in `self.blocks`.
     #[inline]
     pub(crate) unsafe fn read(

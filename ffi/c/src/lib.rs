@@ -21,4 +21,4 @@ pub mod partition;
 mod allgather;
 mod blocks;
 mod pointers;
-mod seat;
+mod team_lock;

@@ -5,10 +5,10 @@ use sidestep::raw::{self, Persistent, Ticket};
 
 use crate::alltoall::{SIDESTEP_CUDA, sidestep_alltoall_args_t, with_team};
 use crate::pointers::{borrow, borrow_mut, cleared, from_handle, into_handle};
-use crate::seat::{Rank, Seat};
 use crate::status::sidestep_status_t::{SIDESTEP_IN_PROGRESS, SIDESTEP_OK};
 use crate::status::{invalid, report, sidestep_status_t};
 use crate::team::sidestep_team_t;
+use crate::team_lock::{TeamLock, TeamState};
 
 /// A nonblocking or persistent alltoall on host memory.
 ///
@@ -19,7 +19,7 @@ pub struct sidestep_request_t {
     ticket: Ticket,
     /// Whether it has been started, and the caller has not been told of its end.
     is_active: bool,
-    plan: Option<(Persistent, Seat)>,
+    plan: Option<(Persistent, TeamLock)>,
 }
 
 /// Starts sidestep_alltoall() and returns. Free the request when it is over.
@@ -53,11 +53,11 @@ pub unsafe extern "C" fn sidestep_alltoall_init(
     // SAFETY: the caller's promise, which for the buffers lasts until the request is freed.
     report(|| unsafe {
         let place = cleared("request", request);
-        let seat = borrow("team", team)?.seat.clone();
+        let lock = borrow("team", team)?.lock.clone();
         with_team(team, |rank| {
             let (place, ()) = (place?, describe(rank, args)?);
             let exchange = raw::persist(&rank.team, rank.blocks.args());
-            let plan = Some((exchange, seat));
+            let plan = Some((exchange, lock));
             *place =
                 into_handle(sidestep_request_t { ticket: Ticket::DONE, is_active: false, plan });
             Ok(())
@@ -74,13 +74,13 @@ pub unsafe extern "C" fn sidestep_request_start(
     report(|| {
         // SAFETY: the caller's promise.
         let request = unsafe { borrow_mut("request", request) }?;
-        let Some((exchange, seat)) = &request.plan else {
+        let Some((exchange, lock)) = &request.plan else {
             return invalid("only a request from sidestep_alltoall_init() can be started");
         };
         if request.is_active {
             return invalid("the request has been started; test it or wait for it first");
         }
-        request.ticket = seat.with(|rank| Ok(raw::start_persistent(&mut rank.team, exchange)))?;
+        request.ticket = lock.with(|rank| Ok(raw::start_persistent(&mut rank.team, exchange)))?;
         request.is_active = true;
         Ok(())
     })
@@ -131,7 +131,7 @@ pub unsafe extern "C" fn sidestep_request_free(
     })
 }
 
-unsafe fn describe(rank: &mut Rank, args: *const sidestep_alltoall_args_t) -> Result<()> {
+unsafe fn describe(rank: &mut TeamState, args: *const sidestep_alltoall_args_t) -> Result<()> {
     // SAFETY: the caller's promise.
     if unsafe { rank.read(args) }?.flags & SIDESTEP_CUDA != 0 {
         return invalid(

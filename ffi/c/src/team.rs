@@ -9,8 +9,8 @@ use sidestep::{Context, Error, Rendezvous, Result, Team, raw};
 use crate::allgather::Allgather;
 use crate::context::sidestep_context_t;
 use crate::pointers::{self, Growable, borrow, cleared, from_handle, into_handle, natural, output};
-use crate::seat::Seat;
 use crate::status::{invalid, report, sidestep_status_t};
+use crate::team_lock::TeamLock;
 
 const MOST_RANKS: usize = 65_536;
 
@@ -18,7 +18,7 @@ const MOST_RANKS: usize = 65_536;
 pub struct sidestep_team_t {
     rank: c_int,
     size: c_int,
-    pub(crate) seat: Seat,
+    pub(crate) lock: TeamLock,
 }
 
 /// Gathers `bytes` bytes from every rank into `recv`, in rank order, as MPI_Allgather does.
@@ -164,7 +164,7 @@ pub unsafe extern "C" fn sidestep_team_destroy(team: *mut sidestep_team_t) -> si
     // SAFETY: the caller's promise.
     report(|| unsafe {
         if let Some(handle) = team.as_ref() {
-            handle.seat.vacate()?;
+            handle.lock.destroy()?;
         }
         drop(from_handle(team));
         Ok(())
@@ -206,7 +206,7 @@ pub unsafe extern "C" fn sidestep_team_counters(
 ) -> sidestep_status_t {
     report(|| {
         // SAFETY: the caller's promise.
-        let counted = unsafe { borrow("team", team) }?.seat.read(Team::counters)?;
+        let counted = unsafe { borrow("team", team) }?.lock.read(Team::counters)?;
         let by_transport = |name| counted.bytes_by_transport.get(name).copied().unwrap_or(0);
         let by_path = |name| counted.bytes_by_path.get(name).copied().unwrap_or(0);
         let filled = sidestep_counters_t {
@@ -236,12 +236,12 @@ pub unsafe extern "C" fn sidestep_team_synchronize(
     team: *mut sidestep_team_t,
 ) -> sidestep_status_t {
     // SAFETY: the caller's promise.
-    report(|| unsafe { borrow("team", team) }?.seat.with(|rank| rank.team.synchronize()))
+    report(|| unsafe { borrow("team", team) }?.lock.with(|rank| rank.team.synchronize()))
 }
 
 fn handle_of(team: Team) -> *mut sidestep_team_t {
     let (rank, size) = (team.rank() as c_int, team.size() as c_int);
-    into_handle(sidestep_team_t { rank, size, seat: Seat::new(team) })
+    into_handle(sidestep_team_t { rank, size, lock: TeamLock::new(team) })
 }
 
 /// On a thread of its own: Rust would leave a handle on the caller's, which valgrind reports.

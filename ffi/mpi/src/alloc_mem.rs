@@ -9,8 +9,8 @@ use sidestep::raw;
 use crate::error::contain;
 use crate::host::abi::{Handle, SUCCESS};
 use crate::host::{Host, pmpi};
+use crate::job::Job;
 use crate::next::{Next, Owner};
-use crate::run::Run;
 use crate::{loader, lock, wrappers};
 
 /// Smaller buffers travel as fast from anywhere, and some codes allocate them by the million.
@@ -52,8 +52,8 @@ pub(crate) unsafe fn from_wrapper(words: &[usize; 3], next: &Next) -> c_int {
 unsafe fn serve(words @ &[size, info, base]: &[usize; 3], next: &Next) -> c_int {
     // SAFETY: these are the program's own arguments.
     unsafe {
-        let served = Run::started()
-            .and_then(|run| allocate(run, size as isize, run.host.family.handle(info), base));
+        let served = Job::started()
+            .and_then(|job| allocate(job, size as isize, job.host.family.handle(info), base));
         served.map_or_else(|| next.call(words), |()| SUCCESS)
     }
 }
@@ -65,8 +65,8 @@ unsafe fn serve(words @ &[size, info, base]: &[usize; 3], next: &Next) -> c_int 
 pub(crate) unsafe fn free(words @ &[base]: &[usize; 1], next: &Next) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let run = Run::started().filter(|run| run.context.settings().alloc_mem());
-        match run.and_then(|run| contain(|| release(run, base))) {
+        let job = Job::started().filter(|job| job.context.settings().alloc_mem());
+        match job.and_then(|job| contain(|| release(job, base))) {
             Some(true) => SUCCESS,
             _ => next.call(words),
         }
@@ -74,21 +74,21 @@ pub(crate) unsafe fn free(words @ &[base]: &[usize; 1], next: &Next) -> c_int {
 }
 
 /// Stores the new memory's address at `base`, or gives `None` to leave the call to the host.
-unsafe fn allocate(run: &Run, size: isize, info: Handle, base: usize) -> Option<()> {
-    let settings = run.context.settings();
-    let wanted = settings.alloc_mem() && !settings.disable() && run.bad_setting.is_none();
-    if size < SMALLEST || base == 0 || !wanted || run.is_finished() {
+unsafe fn allocate(job: &Job, size: isize, info: Handle, base: usize) -> Option<()> {
+    let settings = job.context.settings();
+    let wanted = settings.alloc_mem() && !settings.disable() && job.bad_setting.is_none();
+    if size < SMALLEST || base == 0 || !wanted || job.is_finished() {
         return None;
     }
     contain(|| {
-        if Run::is_inherited() || !sees_every_free() {
+        if Job::is_inherited() || !sees_every_free() {
             return None;
         }
         // SAFETY: the caller passes what the program gave as the info.
-        let alignment = unsafe { alignment(run.host, info) }?;
+        let alignment = unsafe { alignment(job.host, info) }?;
         // Pages that are never touched cost nothing.
         let padding = alignment.saturating_sub(SMALLEST_PAGE);
-        let start = raw::allocate(&run.context, (size as usize).checked_add(padding)?).ok()?;
+        let start = raw::allocate(&job.context, (size as usize).checked_add(padding)?).ok()?;
         let start = start.as_ptr() as usize;
         let aligned = start.next_multiple_of(alignment);
         if aligned != start {
@@ -101,12 +101,12 @@ unsafe fn allocate(run: &Run, size: isize, info: Handle, base: usize) -> Option<
 }
 
 /// Frees `base` if it is ours, and says whether it was.
-unsafe fn release(run: &Run, base: usize) -> bool {
+unsafe fn release(job: &Job, base: usize) -> bool {
     let padded =
-        PADDED.get().filter(|_| base.is_multiple_of(SMALLEST_PAGE) && !Run::is_inherited());
+        PADDED.get().filter(|_| base.is_multiple_of(SMALLEST_PAGE) && !Job::is_inherited());
     let start = padded.and_then(|padded| lock(padded).remove(&base)).unwrap_or(base);
     // SAFETY: the program has finished with the memory.
-    unsafe { raw::release(&run.context, start as *mut u8) }
+    unsafe { raw::release(&job.context, start as *mut u8) }
 }
 
 /// The host's own `PMPI_Free_mem` must never get our memory, as it could if it were linked first.

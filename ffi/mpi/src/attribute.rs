@@ -86,12 +86,12 @@ unsafe extern "C" fn do_not_copy(
 }
 
 /// The state of all objects of one kind. Its lock is never held across a call into MPI.
-pub(crate) struct Registry<T> {
+pub(crate) struct Attributes<T> {
     live: Mutex<BTreeMap<usize, Arc<T>>>,
     next_id: AtomicUsize,
 }
 
-impl<T> Registry<T> {
+impl<T> Attributes<T> {
     pub(crate) const fn new() -> Self {
         Self { live: Mutex::new(BTreeMap::new()), next_id: AtomicUsize::new(1) }
     }

@@ -15,16 +15,16 @@ use crate::host::{Host, pmpi};
 const PREFIX: usize = size_of::<u32>();
 
 /// A communicator whose ranks are all in the same collective call.
-pub(crate) struct Collectives<'a> {
+pub(crate) struct HostComm<'a> {
     pub(crate) host: &'a Host,
     pub(crate) comm: Handle,
     pub(crate) rank: usize,
     pub(crate) size: usize,
 }
 
-impl Collectives<'_> {
+impl HostComm<'_> {
     /// The largest of each number over all ranks. No rank returns before all have come.
-    pub(crate) fn most<const N: usize>(&self, ours: [i64; N]) -> Result<[i64; N], HostError> {
+    pub(crate) fn max<const N: usize>(&self, ours: [i64; N]) -> Result<[i64; N], HostError> {
         let (host, handles, mut most) = (self.host, &self.host.handles, [0; N]);
         let (from, to) = (ours.as_ptr().cast(), most.as_mut_ptr().cast());
         // SAFETY: each buffer holds `N` of `long`.
@@ -36,14 +36,14 @@ impl Collectives<'_> {
 
     /// Whether each fact holds on any rank.
     pub(crate) fn any<const N: usize>(&self, facts: [bool; N]) -> Result<[bool; N], Error> {
-        let most = self.most(facts.map(i64::from));
+        let most = self.max(facts.map(i64::from));
         Ok(most.map_err(|error| Error::Bootstrap(error.to_string()))?.map(|fact| fact != 0))
     }
 
     fn exchange_padded(&self, outgoing: &[Vec<u8>]) -> Result<Vec<Vec<u8>>, HostError> {
         let (host, comm, handles) = (self.host, self.comm, &self.host.handles);
         let ours = PREFIX + outgoing.iter().map(Vec::len).max().unwrap_or(0);
-        let [slot] = self.most([ours as i64])?.map(|slot| slot as c_int);
+        let [slot] = self.max([ours as i64])?.map(|slot| slot as c_int);
 
         let send = pad(outgoing, slot as usize);
         let mut receive = vec![0; send.len()];
@@ -54,7 +54,7 @@ impl Collectives<'_> {
     }
 }
 
-impl Bootstrap for Collectives<'_> {
+impl Bootstrap for HostComm<'_> {
     fn rank(&self) -> usize {
         self.rank
     }

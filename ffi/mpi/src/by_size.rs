@@ -9,13 +9,13 @@ use sidestep::Team;
 use sidestep::raw::util::QuietFloats;
 use sidestep::raw::{self, Block, Stores};
 
-use crate::bootstrap::Collectives;
+use crate::bootstrap::HostComm;
 use crate::call::Call;
 use crate::communicator::{Workspace, idle};
 use crate::cuda;
-use crate::error::{HostError, Pass, Stop};
+use crate::error::{Fallback, HostError, Unserved};
 use crate::host::pmpi;
-use crate::run::Run;
+use crate::job::Job;
 
 /// Gives the reason to pass the call on or makes it there on a copy: the host may be unable to
 /// read GPU blocks, and would refuse or garble aliased ones. Without a copy, it gets what it
@@ -25,30 +25,30 @@ use crate::run::Run;
 /// The workspace holds the plan of `call`, which is in progress, with blocks of `len` bytes.
 #[inline(never)]
 pub(crate) unsafe fn leave_to_host(
-    run: &Run,
-    (ranks, team): (&Collectives, &mut Team),
+    job: &Job,
+    (ranks, team): (&HostComm, &mut Team),
     call: &Call,
     Workspace { plan, host_buffers, .. }: &mut Workspace,
     len: usize,
-) -> Result<(), Stop> {
+) -> Result<(), Unserved> {
     let _quiet = QuietFloats::enter();
     // SAFETY: the caller's promise.
     let is_on_gpu =
-        !host_buffers.cover(run, call.buffers()) && unsafe { cuda::has_gpu_block(run, plan) };
+        !host_buffers.cover(job, call.buffers()) && unsafe { cuda::has_gpu_block(job, plan) };
     // The host has other algorithms in place, so a copy must be spelt as the peers spell it.
-    let says_in_place = call.says_in_place(run);
+    let says_in_place = call.says_in_place(job);
     let needs_copy =
-        if is_on_gpu { !cuda::host_reaches_gpu(run) } else { plan.is_aliased(run, call) };
+        if is_on_gpu { !cuda::host_reaches_gpu(job) } else { plan.is_aliased(job, call) };
     let mut packed = Vec::<u8>::new();
     if !needs_copy
         || plan.is_opaque()
         || len > c_int::MAX as usize
         || packed.try_reserve_exact(2 * ranks.size * len).is_err()
     {
-        return Err(Pass::BySize.into());
+        return Err(Fallback::BySize.into());
     }
     let start = Instant::now();
-    run.recorder().pass(Pass::BySize.name());
+    job.recorder().pass(Fallback::BySize.name());
     let mut outcome = Ok(());
     // SAFETY: the caller's promise, and `exchange` is given blocks in host memory.
     unsafe {
@@ -62,12 +62,12 @@ pub(crate) unsafe fn leave_to_host(
             );
         };
         if is_on_gpu {
-            raw::with_host_blocks(team, args, &mut || idle(run), exchange)?;
+            raw::with_host_blocks(team, args, &mut || idle(job), exchange)?;
         } else {
             exchange(args);
         }
     }
-    run.recorder().add_passed_time(start.elapsed());
+    job.recorder().add_passed_time(start.elapsed());
     Ok(outcome?)
 }
 
@@ -75,7 +75,7 @@ pub(crate) unsafe fn leave_to_host(
 /// The blocks are valid, in host memory, and `len` bytes long. `received` has room for two for each
 /// rank.
 unsafe fn exchange_packed(
-    &Collectives { host, comm, size, .. }: &Collectives,
+    &HostComm { host, comm, size, .. }: &HostComm,
     blocks: &dyn Fn(usize) -> (Block, Block),
     (received, len): (*mut u8, usize),
     is_in_place: bool,

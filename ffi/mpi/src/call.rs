@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use crate::host::abi::Handle;
-use crate::run::Run;
+use crate::job::Job;
 
 /// The most arguments that any entry point takes.
 pub(crate) const MAX_WORDS: usize = 12;
@@ -61,13 +61,13 @@ impl Call<'_> {
     }
 
     /// Whether the send buffer is `MPI_IN_PLACE`. A call with aliased buffers does not say so.
-    pub(crate) fn says_in_place(&self, run: &Run) -> bool {
-        self.buffers()[0] == run.host.family.in_place()
+    pub(crate) fn says_in_place(&self, job: &Job) -> bool {
+        self.buffers()[0] == job.host.family.in_place()
     }
 
     #[inline(always)]
-    pub(crate) fn comm(&self, run: &Run) -> Handle {
-        run.host.family.handle(self.words[self.form.words() - 1])
+    pub(crate) fn comm(&self, job: &Job) -> Handle {
+        job.host.family.handle(self.words[self.form.words() - 1])
     }
 }
 

@@ -9,27 +9,27 @@ use sidestep::raw::util::QuietFloats;
 use sidestep::raw::{self, Awareness, Blocks, CollArgs, Placement, Reason};
 use sidestep::{Error, Team};
 
-use crate::attribute::{Registry, forget_handles};
-use crate::bootstrap::{Collectives, is_within_world};
+use crate::args::Args;
+use crate::attribute::{Attributes, forget_handles};
+use crate::bootstrap::{HostComm, is_within_world};
 use crate::call::{Call, Form};
 use crate::compare::{Comparison, Snapshot, Trial, Turns};
 use crate::datatype::Datatypes;
-use crate::error::{Failure, Pass, Stop, contain};
+use crate::error::{Failure, Fallback, Unserved, contain};
 use crate::gpu::HostBuffers;
 use crate::host::abi::{Handle, SUCCESS};
 use crate::host::pmpi;
-use crate::plan::Plan;
-use crate::run::Run;
+use crate::job::Job;
 use crate::{by_size, cuda, freeing, stack};
 
-static COMMUNICATORS: Registry<Communicator> = Registry::new();
+static COMMUNICATORS: Attributes<Communicator> = Attributes::new();
 
 /// A communicator's team, or the reason why it has none.
 pub(crate) struct Communicator {
     handle: Handle,
     rank: usize,
     size: usize,
-    route: UnsafeCell<Route>,
+    route: UnsafeCell<Status>,
     turns: UnsafeCell<Turns>,
     has_failed: Cell<bool>,
     /// Whether our attribute is sure to be deleted, so that the handle may be remembered. It is not if
@@ -41,20 +41,20 @@ pub(crate) struct Communicator {
 // finalize. MPI has the program keep all of those apart, whichever threads it uses.
 unsafe impl Sync for Communicator {}
 
-enum Route {
+enum Status {
     /// The first valid call will hold the vote.
     Undecided,
     Taken(Box<Team>),
     /// Some rank had loaded CUDA by the vote, so in each call the ranks tell where their blocks are.
     TakenWithCuda(Box<Team>),
-    Stopped(Stop),
+    Stopped(Unserved),
 }
 
 /// What a thread reuses from one call to the next.
 #[derive(Default)]
 pub(crate) struct Workspace {
     pub(crate) datatypes: Datatypes,
-    pub(crate) plan: Plan,
+    pub(crate) plan: Args,
     pub(crate) host_buffers: HostBuffers,
     pub(crate) snapshot: Snapshot,
 }
@@ -64,8 +64,8 @@ impl Communicator {
     ///
     /// # Safety
     /// `handle` is a communicator.
-    pub(crate) unsafe fn of(run: &Run, handle: Handle) -> Result<Arc<Self>, Stop> {
-        let (host, key) = (run.host, &run.communicator_key);
+    pub(crate) unsafe fn of(job: &Job, handle: Handle) -> Result<Arc<Self>, Unserved> {
+        let (host, key) = (job.host, &job.communicator_key);
         let dying = freeing::if_dying(handle, |kept| kept.clone());
         // SAFETY: the host has accepted the handle.
         unsafe {
@@ -86,14 +86,14 @@ impl Communicator {
             pmpi!(host, comm_rank(handle, &mut rank))?;
             pmpi!(host, comm_size(handle, &mut size))?;
             let route = if inter != 0 {
-                Route::Stopped(Pass::Intercommunicator.into())
+                Status::Stopped(Fallback::Intercommunicator.into())
             } else if !is_within_world(host, handle, size)? {
-                Route::Stopped(Pass::CANNOT_SET_UP.into())
+                Status::Stopped(Fallback::CANNOT_SET_UP.into())
             } else {
-                Route::Undecided
+                Status::Undecided
             };
-            if matches!(route, Route::Stopped(_)) {
-                stack::with_room(|| raw::step_aside(&run.context));
+            if matches!(route, Status::Stopped(_)) {
+                stack::with_room(|| raw::step_aside(&job.context));
             }
             let (route, (turns, has_failed, is_sure)) =
                 (UnsafeCell::new(route), Default::default());
@@ -116,27 +116,27 @@ impl Communicator {
     #[inline(always)]
     pub(crate) unsafe fn alltoall(
         &self,
-        run: &Run,
+        job: &Job,
         call: &Call,
         workspace: &mut Workspace,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), Unserved> {
         // SAFETY: the caller's promise, and see `Sync` above.
         unsafe {
             let route = &mut *self.route.get();
-            self.read(run, route, call, workspace)?;
-            if is_nothing(run, &workspace.plan) {
+            self.read(job, route, call, workspace)?;
+            if is_nothing(job, &workspace.plan) {
                 return Ok(());
             }
-            let (team, awareness) = self.team(run, route, &workspace.plan)?;
+            let (team, awareness) = self.team(job, route, &workspace.plan)?;
             // Where the ranks expect CUDA memory, the host's times on host memory say nothing.
             if call.form == Form::Plain && awareness == Awareness::Alone {
                 let (send, receive) = workspace.plan.blocks(self.rank);
                 if send.len() == receive.len() && raw::leaves_to_host(team, send.len()) {
-                    let ranks = &self.ranks(run);
-                    return by_size::leave_to_host(run, (ranks, team), call, workspace, send.len());
+                    let ranks = &self.ranks(job);
+                    return by_size::leave_to_host(job, (ranks, team), call, workspace, send.len());
                 }
             }
-            exchange(run, (team, awareness), call, workspace)
+            exchange(job, (team, awareness), call, workspace)
         }
     }
 
@@ -147,27 +147,27 @@ impl Communicator {
     #[inline(never)]
     pub(crate) unsafe fn compare(
         &self,
-        run: &Run,
+        job: &Job,
         comparison: &Comparison,
         call: &Call,
         workspace: &mut Workspace,
         by_host: &dyn Fn() -> c_int,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), Unserved> {
         let _quiet = QuietFloats::enter();
         // SAFETY: the caller's promise, and see `Sync` above.
         unsafe {
             let (route, turns) = (&mut *self.route.get(), &mut *self.turns.get());
-            let (is_first, start) = (matches!(route, Route::Undecided), Instant::now());
-            self.read(run, route, call, workspace)?;
-            if is_nothing(run, &workspace.plan) {
+            let (is_first, start) = (matches!(route, Status::Undecided), Instant::now());
+            self.read(job, route, call, workspace)?;
+            if is_nothing(job, &workspace.plan) {
                 return Ok(());
             }
             let reading = start.elapsed();
-            let (team, awareness) = self.team(run, route, &workspace.plan)?;
+            let (team, awareness) = self.team(job, route, &workspace.plan)?;
             let setup = if is_first { start.elapsed() - reading } else { Duration::ZERO };
-            let trial = Trial { ranks: self.ranks(run), call, turns, reading, setup };
-            let by_sidestep = |it: &mut Workspace| exchange(run, (team, awareness), call, it);
-            stack::with_room(|| comparison.make(run, trial, workspace, by_sidestep, by_host))
+            let trial = Trial { ranks: self.ranks(job), call, turns, reading, setup };
+            let by_sidestep = |it: &mut Workspace| exchange(job, (team, awareness), call, it);
+            stack::with_room(|| comparison.make(job, trial, workspace, by_sidestep, by_host))
         }
     }
 
@@ -175,21 +175,21 @@ impl Communicator {
     #[inline(always)]
     unsafe fn read(
         &self,
-        run: &Run,
-        route: &mut Route,
+        job: &Job,
+        route: &mut Status,
         call: &Call,
         Workspace { datatypes, plan, .. }: &mut Workspace,
-    ) -> Result<(), Stop> {
-        if let Route::Stopped(stop) = route {
+    ) -> Result<(), Unserved> {
+        if let Status::Stopped(stop) = route {
             return Err(stop.clone());
         }
         // SAFETY: the caller's promise.
-        if let Err(stop) = unsafe { plan.fill(run, call, self.size, datatypes) } {
+        if let Err(stop) = unsafe { plan.fill(job, call, self.size, datatypes) } {
             // The peers are on their way to the vote, and can hear of a failure only after it.
-            if matches!((&stop, &route), (Stop::Fail(_), Route::Undecided)) {
-                self.vote(run, route);
+            if matches!((&stop, &route), (Unserved::Failed(_), Status::Undecided)) {
+                self.vote(job, route);
             }
-            return Err(if let Route::Stopped(outcome) = route { outcome.clone() } else { stop });
+            return Err(if let Status::Stopped(outcome) = route { outcome.clone() } else { stop });
         }
         Ok(())
     }
@@ -197,31 +197,31 @@ impl Communicator {
     #[inline(always)]
     fn team<'a>(
         &self,
-        run: &Run,
-        route: &'a mut Route,
-        plan: &Plan,
-    ) -> Result<(&'a mut Team, Awareness), Stop> {
+        job: &Job,
+        route: &'a mut Status,
+        plan: &Args,
+    ) -> Result<(&'a mut Team, Awareness), Unserved> {
         while match route {
-            Route::Undecided => true,
-            Route::Taken(team) => {
+            Status::Undecided => true,
+            Status::Taken(team) => {
                 // SAFETY: only the block's length is read.
                 raw::must_rejoin(team, plan.form(), || unsafe { plan.blocks(self.rank) }.0.len())
             }
-            Route::TakenWithCuda(team) => raw::must_rejoin(team, raw::Form::Listed, || 0),
-            Route::Stopped(_) => false,
+            Status::TakenWithCuda(team) => raw::must_rejoin(team, raw::Form::Listed, || 0),
+            Status::Stopped(_) => false,
         } {
-            self.vote(run, route);
+            self.vote(job, route);
         }
         match route {
-            Route::Taken(team) => Ok((team, Awareness::Alone)),
-            Route::TakenWithCuda(team) => Ok((team, Awareness::Shared)),
-            Route::Stopped(stop) => Err(stop.clone()),
-            Route::Undecided => unreachable!("the vote has been held"),
+            Status::Taken(team) => Ok((team, Awareness::Alone)),
+            Status::TakenWithCuda(team) => Ok((team, Awareness::Shared)),
+            Status::Stopped(stop) => Err(stop.clone()),
+            Status::Undecided => unreachable!("the vote has been held"),
         }
     }
 
-    fn ranks(&self, run: &Run) -> Collectives<'static> {
-        Collectives { host: run.host, comm: self.handle, rank: self.rank, size: self.size }
+    fn ranks(&self, job: &Job) -> HostComm<'static> {
+        HostComm { host: job.host, comm: self.handle, rank: self.rank, size: self.size }
     }
 
     /// Serves a call whose blocks are `len` adjacent bytes each, if there is a team. It has served
@@ -232,12 +232,12 @@ impl Communicator {
     #[inline(always)]
     pub(crate) unsafe fn alltoall_bytes(
         &self,
-        run: &Run,
+        job: &Job,
         [send, receive]: [usize; 2],
         len: usize,
     ) -> Option<Result<(), Box<Failure>>> {
         // SAFETY: see `Sync` above.
-        let Route::Taken(team) = (unsafe { &mut *self.route.get() }) else {
+        let Status::Taken(team) = (unsafe { &mut *self.route.get() }) else {
             return None;
         };
         let [send, receive] = [send, receive].map(|it| Blocks::dense(it as *mut u8, len));
@@ -246,39 +246,39 @@ impl Communicator {
             raw::exchange(
                 team,
                 CollArgs::new(raw::Form::Even, Placement::Separate, send, receive),
-                || idle(run),
+                || idle(job),
             )
         };
         Some(result.map_err(|error| Box::new(error.into())))
     }
 
     #[cold]
-    fn vote(&self, run: &Run, route: &mut Route) {
+    fn vote(&self, job: &Job, route: &mut Status) {
         let _quiet = QuietFloats::enter();
-        *route = stack::with_room(|| self.route_by_vote(run));
+        *route = stack::with_room(|| self.route_by_vote(job));
     }
 
-    fn route_by_vote(&self, run: &Run) -> Route {
-        let mut bootstrap = self.ranks(run);
+    fn route_by_vote(&self, job: &Job) -> Status {
+        let mut bootstrap = self.ranks(job);
         let (start, name) = (Instant::now(), bootstrap.name());
-        let joined = (bootstrap.call_the_roll(run, &name))
-            .and_then(|()| raw::join(&run.context, &mut bootstrap, run.world_rank, run.vote()))
+        let joined = (bootstrap.call_the_roll(job, &name))
+            .and_then(|()| raw::join(&job.context, &mut bootstrap, job.world_rank, job.vote()))
             .and_then(|mut team| {
                 raw::report::name(&mut team, &name);
-                Ok((cuda::agree(run, &bootstrap, &team)?, Box::new(team)))
+                Ok((cuda::agree(job, &bootstrap, &team)?, Box::new(team)))
             });
-        run.recorder().add_setup_time(start.elapsed());
+        job.recorder().add_setup_time(start.elapsed());
         if let (Some(comparison), Err(Error::SettingsDiffer { variable, .. })) =
-            (&run.comparison, &joined)
+            (&job.comparison, &joined)
             && variable == "SIDESTEP_COMPARE"
         {
             comparison.call_off();
         }
         match joined {
-            Ok((Awareness::Alone, team)) => Route::Taken(team),
-            Ok((Awareness::Shared, team)) => Route::TakenWithCuda(team),
-            Err(Error::Declined(reason)) => Route::Stopped(Pass::Declined(reason).into()),
-            Err(error) => Route::Stopped(error.into()),
+            Ok((Awareness::Alone, team)) => Status::Taken(team),
+            Ok((Awareness::Shared, team)) => Status::TakenWithCuda(team),
+            Err(Error::Declined(reason)) => Status::Stopped(Fallback::Declined(reason).into()),
+            Err(error) => Status::Stopped(error.into()),
         }
     }
 
@@ -287,21 +287,21 @@ impl Communicator {
     ///
     /// # Safety
     /// Called within the call that failed.
-    pub(crate) unsafe fn abandon(&self, run: &Run, call: &Call, failure: Failure) -> bool {
+    pub(crate) unsafe fn abandon(&self, job: &Job, call: &Call, failure: Failure) -> bool {
         let is_first = !self.has_failed.replace(true);
         // SAFETY: see `Sync` above.
         match (unsafe { &mut *self.route.get() }, failure) {
-            (Route::Taken(team), Failure::Team(Error::LengthMismatch { .. })) => {
+            (Status::Taken(team), Failure::Team(Error::LengthMismatch { .. })) => {
                 return is_first
                     && call.form == Form::Plain
-                    && run.comparison.is_none()
+                    && job.comparison.is_none()
                     && raw::may_be_split(team);
             }
             (_, Failure::Team(_)) => {}
-            (Route::Taken(team) | Route::TakenWithCuda(team), failure) => {
+            (Status::Taken(team) | Status::TakenWithCuda(team), failure) => {
                 raw::refuse(team, Error::InvalidArgument(failure.to_string()));
             }
-            (route, failure) => *route = Route::Stopped(failure.into()),
+            (route, failure) => *route = Status::Stopped(failure.into()),
         }
         false
     }
@@ -312,51 +312,51 @@ impl Communicator {
     /// No call is on the communicator.
     pub(crate) unsafe fn retire(&self) {
         // SAFETY: see `Sync` above.
-        unsafe { *self.route.get() = Route::Stopped(Pass::Finalized.into()) };
+        unsafe { *self.route.get() = Status::Stopped(Fallback::Finalized.into()) };
     }
 }
 
 /// Counts a plain call of no bytes, and says whether this is one. Hosts return from it at once, so
 /// programs get away with making it on some ranks only.
 #[inline(always)]
-fn is_nothing(run: &Run, plan: &Plan) -> bool {
+fn is_nothing(job: &Job, plan: &Args) -> bool {
     let is_nothing = plan.bytes() == 0 && plan.is_plain();
-    if is_nothing && run.context.settings().disable() {
-        run.recorder().pass(Reason::Disabled.name());
+    if is_nothing && job.context.settings().disable() {
+        job.recorder().pass(Reason::Disabled.name());
     } else if is_nothing {
-        run.recorder().take_empty();
+        job.recorder().take_empty();
     }
     is_nothing
 }
 
 /// # Safety
 /// Called within the program's call.
-pub(crate) unsafe fn idle(run: &Run) {
+pub(crate) unsafe fn idle(job: &Job) {
     // SAFETY: the caller's promise.
-    unsafe { run.progress.drive(run.host) };
+    unsafe { job.progress.drive(job.host) };
 }
 
 /// # Safety
 /// The workspace holds the plan of `call`, which is in progress.
 #[inline(always)]
 unsafe fn exchange(
-    run: &Run,
+    job: &Job,
     (team, awareness): (&mut Team, Awareness),
     call: &Call,
     Workspace { plan, host_buffers, .. }: &mut Workspace,
-) -> Result<(), Stop> {
+) -> Result<(), Unserved> {
     // SAFETY: this is within the program's call.
-    let mut idle = || unsafe { idle(run) };
+    let mut idle = || unsafe { idle(job) };
     // SAFETY: the program lends its buffers for the call, and the workspace keeps the plan's
     // elements alive.
     unsafe {
         if awareness == Awareness::Alone
             && plan.is_direct()
-            && (plan.bytes() == 0 || host_buffers.cover(run, call.buffers()))
+            && (plan.bytes() == 0 || host_buffers.cover(job, call.buffers()))
         {
             Ok(raw::exchange(team, plan.args(), idle)?)
         } else {
-            cuda::exchange(run, team, awareness, plan, &mut idle)
+            cuda::exchange(job, team, awareness, plan, &mut idle)
         }
     }
 }
@@ -364,7 +364,7 @@ unsafe fn exchange(
 /// The attribute's delete callback. It waits for no peer.
 pub(crate) extern "C" fn on_free(_comm: usize, _key: c_int, id: usize, _extra: usize) -> c_int {
     contain(|| {
-        if !Run::is_inherited()
+        if !Job::is_inherited()
             && let Some(communicator) = COMMUNICATORS.remove(id)
             && freeing::if_dying(communicator.handle, |kept| *kept = Some(communicator.clone()))
                 .is_none()

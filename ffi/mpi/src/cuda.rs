@@ -6,13 +6,13 @@ use sidestep::raw::util::QuietFloats;
 use sidestep::raw::{self, Awareness, Memory, Reason};
 use sidestep::{Error, Team};
 
-use crate::bootstrap::Collectives;
-use crate::error::Stop;
+use crate::args::Args;
+use crate::bootstrap::HostComm;
+use crate::error::Unserved;
 use crate::gpu::Loaded;
 use crate::host::Host;
+use crate::job::Job;
 use crate::loader;
-use crate::plan::Plan;
-use crate::run::Run;
 use crate::staging::Staging;
 
 /// Cray MPICH, MVAPICH 2, MVAPICH 3 and Intel MPI take GPU buffers when these are set.
@@ -22,13 +22,13 @@ const GPU_SWITCHES: [&str; 4] =
 /// Settles how a new team treats CUDA memory. Collective.
 ///
 /// Across nodes a CUDA-aware host may have GPUDirect, so under `auto` it keeps the communicator.
-pub(crate) fn agree(run: &Run, ranks: &Collectives, team: &Team) -> Result<Awareness, Error> {
-    let has_cuda = run.gpu.loaded().cuda;
+pub(crate) fn agree(job: &Job, ranks: &HostComm, team: &Team) -> Result<Awareness, Error> {
+    let has_cuda = job.gpu.loaded().cuda;
     let host_is_better =
-        has_cuda && run.context.settings().transports().is_auto() && is_cuda_aware(run.host);
+        has_cuda && job.context.settings().transports().is_auto() && is_cuda_aware(job.host);
     match ranks.any([has_cuda, host_is_better, raw::has_network(team)])? {
         [_, true, true] => {
-            raw::step_aside(&run.context);
+            raw::step_aside(&job.context);
             Err(Error::Declined(Reason::GpuRuntime))
         }
         [true, ..] => Ok(Awareness::Shared),
@@ -37,14 +37,14 @@ pub(crate) fn agree(run: &Run, ranks: &Collectives, team: &Team) -> Result<Aware
 }
 
 /// Whether the host MPI can be given GPU blocks. Another runtime's need a host that can.
-pub(crate) fn host_reaches_gpu(run: &Run) -> bool {
-    run.gpu.loaded().other || is_cuda_aware(run.host)
+pub(crate) fn host_reaches_gpu(job: &Job) -> bool {
+    job.gpu.loaded().other || is_cuda_aware(job.host)
 }
 
 /// # Safety
 /// The plan is that of the call in progress.
-pub(crate) unsafe fn has_gpu_block(run: &Run, plan: &mut Plan) -> bool {
-    if run.gpu.loaded() == Loaded::default() {
+pub(crate) unsafe fn has_gpu_block(job: &Job, plan: &mut Args) -> bool {
+    if job.gpu.loaded() == Loaded::default() {
         return false;
     }
     let (sends, receives) = plan.pieces_mut();
@@ -72,19 +72,19 @@ fn is_cuda_aware(host: &Host) -> bool {
 /// The plan is that of the call in progress.
 #[inline(never)]
 pub(crate) unsafe fn exchange(
-    run: &Run,
+    job: &Job,
     team: &mut Team,
     awareness: Awareness,
-    plan: &mut Plan,
+    plan: &mut Args,
     idle: &mut dyn FnMut(),
-) -> Result<(), Stop> {
+) -> Result<(), Unserved> {
     let _quiet = QuietFloats::enter();
-    let loaded = run.gpu.loaded();
+    let loaded = job.gpu.loaded();
     let memory = if loaded.cuda { Memory::HostOrCuda } else { Memory::Host };
     // SAFETY: the caller's promise; `staging` owns what it puts in the plan.
     unsafe {
-        let staging = Staging::begin(run, plan, loaded)?;
+        let staging = Staging::begin(job, plan, loaded)?;
         raw::exchange_any_memory(team, (awareness, memory), plan.args(), idle)?;
-        staging.finish(run)
+        staging.finish(job)
     }
 }

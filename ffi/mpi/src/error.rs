@@ -11,11 +11,11 @@ use crate::host::abi::{Integers, SUCCESS};
 
 /// Why a call ends early.
 #[derive(Clone, Debug)]
-pub(crate) enum Stop {
+pub(crate) enum Unserved {
     /// It goes to the host MPI, on every rank.
-    Pass(Pass),
+    Fallback(Fallback),
     /// It fails. Boxed, so that results stay small on the warm path.
-    Fail(Box<Failure>),
+    Failed(Box<Failure>),
     /// The host MPI has failed it with this code, of which the error handler has yet to hear.
     Host(c_int),
     /// Its communicator is new to this thread, and may be none.
@@ -24,7 +24,7 @@ pub(crate) enum Stop {
 
 /// Why a call goes to the host MPI.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Pass {
+pub(crate) enum Fallback {
     Intercommunicator,
     Nonblocking,
     Persistent,
@@ -35,7 +35,7 @@ pub(crate) enum Pass {
     Declined(Reason),
 }
 
-impl Pass {
+impl Fallback {
     pub(crate) const CANNOT_SET_UP: Self = Self::Declined(Reason::CannotSetUp);
 
     /// The key in the report.
@@ -83,16 +83,16 @@ impl Failure {
     }
 }
 
-impl From<Pass> for Stop {
-    fn from(pass: Pass) -> Self {
-        Self::Pass(pass)
+impl From<Fallback> for Unserved {
+    fn from(pass: Fallback) -> Self {
+        Self::Fallback(pass)
     }
 }
 
-impl<T: Into<Failure>> From<T> for Stop {
+impl<T: Into<Failure>> From<T> for Unserved {
     #[cold]
     fn from(failure: T) -> Self {
-        Self::Fail(Box::new(failure.into()))
+        Self::Failed(Box::new(failure.into()))
     }
 }
 

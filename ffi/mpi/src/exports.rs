@@ -7,10 +7,10 @@ use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 
 use crate::call::{Binding, Call, Form};
-use crate::error::Pass;
+use crate::error::Fallback;
 use crate::next::Owner;
 use crate::resolve::Export;
-use crate::{alloc_mem, alltoall, datatype, freeing, run, wrappers};
+use crate::{alloc_mem, alltoall, datatype, freeing, job, wrappers};
 
 /// Exports one function. `$serve` sees the arguments as `$words`, and what it hides as `$next`.
 /// Fortran ignores the result.
@@ -67,13 +67,13 @@ macro_rules! export_alltoall {
         export_fortran!(concat!("mpi_alltoall", $v), concat!("MPI_ALLTOALL", $upper_v),
             [$($word)* ierror], |words, next| wrappers::hand_down(words, next).0);
 
-        export_alltoall!(@later Pass::Nonblocking, [$($word)* request],
+        export_alltoall!(@later Fallback::Nonblocking, [$($word)* request],
             [concat!("MPI_Ialltoall", $v), concat!("MPI_Ialltoall", $v, "_c")],
             [concat!("mpi_ialltoall", $v), concat!("MPI_IALLTOALL", $upper_v)]);
-        export_alltoall!(@later Pass::Persistent, [$($word)* info request],
+        export_alltoall!(@later Fallback::Persistent, [$($word)* info request],
             [concat!("MPI_Alltoall", $v, "_init"), concat!("MPI_Alltoall", $v, "_init_c")],
             [concat!("mpi_alltoall", $v, "_init"), concat!("MPI_ALLTOALL", $upper_v, "_INIT")]);
-        export_alltoall!(@later Pass::Persistent, [$($word)* info request],
+        export_alltoall!(@later Fallback::Persistent, [$($word)* info request],
             [concat!("MPIX_Alltoall", $v, "_init")],
             [concat!("mpix_alltoall", $v, "_init"), concat!("MPIX_ALLTOALL", $upper_v, "_INIT")]);
     };
@@ -101,8 +101,8 @@ export_alltoall!(Form::V, "v", "V",
 export_alltoall!(Form::W, "w", "W",
     [send send_counts send_places send_types receive counts places datatypes comm]);
 
-export_both!("MPI_Init", [argc argv], |words, next| run::init(words, next));
-export_both!("MPI_Init_thread", [argc argv required provided], |words, next| run::init(words, next));
+export_both!("MPI_Init", [argc argv], |words, next| job::init(words, next));
+export_both!("MPI_Init_thread", [argc argv required provided], |words, next| job::init(words, next));
 export_both!("MPI_Comm_free", [comm], |words, next| freeing::communicator(words, next));
 export_both!("MPI_Comm_disconnect", [comm], |words, next| freeing::communicator(words, next));
 export_both!("MPI_Free_mem", [base], |words, next| alloc_mem::free(words, next));

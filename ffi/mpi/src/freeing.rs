@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex};
 use crate::communicator::Communicator;
 use crate::error::contain;
 use crate::host::abi::Handle;
+use crate::job::Job;
 use crate::next::Next;
-use crate::run::Run;
 use crate::{attribute, lock};
 
 /// A communicator that a thread is freeing, and its state once no attribute holds that.
@@ -46,9 +46,9 @@ pub(crate) unsafe fn communicator(words @ &[comm]: &[usize; 1], next: &Next) -> 
         }
     }
 
-    let _end = Run::started().filter(|_| comm != 0 && !Run::is_inherited()).map(|run| {
+    let _end = Job::started().filter(|_| comm != 0 && !Job::is_inherited()).map(|job| {
         // SAFETY: the program has passed the address of a handle.
-        let key = key(unsafe { run.host.handle_at(comm, 0) });
+        let key = key(unsafe { job.host.handle_at(comm, 0) });
         lock(&DYING).push(Dying { key, state: None });
         End(key)
     });

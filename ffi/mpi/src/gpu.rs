@@ -11,8 +11,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use crate::host::Host;
+use crate::job::Job;
 use crate::loader;
-use crate::run::Run;
 
 struct Runtime {
     /// How its files' names start. Python packages add a hash after this.
@@ -116,14 +116,14 @@ pub(crate) struct HostBuffers {
 impl HostBuffers {
     /// Whether these buffers are sure to be host memory.
     #[inline(always)]
-    pub(crate) fn cover(&mut self, run: &Run, buffers: [usize; 2]) -> bool {
+    pub(crate) fn cover(&mut self, job: &Job, buffers: [usize; 2]) -> bool {
         // MPI_BOTTOM says nothing about where the data is.
         let is_repeat = buffers == self.latest && !buffers.contains(&0);
-        run.gpu.found.load(Ordering::Relaxed) == 0 && (is_repeat || self.learn(run, buffers))
+        job.gpu.found.load(Ordering::Relaxed) == 0 && (is_repeat || self.learn(job, buffers))
     }
 
     #[inline(never)]
-    fn learn(&mut self, run: &Run, buffers: [usize; 2]) -> bool {
+    fn learn(&mut self, job: &Job, buffers: [usize; 2]) -> bool {
         self.latest = buffers;
         let mut any_new = buffers.contains(&0);
         for buffer in buffers {
@@ -133,7 +133,7 @@ impl HostBuffers {
                 any_new = true;
             }
         }
-        !any_new || run.gpu.loaded() == Loaded::default()
+        !any_new || job.gpu.loaded() == Loaded::default()
     }
 }
 

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use crate::call::{Binding, Call, Form};
 use crate::communicator::{Communicator, Workspace};
 use crate::error::Failure;
-use crate::run::Run;
+use crate::job::Job;
 
 /// A call that was served, and whose datatypes were dense.
 pub(crate) struct Repeat {
@@ -51,11 +51,11 @@ impl Repeat {
     #[inline(always)]
     pub(crate) unsafe fn serve(
         &self,
-        run: &Run,
+        job: &Job,
         [send, sent, send_type, receive, received, receive_type, comm]: [usize; 7],
         workspace: &mut Workspace,
     ) -> Option<Result<(), Box<Failure>>> {
-        let in_place = run.host.family.in_place();
+        let in_place = job.host.family.in_place();
         let is_buffer = |buffer| buffer != 0 && buffer != in_place;
         let is_repeat = sent as u32 == self.counts[0]
             && received as u32 == self.counts[1]
@@ -65,11 +65,11 @@ impl Repeat {
             && is_buffer(send)
             && is_buffer(receive)
             && send.abs_diff(receive) >= self.buffer_len
-            && workspace.host_buffers.cover(run, [send, receive]);
+            && workspace.host_buffers.cover(job, [send, receive]);
         if !is_repeat {
             return None;
         }
         // SAFETY: the caller's promise keeps the communicator alive, and the blocks what they were.
-        unsafe { self.communicator.as_ref().alltoall_bytes(run, [send, receive], self.block_len) }
+        unsafe { self.communicator.as_ref().alltoall_bytes(job, [send, receive], self.block_len) }
     }
 }

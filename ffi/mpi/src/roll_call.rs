@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use sidestep::{Error, raw};
 
-use crate::bootstrap::Collectives;
-use crate::error::{HostError, warn};
+use crate::bootstrap::HostComm;
+use crate::error::{HostError, say};
 use crate::host::abi::{Handle, Status};
 use crate::host::pmpi;
-use crate::run::Run;
+use crate::job::Job;
 
 /// A rank that comes after another has given up passes the first barrier, but not the second. So it
 /// never goes on to a vote that the program's next collective could be taken for.
@@ -24,7 +24,7 @@ const SUSPICIOUS: Duration = Duration::from_secs(20);
 /// Above `MPI_MAX_OBJECT_NAME` in every MPI.
 const NAME_ROOM: usize = 1024;
 
-impl Collectives<'_> {
+impl HostComm<'_> {
     /// What the program has called the communicator, if anything.
     pub(crate) fn name(&self) -> String {
         let mut name = [0u8; NAME_ROOM];
@@ -34,24 +34,24 @@ impl Collectives<'_> {
     }
 
     /// Returns once every rank has come here. After a time-out a request stays open for good.
-    pub(crate) fn call_the_roll(&self, run: &Run, name: &str) -> Result<(), Error> {
+    pub(crate) fn call_the_roll(&self, job: &Job, name: &str) -> Result<(), Error> {
         let start = Instant::now();
-        let may_warn = !run.has_met_the_world.load(Ordering::Relaxed)
-            && run.context.settings().stall_warning().is_some();
+        let may_warn = !job.has_met_the_world.load(Ordering::Relaxed)
+            && job.context.settings().stall_warning().is_some();
         // Each has a time-out of its own. A rank that gave up just after entering the last one
         // would let the others through.
         for _ in 0..BARRIERS {
             let mut request = None;
             let mut have_come = || {
                 if may_warn && start.elapsed() >= SUSPICIOUS {
-                    warn_of_missing_preload(run);
+                    warn_of_missing_preload(job);
                 }
                 self.barrier(&mut request).map_err(|it| Error::Bootstrap(it.to_string()))
             };
-            let (place, names) = ((self.rank, self.size), (run.world_rank, name));
-            raw::report::await_joiners(&run.context, place, names, &mut have_come)?;
+            let (place, names) = ((self.rank, self.size), (job.world_rank, name));
+            raw::report::await_joiners(&job.context, place, names, &mut have_come)?;
         }
-        run.has_met_the_world.fetch_or(self.size == run.world_size, Ordering::Relaxed);
+        job.has_met_the_world.fetch_or(self.size == job.world_size, Ordering::Relaxed);
         Ok(())
     }
 
@@ -74,14 +74,14 @@ impl Collectives<'_> {
     }
 }
 
-fn warn_of_missing_preload(run: &Run) {
+fn warn_of_missing_preload(job: &Job) {
     static SAID: Once = Once::new();
     SAID.call_once(|| {
         warn(format_args!(
             "warning: rank {} has waited {} s for the other ranks in a first alltoall. Unless they \
              are late, the likely cause is a rank that lacks the preload: start every rank with \
              `sidestep run`, or with libsidestep_mpi.so in LD_PRELOAD",
-            run.world_rank,
+            job.world_rank,
             SUSPICIOUS.as_secs(),
         ));
     });

@@ -8,13 +8,13 @@ use std::sync::Mutex;
 
 use sidestep::raw::Stores;
 
+use crate::args::{Args, Piece};
 use crate::datatype::Datatype;
-use crate::error::{Failure, HostError, Stop};
+use crate::error::{Failure, HostError, Unserved};
 use crate::gpu::Loaded;
 use crate::host::abi::{Family, Handle, Status};
 use crate::host::pmpi;
-use crate::plan::{Piece, Plan};
-use crate::run::Run;
+use crate::job::Job;
 use crate::{cuda, lock};
 
 /// The stand-ins of one call. Each is the spare capacity of a vector.
@@ -35,7 +35,7 @@ impl Staging {
     ///
     /// # Safety
     /// The plan is that of the call in progress.
-    pub(crate) unsafe fn begin(run: &Run, plan: &mut Plan, gpus: Loaded) -> Result<Self, Stop> {
+    pub(crate) unsafe fn begin(job: &Job, plan: &mut Args, gpus: Loaded) -> Result<Self, Unserved> {
         let mut staging = Self::default();
         if !gpus.other && plan.is_direct() {
             return Ok(staging);
@@ -53,7 +53,7 @@ impl Staging {
             for (peer, piece) in sends.iter_mut().enumerate() {
                 let is_needed = needs_it(piece);
                 if is_needed || overlapped.binary_search(&peer).is_ok() {
-                    match replace(run, piece, true) {
+                    match replace(job, piece, true) {
                         Ok((_, bytes)) => staging.sent.push(bytes),
                         // Strided blocks may only interleave, which is legal and must not fail.
                         Err(_) if !is_needed && !is_dense => {}
@@ -62,7 +62,7 @@ impl Staging {
                 }
             }
             for piece in receives.iter_mut().filter(|piece| needs_it(piece)) {
-                staging.received.push(replace(run, piece, keeps_contents)?);
+                staging.received.push(replace(job, piece, keeps_contents)?);
             }
         }
         Ok(staging)
@@ -72,50 +72,54 @@ impl Staging {
     ///
     /// # Safety
     /// The exchange has succeeded.
-    pub(crate) unsafe fn finish(mut self, run: &Run) -> Result<(), Stop> {
+    pub(crate) unsafe fn finish(mut self, job: &Job) -> Result<(), Unserved> {
         self.received.iter_mut().try_for_each(|(piece, bytes)| {
             // SAFETY: the exchange has filled the stand-in.
-            unsafe { copy(run, piece, bytes.as_mut_ptr(), Direction::Unpack) }
+            unsafe { copy(job, piece, bytes.as_mut_ptr(), Direction::Unpack) }
         })
     }
 }
 
 /// Gives the original piece, and its stand-in.
-unsafe fn replace(run: &Run, piece: &mut Piece, is_read: bool) -> Result<(Piece, Vec<u8>), Stop> {
+unsafe fn replace(
+    job: &Job,
+    piece: &mut Piece,
+    is_read: bool,
+) -> Result<(Piece, Vec<u8>), Unserved> {
     // SAFETY: the caller's plan keeps its datatypes alive, and the stand-in is as long as the piece.
     unsafe {
         let (size, mut bytes) = (piece.block().len(), Vec::new());
         bytes.try_reserve_exact(size).or(Err(Failure::StagingMemory { size }))?;
-        let is_on_gpu = is_on_gpu(run, piece);
-        if is_on_gpu && !cuda::host_reaches_gpu(run) {
+        let is_on_gpu = is_on_gpu(job, piece);
+        if is_on_gpu && !cuda::host_reaches_gpu(job) {
             return Err(Failure::GpuBlock.into());
         } else if !is_on_gpu && piece.datatype().is_some_and(|it| !it.is_opaque) {
             piece.block().pack(0..size, bytes.as_mut_ptr(), Stores::Cached);
         } else if is_read {
-            copy(run, piece, bytes.as_mut_ptr(), Direction::Pack)?;
+            copy(job, piece, bytes.as_mut_ptr(), Direction::Pack)?;
         }
         let stand_in = Piece { base: bytes.as_mut_ptr() as usize, count: size, datatype: None };
         Ok((std::mem::replace(piece, stand_in), bytes))
     }
 }
 
-unsafe fn is_on_gpu(run: &Run, piece: &Piece) -> bool {
+unsafe fn is_on_gpu(job: &Job, piece: &Piece) -> bool {
     // SAFETY: the caller's plan keeps its datatypes alive.
-    run.gpu.loaded() != Loaded::default() && unsafe { piece.is_on_gpu() }
+    job.gpu.loaded() != Loaded::default() && unsafe { piece.is_on_gpu() }
 }
 
 /// Has the host MPI pack or unpack.
 unsafe fn copy(
-    run: &Run,
+    job: &Job,
     piece: &Piece,
     packed: *mut u8,
     direction: Direction,
-) -> Result<(), Stop> {
+) -> Result<(), Unserved> {
     // SAFETY: the caller's plan keeps its datatypes alive.
     let Some(Datatype { handle, element, .. }) = (unsafe { piece.datatype() }) else {
         return Ok(());
     };
-    let (host, comm, size) = (run.host, run.private, element.size());
+    let (host, comm, size) = (job.host, job.private, element.size());
     let per_step = c_int::MAX as usize / size;
     if per_step == 0 {
         return Err(Failure::StagedElement { size }.into());
@@ -123,7 +127,7 @@ unsafe fn copy(
     // SAFETY: both sides of each step describe the same part of the piece.
     unsafe {
         // MPICH 4.0's `MPI_Pack` refuses `MPI_BOTTOM`, and cuts some derived types short.
-        let by_message = host.family == Family::Mpich || is_on_gpu(run, piece);
+        let by_message = host.family == Family::Mpich || is_on_gpu(job, piece);
         for first in (0..piece.count).step_by(per_step) {
             let start =
                 piece.base.wrapping_add_signed(element.extent().wrapping_mul(first as isize));
@@ -137,8 +141,8 @@ unsafe fn copy(
                 (Direction::Unpack, false) => {
                     pmpi!(host, unpack(bytes, len, &mut 0, start, count, *handle, comm))
                 }
-                (Direction::Pack, true) => send_to_self(run, original, stand_in),
-                (Direction::Unpack, true) => send_to_self(run, stand_in, original),
+                (Direction::Pack, true) => send_to_self(job, original, stand_in),
+                (Direction::Unpack, true) => send_to_self(job, stand_in, original),
             }?;
         }
     }
@@ -148,15 +152,15 @@ unsafe fn copy(
 type Message = (*mut u8, c_int, Handle);
 
 /// The one way to copy that every GPU-aware MPI supports.
-unsafe fn send_to_self(run: &Run, from: Message, to: Message) -> Result<(), HostError> {
+unsafe fn send_to_self(job: &Job, from: Message, to: Message) -> Result<(), HostError> {
     // Keeps threads' messages apart. Tag 0 belongs to `Progress`.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let (_turn, tag, status) = (lock(&ONE_AT_A_TIME), 1, &mut Status::default());
-    let comm = run.private;
+    let comm = job.private;
     // SAFETY: the caller's two messages are valid, and equally long.
     unsafe {
         pmpi!(
-            run.host,
+            job.host,
             sendrecv(from.0, from.1, from.2, 0, tag, to.0, to.1, to.2, 0, tag, comm, status)
         )
     }

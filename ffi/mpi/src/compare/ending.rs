@@ -7,25 +7,25 @@ use std::time::{Duration, Instant};
 use sidestep::raw::util::units::Seconds;
 
 use super::{Comparison, Table};
-use crate::bootstrap::Collectives;
-use crate::error::{HostError, print_line, warn};
+use crate::bootstrap::HostComm;
+use crate::error::{HostError, print_line, say};
 use crate::host::pmpi;
+use crate::job::Job;
 use crate::lock;
 use crate::roll_call::BARRIERS;
-use crate::run::Run;
 
 impl Comparison {
     /// Prints the job's table on rank 0. Collective over the world.
-    pub(crate) fn finish(&self, run: &Run) -> Result<(), HostError> {
+    pub(crate) fn finish(&self, job: &Job) -> Result<(), HostError> {
         if self.is_called_off.load(Ordering::Relaxed) {
             return Ok(());
         }
-        let (host, comm) = (run.host, run.host.handles.comm_world);
-        let world = Collectives { host, comm, rank: run.world_rank, size: run.world_size };
+        let (host, comm) = (job.host, job.host.handles.comm_world);
+        let world = HostComm { host, comm, rank: job.world_rank, size: job.world_size };
         // After a vote of the whole world, a missing rank is only late.
         if self.widest.load(Ordering::Relaxed) < world.size {
             for _ in 0..BARRIERS {
-                if !have_all_come(run, &world)? {
+                if !have_all_come(job, &world)? {
                     return Ok(());
                 }
             }
@@ -35,7 +35,7 @@ impl Comparison {
         let (long, sum) = (host.handles.long, host.handles.sum);
         // SAFETY: both tables hold `len` of `long`.
         unsafe { pmpi!(host, allreduce(from, to, len as c_int, long, sum, comm)) }?;
-        let [slowest] = world.most([self.preparation.load(Ordering::Relaxed)])?;
+        let [slowest] = world.max([self.preparation.load(Ordering::Relaxed)])?;
         all.add_setup(slowest);
         if world.rank == 0 {
             print_line(&all.to_string());
@@ -45,9 +45,9 @@ impl Comparison {
 }
 
 /// Waits in a barrier, which a rank that does not compare never enters, until the time-out.
-fn have_all_come(run: &Run, world: &Collectives) -> Result<bool, HostError> {
+fn have_all_come(job: &Job, world: &HostComm) -> Result<bool, HostError> {
     const HINT: &str = "for all ranks to end the comparison; each needs --compare";
-    let (settings, start) = (run.context.settings(), Instant::now());
+    let (settings, start) = (job.context.settings(), Instant::now());
     let (mut request, mut warning) = (None, settings.stall_warning());
     while !world.barrier(&mut request)? {
         let (rank, waited) = (world.rank, start.elapsed());

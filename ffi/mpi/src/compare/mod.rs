@@ -15,13 +15,13 @@ use sidestep::Error;
 
 pub(crate) use self::snapshot::Snapshot;
 use self::table::{LeftOut, Row, Table};
-use crate::bootstrap::Collectives;
+use crate::bootstrap::HostComm;
 use crate::call::{Call, Form};
 use crate::communicator::Workspace;
-use crate::error::{Failure, Stop, warn};
-use crate::host::Muted;
+use crate::error::{Failure, Unserved, say};
+use crate::host::ErrorsReturn;
 use crate::host::abi::{Family, SUCCESS};
-use crate::run::Run;
+use crate::job::Job;
 use crate::{cuda, lock};
 
 /// How many differing blocks a rank names. The table counts them all.
@@ -60,7 +60,7 @@ impl Turns {
 
 /// A call whose arguments have been read, on a communicator that has a team.
 pub(crate) struct Trial<'a> {
-    pub(crate) ranks: Collectives<'a>,
+    pub(crate) ranks: HostComm<'a>,
     pub(crate) call: &'a Call<'a>,
     pub(crate) turns: &'a mut Turns,
     /// What reading the arguments took, which is part of Sidestep's time.
@@ -76,17 +76,17 @@ impl Comparison {
     /// The workspace holds the plan of the call, which is in progress.
     pub(crate) unsafe fn make(
         &self,
-        run: &Run,
+        job: &Job,
         Trial { ranks, call, turns, reading, setup }: Trial<'_>,
         workspace: &mut Workspace,
-        mut by_sidestep: impl FnMut(&mut Workspace) -> Result<(), Stop>,
+        mut by_sidestep: impl FnMut(&mut Workspace) -> Result<(), Unserved>,
         by_host: &dyn Fn() -> c_int,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), Unserved> {
         // SAFETY: the caller's promise.
-        let (obstacle, longest) = unsafe { prepare(run, call, ranks.size, workspace) };
+        let (obstacle, longest) = unsafe { prepare(job, call, ranks.size, workspace) };
         let obstacle = obstacle.map_or(-1, |it| it as i64);
         // The rank that came last to the set-up waited for nobody, so the least time is its cost.
-        let [obstacle, longest, setup] = ranks.most([obstacle, longest as i64, -nanos(setup)])?;
+        let [obstacle, longest, setup] = ranks.max([obstacle, longest as i64, -nanos(setup)])?;
         turns.calls += 1;
         self.widest.fetch_max(ranks.size, Ordering::Relaxed);
         let books = || (ranks.rank == 0).then(|| lock(&self.table));
@@ -100,24 +100,24 @@ impl Comparison {
         let host_first = turns.is_host_first(row);
         let mut times = [0; 2];
         // SAFETY: the program is in a call on the communicator.
-        let _muted = unsafe { Muted::new(ranks.host, ranks.comm) }?;
+        let _muted = unsafe { ErrorsReturn::new(ranks.host, ranks.comm) }?;
         for (is_host, is_first) in [(host_first, true), (!host_first, false)] {
             let Workspace { snapshot, plan, .. } = workspace;
             // SAFETY: the caller's promise, and `prepare` has taken the snapshot.
             unsafe { if is_first { snapshot.restore(plan) } else { snapshot.swap(plan) } };
-            ranks.most([0])?;
+            ranks.max([0])?;
             let start = Instant::now();
             let outcome = match is_host.then(by_host) {
                 None => by_sidestep(workspace),
                 Some(SUCCESS) => Ok(()),
-                Some(code) => Err(Stop::Host(code)),
+                Some(code) => Err(Unserved::Host(code)),
             };
             let time = start.elapsed() + if is_host { Duration::ZERO } else { reading };
             if outcome.as_ref().is_err_and(is_a_rank_missing) {
                 return outcome;
             }
             // This also keeps the copying of early ranks out of the time of late ones.
-            let [time, failures] = ranks.most([nanos(time), outcome.is_err().into()])?;
+            let [time, failures] = ranks.max([nanos(time), outcome.is_err().into()])?;
             if failures > 0 {
                 return outcome;
             }
@@ -165,7 +165,7 @@ impl Comparison {
 
 /// Takes the snapshot, or says why this rank cannot. Also gives the length of its longest block.
 unsafe fn prepare(
-    run: &Run,
+    job: &Job,
     call: &Call,
     peers: usize,
     Workspace { plan, host_buffers, snapshot, .. }: &mut Workspace,
@@ -173,14 +173,14 @@ unsafe fn prepare(
     // SAFETY: the caller's promise.
     unsafe {
         let longest = (0..peers).map(|peer| plan.blocks(peer).1.len()).max().unwrap_or(0);
-        let obstacle = if !host_buffers.cover(run, call.buffers()) && cuda::has_gpu_block(run, plan)
+        let obstacle = if !host_buffers.cover(job, call.buffers()) && cuda::has_gpu_block(job, plan)
         {
             Some(LeftOut::Gpu)
-        } else if plan.is_aliased(run, call) {
+        } else if plan.is_aliased(job, call) {
             Some(LeftOut::Aliased)
         } else if plan.is_opaque() {
             Some(LeftOut::Opaque)
-        } else if (call.form, peers, run.host.family) == (Form::W, 1, Family::OpenMpi) {
+        } else if (call.form, peers, job.host.family) == (Form::W, 1, Family::OpenMpi) {
             Some(LeftOut::HostFault)
         } else {
             snapshot.take(plan, peers).err().map(|_| LeftOut::NoMemory)
@@ -190,12 +190,12 @@ unsafe fn prepare(
 }
 
 /// The ranks could then never meet again.
-fn is_a_rank_missing(stop: &Stop) -> bool {
-    let Stop::Fail(failure) = stop else { return false };
+fn is_a_rank_missing(stop: &Unserved) -> bool {
+    let Unserved::Failed(failure) = stop else { return false };
     matches!(**failure, Failure::Team(Error::PeerLost { .. } | Error::TimedOut { .. }))
 }
 
-impl Collectives<'_> {
+impl HostComm<'_> {
     fn description(&self) -> String {
         match self.name() {
             name if name.is_empty() => format!("a communicator of {} ranks", self.size),

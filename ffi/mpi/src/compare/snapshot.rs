@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use sidestep::raw::{Block, Stores};
 
-use crate::plan::Plan;
+use crate::args::Args;
 
 const PIECE: usize = 16 << 10;
 
@@ -25,7 +25,7 @@ pub(super) struct Difference {
 
 /// All of these need the plan's blocks to be valid, in host memory, and those given to `take`.
 impl Snapshot {
-    pub(super) unsafe fn take(&mut self, plan: &Plan, peers: usize) -> Result<(), TryReserveError> {
+    pub(super) unsafe fn take(&mut self, plan: &Args, peers: usize) -> Result<(), TryReserveError> {
         // SAFETY: the caller's promise, and each piece's copy is as long as its range.
         unsafe {
             let len =
@@ -40,7 +40,7 @@ impl Snapshot {
         Ok(())
     }
 
-    pub(super) unsafe fn restore(&mut self, plan: &Plan) {
+    pub(super) unsafe fn restore(&mut self, plan: &Args) {
         // SAFETY: as in `take`.
         unsafe {
             self.visit(plan, |_, block, range, copy| {
@@ -50,7 +50,7 @@ impl Snapshot {
     }
 
     /// Restores the blocks, and keeps what was in them.
-    pub(super) unsafe fn swap(&mut self, plan: &Plan) {
+    pub(super) unsafe fn swap(&mut self, plan: &Args) {
         let mut piece = vec![0; PIECE.min(self.bytes.len())];
         // SAFETY: as in `take`, and no range is longer than `piece`.
         unsafe {
@@ -62,7 +62,7 @@ impl Snapshot {
         }
     }
 
-    pub(super) unsafe fn differences(&mut self, plan: &Plan) -> Vec<Difference> {
+    pub(super) unsafe fn differences(&mut self, plan: &Args) -> Vec<Difference> {
         let (mut piece, mut found) =
             (vec![0; PIECE.min(self.bytes.len())], Vec::<Difference>::new());
         // SAFETY: as in `swap`.
@@ -82,7 +82,7 @@ impl Snapshot {
     /// Gives each piece of each block, with its part of the copy.
     unsafe fn visit(
         &mut self,
-        plan: &Plan,
+        plan: &Args,
         mut visit: impl FnMut(usize, &Block, Range<usize>, &mut [u8]),
     ) {
         let mut rest = &mut self.bytes[..];

@@ -12,14 +12,14 @@ use std::sync::{Arc, Mutex};
 
 use sidestep::raw::{Element, Layout};
 
-use crate::attribute::{ByHandle, Registry, forget_handles};
-use crate::error::{HostError, Pass, Stop, contain};
+use crate::attribute::{Attributes, ByHandle, forget_handles};
+use crate::error::{Fallback, HostError, Unserved, contain};
 use crate::host::abi::{Family, Handle, SUCCESS};
-use crate::run::Run;
+use crate::job::Job;
 use crate::{lock, stack};
 use decode::Decoder;
 
-static DERIVED: Registry<Datatype> = Registry::new();
+static DERIVED: Attributes<Datatype> = Attributes::new();
 /// Threads may meet one datatype together, but must not set its attribute together: Open MPI would
 /// free the replaced one twice, and MPICH's ch4 takes no lock for it.
 static ONE_READER: Mutex<()> = Mutex::new(());
@@ -52,19 +52,19 @@ impl Datatype {
         first.min(last)..first.max(last).wrapping_add(self.true_extent)
     }
 
-    unsafe fn of(run: &Run, handle: Handle) -> Result<Arc<Self>, Stop> {
-        let (decoder, key) = (Decoder { host: run.host, comm: run.private }, &run.datatype_key);
+    unsafe fn of(job: &Job, handle: Handle) -> Result<Arc<Self>, Unserved> {
+        let (decoder, key) = (Decoder { host: job.host, comm: job.private }, &job.datatype_key);
         // SAFETY: the handle is used only once the host has accepted it.
         unsafe {
             if !decoder.is_committed(handle) {
-                return Err(Pass::InvalidArguments.into());
+                return Err(Fallback::InvalidArguments.into());
             }
             let decode = || Self::new(&decoder, handle, decoder.decode(handle, 0));
             // This may be the datatype's own delete callback. An attribute that is set then is never
             // deleted, and Open MPI has forgotten how the datatype was made.
-            if HAS_KEYS.load(Ordering::Relaxed) && run.host.is_calling_back() {
+            if HAS_KEYS.load(Ordering::Relaxed) && job.host.is_calling_back() {
                 forget_handles();
-                return Ok(Arc::new(match run.host.family {
+                return Ok(Arc::new(match job.host.family {
                     Family::OpenMpi => Self::new(&decoder, handle, None)?,
                     Family::Mpich => stack::with_room(decode)?,
                 }));
@@ -113,9 +113,9 @@ impl Datatypes {
     /// # Safety
     /// `handle` is what a program passed as a datatype.
     #[inline(always)]
-    pub(crate) unsafe fn get(&mut self, run: &Run, handle: Handle) -> Result<&Datatype, Stop> {
+    pub(crate) unsafe fn get(&mut self, job: &Job, handle: Handle) -> Result<&Datatype, Unserved> {
         // SAFETY: the caller's promise.
-        self.0.get(handle, move || unsafe { Datatype::of(run, handle) })
+        self.0.get(handle, move || unsafe { Datatype::of(job, handle) })
     }
 
     pub(crate) fn clear(&mut self) {

@@ -1,16 +1,16 @@
 //! The MPI that the program brought.
 
 pub(crate) mod abi;
+mod errors_return;
 mod functions;
-mod muted;
 
 use std::ffi::{CStr, c_int};
 use std::mem::transmute;
 use std::sync::{Once, OnceLock};
 
 use abi::{Family, Handle, Handles, Integers};
+pub(crate) use errors_return::ErrorsReturn;
 pub(crate) use functions::{Delete, Functions};
-pub(crate) use muted::Muted;
 
 use crate::error::warn;
 use crate::loader::{self, Address, Loaded};

@@ -10,61 +10,61 @@ use crate::status::invalid;
 
 /// Where a team's handle and its persistent requests find it, until it is destroyed.
 #[derive(Clone)]
-pub(crate) struct Seat(Arc<Locks>);
+pub(crate) struct TeamLock(Arc<Locks>);
 
 struct Locks {
-    rank: Mutex<Option<Rank>>,
+    rank: Mutex<Option<TeamState>>,
     /// Held around `rank` by a reader, so that a call can tell it from another call and wait.
     reader: Mutex<()>,
 }
 
-pub(crate) struct Rank {
+pub(crate) struct TeamState {
     pub team: Team,
     /// Kept so that a warm call allocates nothing.
     pub blocks: Blocks,
     pub device: Option<Device>,
 }
 
-type Seated<'a> = MutexGuard<'a, Option<Rank>>;
+type Guard<'a> = MutexGuard<'a, Option<TeamState>>;
 
-impl Seat {
+impl TeamLock {
     pub(crate) fn new(team: Team) -> Self {
-        let rank = Mutex::new(Some(Rank { team, blocks: Blocks::default(), device: None }));
+        let rank = Mutex::new(Some(TeamState { team, blocks: Blocks::default(), device: None }));
         Self(Arc::new(Locks { rank, reader: Mutex::new(()) }))
     }
 
     #[inline(always)]
-    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Rank) -> Result<T>) -> Result<T> {
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut TeamState) -> Result<T>) -> Result<T> {
         self.lock()?.as_mut().map_or_else(destroyed, work)
     }
 
     /// Makes no call fail, as its peers would wait for it.
     pub(crate) fn read<T>(&self, read: impl FnOnce(&Team) -> T) -> Result<T> {
         let _reader = self.exclude_readers();
-        let seated = self.try_lock().map_or_else(taken, Ok)?;
-        seated.as_ref().map_or_else(destroyed, |rank| Ok(read(&rank.team)))
+        let guard = self.try_lock().map_or_else(taken, Ok)?;
+        guard.as_ref().map_or_else(destroyed, |rank| Ok(read(&rank.team)))
     }
 
     /// Drops the team.
-    pub(crate) fn vacate(&self) -> Result<()> {
+    pub(crate) fn destroy(&self) -> Result<()> {
         *self.lock()? = None;
         Ok(())
     }
 
     /// Calls from two threads would have no order that the peers could share, so none waits.
     #[inline]
-    fn lock(&self) -> Result<Seated<'_>> {
+    fn lock(&self) -> Result<Guard<'_>> {
         self.try_lock().map_or_else(|| self.lock_after_reader(), Ok)
     }
 
     #[cold]
-    fn lock_after_reader(&self) -> Result<Seated<'_>> {
+    fn lock_after_reader(&self) -> Result<Guard<'_>> {
         let _reader = self.exclude_readers();
         self.try_lock().map_or_else(taken, Ok)
     }
 
     #[inline]
-    fn try_lock(&self) -> Option<Seated<'_>> {
+    fn try_lock(&self) -> Option<Guard<'_>> {
         match self.0.rank.try_lock() {
             Ok(guard) => Some(guard),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
@@ -94,17 +94,17 @@ mod tests {
 
     #[test]
     fn a_call_waits_for_a_reader_and_not_for_another_call() {
-        let seat = Seat::new(Team::threads(1, Default::default()).unwrap().remove(0));
-        let call = || seat.with(|_| Ok(()));
+        let lock = TeamLock::new(Team::threads(1, Default::default()).unwrap().remove(0));
+        let call = || lock.with(|_| Ok(()));
         thread::scope(|scope| {
-            let during_a_read = seat.read(|_| {
+            let during_a_read = lock.read(|_| {
                 let caller = scope.spawn(call);
                 thread::sleep(Duration::from_millis(50));
                 caller
             });
             during_a_read.unwrap().join().unwrap().unwrap();
 
-            let during_a_call = seat.with(|_| scope.spawn(call).join().unwrap());
+            let during_a_call = lock.with(|_| scope.spawn(call).join().unwrap());
             assert!(during_a_call.unwrap_err().to_string().contains("another thread"));
         });
     }

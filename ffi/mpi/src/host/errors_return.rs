@@ -5,13 +5,13 @@ use super::{Host, pmpi};
 use crate::error::HostError;
 
 /// Errors on a communicator return, until this is dropped.
-pub(crate) struct Muted<'a> {
+pub(crate) struct ErrorsReturn<'a> {
     host: &'a Host,
     comm: Handle,
     handler: Handle,
 }
 
-impl<'a> Muted<'a> {
+impl<'a> ErrorsReturn<'a> {
     /// # Safety
     /// `comm` is a communicator that outlives this.
     pub(crate) unsafe fn new(host: &'a Host, comm: Handle) -> Result<Self, HostError> {
@@ -29,7 +29,7 @@ impl<'a> Muted<'a> {
     }
 }
 
-impl Drop for Muted<'_> {
+impl Drop for ErrorsReturn<'_> {
     fn drop(&mut self) {
         // SAFETY: the communicator is live, and `new` took a reference to the handler.
         unsafe {

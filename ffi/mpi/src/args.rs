@@ -7,10 +7,10 @@ use sidestep::raw::{self, Block, Placement};
 
 use crate::call::{Call, Form};
 use crate::datatype::{Datatype, Datatypes};
-use crate::error::{Pass, Stop};
+use crate::error::{Fallback, Unserved};
 use crate::gpu::is_host_memory;
 use crate::host::abi::Handle;
-use crate::run::Run;
+use crate::job::Job;
 
 /// `count` values of a datatype at `base`; without a datatype, `count` bytes.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -25,14 +25,14 @@ impl Piece {
 
     /// Gives the piece and its length.
     #[inline(always)]
-    fn new(base: usize, count: usize, datatype: &Datatype) -> Result<(Self, usize), Pass> {
+    fn new(base: usize, count: usize, datatype: &Datatype) -> Result<(Self, usize), Fallback> {
         match datatype.element.size().checked_mul(count) {
             Some(0) => Ok((Self::EMPTY, 0)),
             // A null buffer is MPI_BOTTOM, which needs a datatype of absolute addresses.
             Some(bytes) if datatype.lowest_byte(base) != 0 => {
                 Ok((Self { base, count, datatype: Some(datatype.into()) }, bytes))
             }
-            _ => Err(Pass::InvalidArguments),
+            _ => Err(Fallback::InvalidArguments),
         }
     }
 
@@ -106,7 +106,7 @@ impl Side {
 
 /// What one call sends to each peer, and receives from it.
 #[derive(Default)]
-pub(crate) struct Plan {
+pub(crate) struct Args {
     send: Side,
     receive: Side,
     is_in_place: bool,
@@ -119,7 +119,7 @@ pub(crate) struct Plan {
     bytes: usize,
 }
 
-impl Plan {
+impl Args {
     /// Plans `call`. The plan points into `datatypes`.
     ///
     /// Arguments count as invalid only where no host would run the call. Passing on one that it
@@ -131,17 +131,17 @@ impl Plan {
     #[inline(always)]
     pub(crate) unsafe fn fill(
         &mut self,
-        run: &Run,
+        job: &Job,
         call: &Call,
         peers: usize,
         datatypes: &mut Datatypes,
-    ) -> Result<(), Stop> {
-        let ([send, receive], in_place) = (call.buffers(), run.host.family.in_place());
+    ) -> Result<(), Unserved> {
+        let ([send, receive], in_place) = (call.buffers(), job.host.family.in_place());
         if receive == in_place {
-            return Err(Pass::InvalidArguments.into());
+            return Err(Fallback::InvalidArguments.into());
         }
         let (send_words, receive_words) = call.words.split_at(call.form.words_per_side());
-        let mut reader = Reader { run, call, peers, datatypes };
+        let mut reader = Reader { job, call, peers, datatypes };
         (self.is_in_place, self.peers) = (send == in_place, peers);
         self.is_plain = call.form == Form::Plain;
         // SAFETY: the caller's promise.
@@ -208,8 +208,8 @@ impl Plan {
     }
 
     /// Whether `call` names the same memory, or nearly, on both sides.
-    pub(crate) fn is_aliased(&self, run: &Run, call: &Call) -> bool {
-        !self.overlapped.is_empty() || self.is_in_place && !call.says_in_place(run)
+    pub(crate) fn is_aliased(&self, job: &Job, call: &Call) -> bool {
+        !self.overlapped.is_empty() || self.is_in_place && !call.says_in_place(job)
     }
 
     /// The pieces to send, of which there are none in place, and those to receive.
@@ -285,7 +285,7 @@ impl Plan {
 }
 
 struct Reader<'a> {
-    run: &'a Run,
+    job: &'a Job,
     call: &'a Call<'a>,
     peers: usize,
     datatypes: &'a mut Datatypes,
@@ -294,7 +294,12 @@ struct Reader<'a> {
 impl Reader<'_> {
     /// Reads one side, whose arguments start at `words`.
     #[inline(always)]
-    unsafe fn side(&mut self, buffer: usize, words: &[usize], side: &mut Side) -> Result<(), Stop> {
+    unsafe fn side(
+        &mut self,
+        buffer: usize,
+        words: &[usize],
+        side: &mut Side,
+    ) -> Result<(), Unserved> {
         // SAFETY: the caller's promise.
         unsafe {
             match self.call.form {
@@ -310,15 +315,15 @@ impl Reader<'_> {
         buffer: usize,
         [count, datatype]: [usize; 2],
         side: &mut Side,
-    ) -> Result<(), Stop> {
-        let (run, binding) = (self.run, self.call.binding);
+    ) -> Result<(), Unserved> {
+        let (job, binding) = (self.job, self.call.binding);
         let count = valid_count(binding.number(count))?;
         let (mut first, mut stride) = (Piece::EMPTY, 0);
         side.listed.clear();
         (side.span, side.bytes, side.is_opaque, side.read_from) = (0..0, 0, false, None);
         if count > 0 {
             // SAFETY: the caller's promise.
-            let datatype = unsafe { self.datatypes.get(run, run.host.family.handle(datatype)) }?;
+            let datatype = unsafe { self.datatypes.get(job, job.host.family.handle(datatype)) }?;
             let bytes;
             (first, bytes) = Piece::new(buffer, count, datatype)?;
             stride = count.wrapping_mul(datatype.element.extent() as usize);
@@ -338,14 +343,14 @@ impl Reader<'_> {
         buffer: usize,
         [counts, displacements, datatypes]: [usize; 3],
         side: &mut Side,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), Unserved> {
         let Call { form, binding, .. } = *self.call;
         if counts == 0 {
-            return Err(Pass::InvalidArguments.into());
+            return Err(Fallback::InvalidArguments.into());
         }
         // An FFT makes the same call again and again, and comparing is quicker than reading.
         let source = (form == Form::V && displacements != 0)
-            .then(|| (buffer, self.run.host.family.handle(datatypes)));
+            .then(|| (buffer, self.job.host.family.handle(datatypes)));
         // SAFETY: both arrays have an entry for each peer.
         let numbers =
             |peer| [counts, displacements].map(|it| unsafe { binding.number_at(it, peer) });
@@ -374,14 +379,14 @@ impl Reader<'_> {
                 let datatype = match known {
                     Some(known) if form == Form::V => known.as_ref(),
                     _ if displacements == 0 || datatypes == 0 => {
-                        return Err(Pass::InvalidArguments.into());
+                        return Err(Fallback::InvalidArguments.into());
                     }
                     _ => {
                         let handle = match form {
-                            Form::W => self.run.host.handle_at(datatypes, peer),
-                            _ => self.run.host.family.handle(datatypes),
+                            Form::W => self.job.host.handle_at(datatypes, peer),
+                            _ => self.job.host.family.handle(datatypes),
                         };
-                        let datatype = self.datatypes.get(self.run, handle)?;
+                        let datatype = self.datatypes.get(self.job, handle)?;
                         side.is_opaque |= datatype.is_opaque;
                         known.insert(datatype.into()).as_ref()
                     }
@@ -407,6 +412,6 @@ impl Reader<'_> {
 }
 
 #[inline(always)]
-fn valid_count(count: i64) -> Result<usize, Pass> {
-    usize::try_from(count).or(Err(Pass::InvalidArguments))
+fn valid_count(count: i64) -> Result<usize, Fallback> {
+    usize::try_from(count).or(Err(Fallback::InvalidArguments))
 }

@@ -19,10 +19,10 @@ use crate::next::Next;
 use crate::progress::Progress;
 use crate::{communicator, datatype, gpu, stack};
 
-static RUN: OnceLock<Option<Run>> = OnceLock::new();
+static JOB: OnceLock<Option<Job>> = OnceLock::new();
 
 /// This process's part in the job.
-pub(crate) struct Run {
+pub(crate) struct Job {
     pub(crate) host: &'static Host,
     pub(crate) context: Context,
     pub(crate) world_rank: usize,
@@ -53,24 +53,24 @@ pub(crate) unsafe fn init(words: &[usize], next: &Next) -> c_int {
     // SAFETY: the caller's promise.
     let code = unsafe { next.call(words) };
     if code == SUCCESS {
-        Run::get();
+        Job::get();
     }
     code
 }
 
-impl Run {
+impl Job {
     /// The run, started now if `MPI_Init` went unseen. `None` means that every call is passed on.
     #[inline]
     pub(crate) fn get() -> Option<&'static Self> {
-        match RUN.get() {
-            Some(run) => run.as_ref(),
+        match JOB.get() {
+            Some(job) => job.as_ref(),
             None => Self::try_to_start(),
         }
     }
 
     /// The run, if it has started.
     pub(crate) fn started() -> Option<&'static Self> {
-        RUN.get()?.as_ref()
+        JOB.get()?.as_ref()
     }
 
     #[cold]
@@ -86,7 +86,7 @@ impl Run {
             }
             let complain = |error: &HostError| warn(format_args!("cannot start: {error}"));
             // SAFETY: MPI is running.
-            RUN.get_or_init(|| unsafe { Self::start(host) }.inspect_err(complain).ok()).as_ref()
+            JOB.get_or_init(|| unsafe { Self::start(host) }.inspect_err(complain).ok()).as_ref()
         })?
     }
 
@@ -112,7 +112,7 @@ impl Run {
         if rank == 0 {
             unknown.iter().for_each(warn);
         }
-        let run = Self {
+        let job = Self {
             host,
             world_rank: rank as usize,
             world_size: size as usize,
@@ -133,16 +133,16 @@ impl Run {
         };
         // A spawned job numbers its ranks from 0 again.
         let folder = (host.family.handle(parent) != handles.comm_null).then_some("spawned");
-        let (rank, size) = (run.world_rank, run.world_size);
-        run.recorder().begin(Place { rank, size, job: None, folder, outlasts_teams: true });
+        let (rank, size) = (job.world_rank, job.world_size);
+        job.recorder().begin(Place { rank, size, job: None, folder, outlasts_teams: true });
         // These would be over half of the first call.
-        if size > 1 && !run.context.settings().disable() {
+        if size > 1 && !job.context.settings().disable() {
             let start = Instant::now();
-            raw::prepare(&run.context);
+            raw::prepare(&job.context);
             stack::of_this_thread();
-            run.comparison.iter().for_each(|it| it.note_preparation(start.elapsed()));
+            job.comparison.iter().for_each(|it| it.note_preparation(start.elapsed()));
         }
-        Ok(run)
+        Ok(job)
     }
 
     pub(crate) fn recorder(&self) -> &Recorder {
@@ -151,7 +151,7 @@ impl Run {
 
     /// Whether this process is a forked child. It shares its parent's teams, and must leave them be.
     pub(crate) fn is_inherited() -> bool {
-        Self::started().is_some_and(|run| run.fork.is_child())
+        Self::started().is_some_and(|job| job.process != std::process::id())
     }
 
     #[inline]
@@ -208,9 +208,9 @@ impl Run {
 }
 
 extern "C" fn on_finalize(_comm: usize, _key: c_int, _value: usize, _extra: usize) -> c_int {
-    if let Some(run) = Run::started().filter(|_| !Run::is_inherited()) {
+    if let Some(job) = Job::started().filter(|_| !Job::is_inherited()) {
         // SAFETY: MPI is being finalized.
-        contain(|| stack::with_room(|| unsafe { run.finish() }));
+        contain(|| stack::with_room(|| unsafe { job.finish() }));
     }
     SUCCESS
 }
