@@ -5,13 +5,13 @@ use std::ffi::{CStr, c_int};
 use std::sync::{Mutex, OnceLock};
 
 use sidestep::raw;
+use sidestep::raw::util::lock;
 
 use crate::error::contain;
 use crate::host::abi::{Handle, SUCCESS};
 use crate::host::{Host, pmpi};
 use crate::job::Job;
-use crate::next::{Next, Owner};
-use crate::{loader, lock, wrappers};
+use crate::loader;
 
 /// Smaller buffers travel as fast from anywhere, and some codes allocate them by the million.
 const SMALLEST: isize = 32 << 10;
@@ -21,92 +21,50 @@ const SMALLEST_PAGE: usize = 4096;
 /// From the address that the program got to its allocation's start, where alignment parted them.
 static PADDED: OnceLock<Mutex<BTreeMap<usize, usize>>> = OnceLock::new();
 
-/// `MPI_Alloc_mem`.
+/// `MPI_Alloc_mem` and `PMPI_Alloc_mem`. `None` leaves the call to the host.
 ///
 /// # Safety
-/// `words` are its arguments.
-pub(crate) unsafe fn from_program(words: &[usize; 3], next: &Next) -> c_int {
-    // SAFETY: the arguments go on as they came.
-    unsafe {
-        match next.owner {
-            Owner::Wrapper => wrappers::hand_down(words, next).0,
-            _ => serve(words, next),
-        }
-    }
-}
-
-/// `PMPI_Alloc_mem`. A host may call that itself, and free the memory in some way of its own.
-///
-/// # Safety
-/// `words` are its arguments.
-pub(crate) unsafe fn from_wrapper(words: &[usize; 3], next: &Next) -> c_int {
-    // SAFETY: the arguments go on as they came.
-    unsafe {
-        match wrappers::claim() {
-            Some(_claim) => serve(words, next),
-            None => next.call(words),
-        }
-    }
-}
-
-unsafe fn serve(words @ &[size, info, base]: &[usize; 3], next: &Next) -> c_int {
-    // SAFETY: these are the program's own arguments.
-    unsafe {
-        let served = Job::started()
-            .and_then(|job| allocate(job, size as isize, job.host.family.handle(info), base));
-        served.map_or_else(|| next.call(words), |()| SUCCESS)
-    }
-}
-
-/// `MPI_Free_mem` and `PMPI_Free_mem`. Every Fortran binding ends in one of them.
-///
-/// # Safety
-/// `words` are its arguments.
-pub(crate) unsafe fn free(words @ &[base]: &[usize; 1], next: &Next) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let job = Job::started().filter(|job| job.context.settings().alloc_mem());
-        match job.and_then(|job| contain(|| release(job, base))) {
-            Some(true) => SUCCESS,
-            _ => next.call(words),
-        }
-    }
-}
-
-/// Stores the new memory's address at `base`, or gives `None` to leave the call to the host.
-unsafe fn allocate(job: &Job, size: isize, info: Handle, base: usize) -> Option<()> {
+/// The words are the program's arguments.
+pub(crate) unsafe fn allocate([size, info, base]: [usize; 3]) -> Option<c_int> {
+    let job = Job::started()?;
     let settings = job.context.settings();
     let wanted = settings.alloc_mem() && !settings.disable() && job.bad_setting.is_none();
-    if size < SMALLEST || base == 0 || !wanted || job.is_finished() {
+    if (size as isize) < SMALLEST || base == 0 || !wanted || job.is_finished() {
         return None;
     }
     contain(|| {
         if Job::is_inherited() || !sees_every_free() {
             return None;
         }
-        // SAFETY: the caller passes what the program gave as the info.
-        let alignment = unsafe { alignment(job.host, info) }?;
+        // SAFETY: the host would have read the program's `info` likewise.
+        let alignment = unsafe { alignment(job.host, job.host.family.handle(info)) }?;
         // Pages that are never touched cost nothing.
         let padding = alignment.saturating_sub(SMALLEST_PAGE);
-        let start = raw::allocate(&job.context, (size as usize).checked_add(padding)?).ok()?;
-        let start = start.as_ptr() as usize;
+        let start = raw::allocate(&job.context, size.checked_add(padding)?).ok()?.as_ptr() as usize;
         let aligned = start.next_multiple_of(alignment);
         if aligned != start {
             lock(PADDED.get_or_init(Mutex::default)).insert(aligned, start);
         }
         // SAFETY: the program passed the address of a pointer.
         unsafe { (base as *mut usize).write_unaligned(aligned) };
-        Some(())
+        Some(SUCCESS)
     })?
 }
 
-/// Frees `base` if it is ours, and says whether it was.
-unsafe fn release(job: &Job, base: usize) -> bool {
-    let padded =
-        PADDED.get().filter(|_| base.is_multiple_of(SMALLEST_PAGE) && !Job::is_inherited());
-    let start = padded.and_then(|padded| lock(padded).remove(&base)).unwrap_or(base);
-    // SAFETY: the program has finished with the memory.
-    unsafe { raw::release(&job.context, start as *mut u8) }
+/// `MPI_Free_mem` and `PMPI_Free_mem`, in which every Fortran binding ends. `None` if the memory is
+/// not ours.
+///
+/// # Safety
+/// The word is the program's argument.
+pub(crate) unsafe fn free([base]: [usize; 1]) -> Option<c_int> {
+    let job = Job::started().filter(|job| job.context.settings().alloc_mem())?;
+    contain(|| {
+        let padded =
+            PADDED.get().filter(|_| base.is_multiple_of(SMALLEST_PAGE) && !Job::is_inherited());
+        let start = padded.and_then(|padded| lock(padded).remove(&base)).unwrap_or(base);
+        // SAFETY: a program that frees memory has finished with it.
+        unsafe { raw::release(&job.context, start as *mut u8) }.then_some(SUCCESS)
+    })?
 }
 
 /// The host's own `PMPI_Free_mem` must never get our memory, as it could if it were linked first.

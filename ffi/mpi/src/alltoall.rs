@@ -1,19 +1,26 @@
 //! Where an alltoall goes: to a team, to the host MPI, or to the error handler.
+//!
+//! `call` is a closure so that each entry point gets code of its own, without the branches for the
+//! other spellings. `forward` passes the call on as it came.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
+use std::sync::Once;
 use std::time::Instant;
 
+use sidestep::raw::{self, util::warn};
+
+use crate::args::Reader;
 use crate::attribute::{ByHandle, generation};
-use crate::call::{Binding, Call, Form};
-use crate::communicator::{Communicator, Workspace};
-use crate::error::{Failure, Fallback, Unserved, contain, contain_call, say};
-use crate::host::ErrorsReturn;
+use crate::call::Call;
+use crate::communicator::Communicator;
+use crate::error::{Failure, Fallback, Unserved, contain, contain_call};
+use crate::host::Owner;
 use crate::host::abi::{Handle, SUCCESS};
+use crate::host::errors_return::ErrorsReturn;
 use crate::job::Job;
-use crate::next::{Next, Owner};
 use crate::repeat::Repeat;
-use crate::wrappers;
+use crate::{init, wrappers};
 
 thread_local! {
     /// Borrowed while this thread serves a call, which is also the guard against re-entry.
@@ -27,127 +34,107 @@ thread_local! {
 struct Cache {
     generation: u64,
     communicators: ByHandle<Communicator>,
-    workspace: Workspace,
+    reader: Reader,
+    /// For `--compare`.
+    snapshot: Vec<u8>,
     repeat: Option<Repeat>,
 }
 
-/// A blocking call by its `MPI_` name. `call` is a closure so that each entry point gets code of
-/// its own, without the branches for the other spellings.
-///
-/// # Safety
-/// The call is one to the function that `next` is named after, here and below.
+/// A blocking call by its `MPI_` name, whose next definition is `owner`'s.
 #[inline(always)]
-pub(crate) unsafe fn from_program<'a>(call: impl Fn() -> Call<'a>, next: &Next) -> c_int {
-    // SAFETY: the arguments go on as they came.
-    unsafe {
-        if next.owner == Owner::Host {
-            return take(call, next);
-        }
-        let (code, has_come_back) = wrappers::hand_down(call().words, next);
-        if has_come_back { code } else { counted(Fallback::Profiler, || code) }
+pub(crate) fn from_program<'a>(
+    call: impl Fn() -> Call<'a>,
+    forward: impl Fn() -> c_int,
+    owner: Owner,
+) -> c_int {
+    if owner == Owner::Host {
+        return take(call, forward);
     }
+    let (code, has_come_back) = wrappers::hand_down(forward);
+    if has_come_back { code } else { counted(Fallback::Profiler, || code) }
 }
 
 /// A blocking call by its `PMPI_` name. A program that uses that name itself means the host MPI.
 #[inline(always)]
-pub(crate) unsafe fn from_wrapper<'a>(call: impl Fn() -> Call<'a>, next: &Next) -> c_int {
+pub(crate) fn from_wrapper<'a>(call: impl Fn() -> Call<'a>, forward: impl Fn() -> c_int) -> c_int {
     let claim = wrappers::claim();
-    // SAFETY: the arguments go on as they came.
-    unsafe {
-        if claim.is_some() || wrappers::is_one_ahead(call().form) {
-            take(call, next)
-        } else {
-            next.call(call().words)
-        }
+    if claim.is_some() || wrappers::is_one_ahead(call().form()) {
+        take(call, forward)
+    } else {
+        forward()
     }
 }
 
 #[inline(always)]
-unsafe fn take<'a>(call: impl Fn() -> Call<'a>, next: &Next) -> c_int {
-    // SAFETY: MPI has the program lend its buffers and arrays for the call.
-    unsafe {
-        let pass = || next.call(call().words);
-        let Some(job) = Job::get() else { return pass() };
-        let Call { form, binding, words } = call();
-        if let (Form::Plain, Binding::C, Ok(&words)) = (form, binding, words.try_into()) {
-            let outcome = contain_call(move || repeat(job, words));
-            match outcome.unwrap_or_else(|| Some(Err(Box::new(Failure::Panic)))) {
-                Some(Ok(())) => return SUCCESS,
-                Some(Err(failure)) => return fail(job, &call(), failure, &pass),
-                None => {}
-            }
-        }
-        route(job, &call, pass)
+fn take<'a>(call: impl Fn() -> Call<'a>, forward: impl Fn() -> c_int) -> c_int {
+    let Some(job) = init::job() else { return forward() };
+    match contain_call(|| repeat(job, call())).unwrap_or_else(|| Some(Err(Failure::Panic.into()))) {
+        Some(Ok(())) => SUCCESS,
+        Some(Err(why)) => conclude(job, call(), why, forward),
+        None => read_and_serve(job, call, forward),
     }
 }
 
 /// Serves a plain call from C, if it is like this thread's last one.
 #[inline(always)]
-unsafe fn repeat(job: &Job, words: [usize; 7]) -> Option<Result<(), Box<Failure>>> {
-    // SAFETY: a thread's variables outlive the calls that it is making.
-    let cache = unsafe { &*CACHE.try_with(std::ptr::from_ref).ok()? };
-    let Cache { generation: cached, workspace, repeat, .. } = &mut *cache.try_borrow_mut().ok()?;
+fn repeat(job: &Job, call: Call) -> Option<Result<(), Unserved>> {
+    let words = call.as_plain()?;
+    let Cache { generation: cached, reader, repeat, .. } = &mut *cache()?.try_borrow_mut().ok()?;
     let repeat = repeat.as_ref().filter(|_| *cached == generation())?;
-    // SAFETY: the caller's promise, and `communicators` holds the communicator in this generation.
-    unsafe { repeat.serve(job, words, workspace) }
+    // SAFETY: the words come from a `Call`, and freeing a handle would have raised the generation.
+    unsafe { repeat.serve(job, words, &mut reader.host_buffers) }
 }
 
 #[inline(never)]
-unsafe fn route<'a>(job: &Job, call: impl Fn() -> Call<'a>, pass: impl Fn() -> c_int) -> c_int {
+fn read_and_serve<'a>(
+    job: &Job,
+    call: impl Fn() -> Call<'a>,
+    forward: impl Fn() -> c_int,
+) -> c_int {
     let mut is_checked = false;
     loop {
-        // SAFETY: the program is in the call, and only the host reads an unchecked communicator.
-        unsafe {
-            let outcome = contain_call(|| serve(job, &call(), is_checked, &pass));
-            // No borrow or lock is held from here on: an error handler may call MPI, or never return.
-            return match outcome.unwrap_or_else(|| Some(Err(Failure::Panic.into()))) {
-                Some(Ok(())) => SUCCESS,
-                Some(Err(Unserved::Fallback(why))) => pass_blocking(job, why, pass),
-                Some(Err(Unserved::Failed(failure))) => fail(job, &call(), failure, &pass),
-                Some(Err(Unserved::Host(code))) => job.host.raise(call().comm(job), code),
-                Some(Err(Unserved::Unchecked)) => match job.host.check(call().comm(job)) {
-                    SUCCESS => {
-                        is_checked = true;
-                        continue;
-                    }
-                    code => code,
-                },
-                None => pass(),
+        let outcome = contain_call(|| {
+            let spare;
+            let cache = match cache() {
+                Some(cache) => cache,
+                None => {
+                    spare = RefCell::default();
+                    &spare
+                }
             };
+            let mut cache = cache.try_borrow_mut().or(Err(Unserved::Nested))?;
+            cache.serve(job, call(), is_checked, &forward)
+        });
+        // No borrow or lock is held from here on: an error handler may call MPI, or never return.
+        match outcome.unwrap_or_else(|| Err(Failure::Panic.into())) {
+            Ok(()) => return SUCCESS,
+            // SAFETY: the handle is the one that the program has passed.
+            Err(Unserved::Unchecked) => {
+                match unsafe { job.host.check(call().comm(job.host.family)) } {
+                    SUCCESS => is_checked = true,
+                    code => return code,
+                }
+            }
+            Err(why) => return conclude(job, call(), why, forward),
         }
     }
 }
 
-/// `None` if the host MPI makes this call from inside one that we are serving.
+/// `None` in an exit handler, which runs after the thread's own variables have gone.
 #[inline(always)]
-unsafe fn serve(
-    job: &Job,
-    call: &Call,
-    is_checked: bool,
-    pass: &dyn Fn() -> c_int,
-) -> Option<Result<(), Unserved>> {
-    // An exit handler runs after the thread's own variables have gone.
-    let spare;
-    let cache = match CACHE.try_with(std::ptr::from_ref) {
-        // SAFETY: a thread's variables outlive the calls that it is making.
-        Ok(cache) => unsafe { &*cache },
-        Err(_) => {
-            spare = RefCell::default();
-            &spare
-        }
-    };
-    // SAFETY: the caller's promise.
-    Some(unsafe { cache.try_borrow_mut().ok()?.serve(job, call, is_checked, pass) })
+fn cache<'a>() -> Option<&'a RefCell<Cache>> {
+    // SAFETY: it is used within one call, and a thread's variables outlive the calls that it makes.
+    Some(unsafe { &*CACHE.try_with(std::ptr::from_ref).ok()? })
 }
 
 impl Cache {
     #[inline(always)]
-    unsafe fn serve(
+    fn serve(
         &mut self,
         job: &Job,
-        call: &Call,
+        call: Call,
         is_checked: bool,
-        pass: &dyn Fn() -> c_int,
+        by_host: &dyn Fn() -> c_int,
     ) -> Result<(), Unserved> {
         if job.is_finished() {
             return Err(Fallback::Finalized.into());
@@ -157,41 +144,51 @@ impl Cache {
         if self.generation != generation {
             self.generation = generation;
             self.communicators.clear();
-            self.workspace.datatypes.clear();
-            self.workspace.plan.forget();
+            self.reader.datatypes.iter_mut().for_each(ByHandle::clear);
         }
-        // SAFETY: the caller's promise.
-        unsafe {
-            let comm = call.comm(job);
-            let communicator = self.communicators.get(comm, || match comm {
-                _ if comm == Handle(0) || comm == job.host.handles.comm_null => {
-                    Err(Fallback::InvalidArguments.into())
-                }
-                _ if is_checked => Communicator::of(job, comm),
-                _ => Err(Unserved::Unchecked),
-            })?;
-            if let Some(comparison) = &job.comparison {
-                return communicator.compare(job, comparison, call, &mut self.workspace, pass);
+        let comm = call.comm(job.host.family);
+        let communicator = self.communicators.get(comm, move || match comm {
+            _ if comm == Handle(0) || comm == job.host.handles.comm_null => {
+                Err(Fallback::InvalidArguments.into())
             }
-            communicator.alltoall(job, call, &mut self.workspace)?;
-            self.repeat = Repeat::of(call, communicator, &self.workspace);
-            Ok(())
+            // SAFETY: the host has accepted the handle of this call's communicator.
+            _ if is_checked => Ok(unsafe { Communicator::of(job, comm) }?),
+            _ => Err(Unserved::Unchecked),
+        })?;
+        // SAFETY: the call is on that communicator, and the borrowed cache keeps nested calls out.
+        let team = unsafe { communicator.team() };
+        // SAFETY: likewise.
+        unsafe { team.alltoall(job, call, (&mut self.reader, &mut self.snapshot), by_host) }?;
+        if let (Some(words), Some(block_len)) = (call.as_plain(), self.reader.dense_len)
+            && !job.compares
+        {
+            let (communicator, buffer_len) =
+                (communicator.into(), block_len.saturating_mul(team.size()));
+            self.repeat = Some(Repeat { words, communicator, block_len, buffer_len });
         }
+        Ok(())
     }
 }
 
+/// Ends a call that Sidestep has not completed.
 #[inline(never)]
-fn pass_blocking(job: &Job, why: Fallback, pass: impl FnOnce() -> c_int) -> c_int {
-    let start = (job.is_timed && !PASSING.get()).then(Instant::now);
-    let code = counted(why, pass);
-    if let Some(start) = start {
-        contain(|| job.recorder().add_passed_time(start.elapsed()));
+fn conclude(job: &Job, call: Call, why: Unserved, forward: impl Fn() -> c_int) -> c_int {
+    match why {
+        Unserved::Fallback(why) => {
+            let start = (job.is_timed && !PASSING.get()).then(Instant::now);
+            let code = counted(why, forward);
+            start.and_then(|start| contain(|| job.recorder().add_passed_time(start.elapsed())));
+            code
+        }
+        Unserved::Failed(failure) => fail(job, call, failure, &forward),
+        // SAFETY: the host has just made a call on the communicator.
+        Unserved::Host(code) => unsafe { job.host.raise(call.comm(job.host.family), code) },
+        Unserved::Unchecked | Unserved::Nested => forward(),
     }
-    code
 }
 
-/// Counts a call that `pass` leaves to the host MPI.
-pub(crate) fn counted(why: Fallback, pass: impl FnOnce() -> c_int) -> c_int {
+/// Counts a call that `forward` leaves to the host MPI.
+pub(crate) fn counted(why: Fallback, forward: impl FnOnce() -> c_int) -> c_int {
     struct Restore(bool);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -201,34 +198,38 @@ pub(crate) fn counted(why: Fallback, pass: impl FnOnce() -> c_int) -> c_int {
 
     let outer = Restore(PASSING.replace(true));
     if !outer.0 {
-        contain(|| Job::get().inspect(|job| job.recorder().pass(why.name())));
+        contain(|| init::job().inspect(|job| job.recorder().pass(why.name())));
     }
-    pass()
+    forward()
 }
 
 #[cold]
-unsafe fn fail(job: &Job, call: &Call, failure: Box<Failure>, pass: &dyn Fn() -> c_int) -> c_int {
-    let (code, comm) = (failure.code(&job.host.integers), call.comm(job));
+fn fail(job: &Job, call: Call, failure: Box<Failure>, forward: &dyn Fn() -> c_int) -> c_int {
+    let (code, comm) = (failure.code(&job.host.integers), call.comm(job.host.family));
     // The error handler may call MPI, or never return.
     let _claim = wrappers::claim();
-    // SAFETY: the host has accepted the communicator, and the program is in a call on it.
-    unsafe {
-        let is_split = contain(|| {
-            job.recorder().fail(&failure);
-            say(&failure);
-            // The default handler ends the job, and runs no exit handlers.
-            static FLUSHED: std::sync::Once = std::sync::Once::new();
-            FLUSHED.call_once(sidestep::raw::flush_telemetry);
-            Communicator::of(job, comm).is_ok_and(|it| it.abandon(job, call, *failure))
-        });
-        // No error of ours reaches peers that wait in the host MPI. This ends the call for them as
-        // it would have ended without Sidestep.
-        if is_split == Some(true)
-            && let Ok(muted) = ErrorsReturn::new(job.host, comm)
-            && !muted.was_fatal()
-        {
-            pass();
+    let is_split = contain(|| {
+        job.recorder().fail(&failure);
+        warn(&failure);
+        // The default handler ends the job, and runs no exit handlers.
+        static FLUSHED: Once = Once::new();
+        FLUSHED.call_once(raw::flush_telemetry);
+        // SAFETY: a call fails only once the host has accepted its communicator, and serving it
+        // is over.
+        unsafe {
+            Communicator::of(job, comm)
+                .is_ok_and(|it| it.team().abandon(job, call.form(), *failure))
         }
-        job.host.raise(comm, code)
+    });
+    // No error of ours reaches peers that wait in the host MPI. This ends the call for them as it
+    // would have ended without Sidestep.
+    if is_split == Some(true)
+        // SAFETY: the communicator outlives the program's call on it.
+        && let Ok(errors) = unsafe { ErrorsReturn::new(job.host, comm) }
+        && !errors.was_fatal()
+    {
+        forward();
     }
+    // SAFETY: likewise.
+    unsafe { job.host.raise(comm, code) }
 }

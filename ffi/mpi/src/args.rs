@@ -1,417 +1,294 @@
-//! From a call's arguments to one block for each peer.
+//! Reads a call's arguments as the blocks of a [`CollArgs`].
+//!
+//! Arguments count as invalid only where no host would run the call. Passing on one that it does
+//! run would leave this rank in the host's alltoall, and the others in ours. So a datatype is not
+//! even looked at if its count is zero.
 
 use std::ops::Range;
-use std::ptr::NonNull;
 
-use sidestep::raw::{self, Block, Placement};
+use sidestep::raw::{self, Block, Blocks, CollArgs, Placement, Spans};
 
-use crate::call::{Call, Form};
-use crate::datatype::{Datatype, Datatypes};
+use crate::attribute::ByHandle;
+use crate::call::{Call, Form, Side};
+use crate::datatype::Datatype;
 use crate::error::{Fallback, Unserved};
-use crate::gpu::is_host_memory;
+use crate::gpu::{HostBuffers, is_host_memory};
 use crate::host::abi::Handle;
 use crate::job::Job;
 
-/// `count` values of a datatype at `base`; without a datatype, `count` bytes.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Piece {
+/// What a thread reuses, so that a warm call allocates nothing and asks the host nothing.
+#[derive(Default)]
+pub(crate) struct Reader {
+    /// By side. Each stays alive even if another thread frees it in the middle of a call.
+    pub(crate) datatypes: [ByHandle<Datatype>; 2],
+    pub(crate) host_buffers: HostBuffers,
+    /// If the last call was plain, and its buffers disjoint and dense: the length of every block.
+    pub(crate) dense_len: Option<usize>,
+    lists: [Vec<Block>; 2],
+    spans: Spans,
+    overlapped: Vec<usize>,
+}
+
+/// A call whose arguments are valid.
+pub(crate) struct Args<'a> {
+    source: Source<'a>,
+    /// By side.
+    blocks: [Blocks<'a>; 2],
+    pub(crate) placement: Placement,
+    /// The peers whose send block reaches into the span of a receive block.
+    pub(crate) overlapped: &'a [usize],
+    /// Some datatype could not be decoded, so that its blocks say only how long they are.
+    pub(crate) is_opaque: bool,
+    pub(crate) is_empty: bool,
+    /// Otherwise each block has to be asked where it is.
+    pub(crate) is_surely_on_host: bool,
+}
+
+/// A block as MPI describes it: `count` values at `base`. It has some bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Typed<'a> {
     pub(crate) base: usize,
     pub(crate) count: usize,
-    pub(crate) datatype: Option<NonNull<Datatype>>,
+    pub(crate) datatype: &'a Datatype,
 }
 
-impl Piece {
-    const EMPTY: Self = Self { base: 0, count: 0, datatype: None };
-
-    /// Gives the piece and its length.
-    #[inline(always)]
-    fn new(base: usize, count: usize, datatype: &Datatype) -> Result<(Self, usize), Fallback> {
-        match datatype.element.size().checked_mul(count) {
-            Some(0) => Ok((Self::EMPTY, 0)),
-            // A null buffer is MPI_BOTTOM, which needs a datatype of absolute addresses.
-            Some(bytes) if datatype.lowest_byte(base) != 0 => {
-                Ok((Self { base, count, datatype: Some(datatype.into()) }, bytes))
-            }
-            _ => Err(Fallback::InvalidArguments),
-        }
-    }
-
-    /// # Safety
-    /// The datatype is alive, here and below.
-    #[inline(always)]
-    pub(crate) unsafe fn datatype(&self) -> Option<&Datatype> {
-        // SAFETY: the pointer was made from a reference.
-        self.datatype.map(|datatype| unsafe { datatype.as_ref() })
-    }
-
-    #[inline(always)]
-    pub(crate) unsafe fn block(&self) -> Block {
-        // SAFETY: the datatype is alive.
-        match unsafe { self.datatype() } {
-            Some(datatype) => Block::of(self.base as *mut u8, self.count, &datatype.element),
-            None => Block::contiguous(self.base as *mut u8, self.count),
-        }
-    }
-
-    pub(crate) unsafe fn is_dense(&self) -> bool {
-        // SAFETY: the datatype is alive.
-        unsafe { self.datatype() }.is_none_or(|datatype| datatype.element.is_dense())
-    }
-
-    pub(crate) unsafe fn is_on_gpu(&self) -> bool {
-        // SAFETY: the datatype is alive.
-        unsafe { self.datatype() }.is_some_and(|it| !is_host_memory(it.lowest_byte(self.base)))
-    }
-
-    unsafe fn span(&self) -> Option<Range<usize>> {
-        // SAFETY: the datatype is alive.
-        unsafe { self.datatype() }.map(|datatype| datatype.span(self.base, self.count))
-    }
-}
-
-/// The pieces of one buffer: those in `listed` or, if that is empty, `first` and its like.
-#[derive(Default)]
-struct Side {
-    first: Piece,
-    stride: usize,
-    listed: Vec<Piece>,
-    /// From the lowest byte of all pieces to past the highest.
-    span: Range<usize>,
-    bytes: usize,
-    is_opaque: bool,
-    /// The buffer and the datatype of the alltoallv that `listed` was read from, if it still is that.
-    read_from: Option<(usize, Handle)>,
-    /// Its count and displacement for each peer.
-    numbers: Vec<[i64; 2]>,
-}
-
-impl Side {
-    #[inline(always)]
-    fn piece(&self, peer: usize) -> Piece {
-        match self.listed.get(peer) {
-            Some(&piece) => piece,
-            None => Piece {
-                base: self.first.base.wrapping_add(peer.wrapping_mul(self.stride)),
-                ..self.first
-            },
-        }
-    }
-
-    fn list(&mut self, peers: usize) -> &mut [Piece] {
-        self.read_from = None;
-        self.listed = (0..peers).map(|peer| self.piece(peer)).collect();
-        &mut self.listed
-    }
-}
-
-/// What one call sends to each peer, and receives from it.
-#[derive(Default)]
-pub(crate) struct Args {
-    send: Side,
-    receive: Side,
-    is_in_place: bool,
-    is_plain: bool,
-    lists: (Vec<Block>, Vec<Block>),
-    /// The send pieces that reach into a receive piece's span, by peer.
-    overlapped: Vec<usize>,
-    is_opaque: bool,
+/// The program's own description, to which the slow paths go back for datatypes.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    job: &'a Job,
+    call: Call<'a>,
     peers: usize,
-    bytes: usize,
+    datatypes: &'a [ByHandle<Datatype>; 2],
 }
 
-impl Args {
-    /// Plans `call`. The plan points into `datatypes`.
-    ///
-    /// Arguments count as invalid only where no host would run the call. Passing on one that it
-    /// does run would leave this rank in the host's alltoall, and the others in ours. So a
-    /// datatype is not even looked at if its count is zero.
-    ///
+/// One side of a call.
+#[derive(Clone)]
+struct Buffer<'a> {
+    blocks: Blocks<'a>,
+    /// From the lowest byte of all blocks to past the highest.
+    span: Range<usize>,
+    is_opaque: bool,
+    dense_len: Option<usize>,
+}
+
+impl Reader {
     /// # Safety
-    /// `call` is a program's call on a communicator of `peers` ranks.
+    /// The call's communicator has `peers` ranks.
     #[inline(always)]
-    pub(crate) unsafe fn fill(
-        &mut self,
-        job: &Job,
-        call: &Call,
+    pub(crate) unsafe fn read<'a>(
+        &'a mut self,
+        job: &'a Job,
+        call: Call<'a>,
         peers: usize,
-        datatypes: &mut Datatypes,
-    ) -> Result<(), Unserved> {
-        let ([send, receive], in_place) = (call.buffers(), job.host.family.in_place());
-        if receive == in_place {
+    ) -> Result<Args<'a>, Unserved> {
+        let Self { datatypes, host_buffers, dense_len, lists, spans, overlapped } = self;
+        let (source, [sent, received]) = (Source { job, call, peers, datatypes }, lists);
+        if call.buffers()[1] == job.host.family.in_place() {
             return Err(Fallback::InvalidArguments.into());
         }
-        let (send_words, receive_words) = call.words.split_at(call.form.words_per_side());
-        let mut reader = Reader { job, call, peers, datatypes };
-        (self.is_in_place, self.peers) = (send == in_place, peers);
-        self.is_plain = call.form == Form::Plain;
-        // SAFETY: the caller's promise.
-        unsafe {
-            if send != in_place {
-                reader.side(send, send_words, &mut self.send)?;
+        let recv = source.buffer(Side::Recv, received)?;
+        let (mut placement, mut send) = (Placement::InPlace, recv.clone());
+        *dense_len = None;
+        overlapped.clear();
+        if !call.says_in_place(job.host.family) {
+            (placement, send) = (Placement::Separate, source.buffer(Side::Send, sent)?);
+            if send.span.start < recv.span.end && recv.span.start < send.span.end {
+                placement = source.find_overlaps(spans, overlapped);
+            } else if send.dense_len == recv.dense_len {
+                *dense_len = recv.dense_len;
             }
-            reader.side(receive, receive_words, &mut self.receive)?;
         }
-        let sent = if send == in_place { &self.receive } else { &self.send };
-        self.bytes = sent.bytes.saturating_add(self.receive.bytes);
-        self.is_opaque = sent.is_opaque | self.receive.is_opaque;
-        self.overlapped.clear();
-        let (sent, received) = (&self.send.span, &self.receive.span);
-        if send != in_place && sent.start < received.end && received.start < sent.end {
-            // SAFETY: `datatypes` holds them.
-            unsafe { self.find_overlaps() };
-        }
-        Ok(())
+        let is_empty = send.span.is_empty() && recv.span.is_empty();
+        Ok(Args {
+            source,
+            blocks: [send.blocks, recv.blocks],
+            placement,
+            overlapped,
+            is_opaque: send.is_opaque | recv.is_opaque,
+            is_empty,
+            is_surely_on_host: is_empty || host_buffers.contains(&job.gpu, call.buffers()),
+        })
+    }
+}
+
+impl<'a> Args<'a> {
+    /// # Safety
+    /// Their bytes are touched only where the call is not opaque, and no send block is read after
+    /// a receive block that overlaps it was written.
+    #[inline(always)]
+    pub(crate) unsafe fn coll(&self) -> CollArgs<'a> {
+        let form =
+            if self.call().form() == Form::Plain { raw::Form::Even } else { raw::Form::AtMost };
+        // SAFETY: the program lends its buffers for `'a`, and the `Reader` keeps the datatypes.
+        unsafe { CollArgs::new(form, self.placement, self.blocks[0], self.blocks[1]) }
     }
 
-    /// The standard forbids overlapping buffers, but hosts run such calls, and only this rank knows
-    /// of them. So they cannot be passed on.
-    #[inline(never)]
-    unsafe fn find_overlaps(&mut self) {
-        let (send, receive, peers) = (&self.send, &self.receive, 0..self.peers);
-        if peers.clone().all(|peer| send.piece(peer) == receive.piece(peer)) {
-            self.is_in_place = true;
-            return;
-        }
-        // SAFETY: the caller's datatypes are alive.
-        let span = |side: &Side, peer| unsafe { side.piece(peer).span() };
-        let mut received: Vec<_> = peers.clone().filter_map(|peer| span(receive, peer)).collect();
-        received.sort_unstable_by_key(|span| span.start);
-        // Each now ends where the furthest so far does.
-        for index in 1..received.len() {
-            received[index].end = received[index].end.max(received[index - 1].end);
-        }
-        let is_hit = |sent: Range<usize>| {
-            let before = &received[..received.partition_point(|it| it.start < sent.end)];
-            before.last().is_some_and(|it| sent.start < it.end)
-        };
-        self.overlapped.extend(peers.filter(|&peer| span(send, peer).is_some_and(is_hit)));
+    #[inline(always)]
+    pub(crate) fn call(&self) -> Call<'a> {
+        self.source.call
     }
 
-    /// The datatypes that it points into are gone.
-    pub(crate) fn forget(&mut self) {
-        (self.send.read_from, self.receive.read_from) = (None, None);
+    pub(crate) fn blocks(&self, side: Side) -> impl Iterator<Item = Block> {
+        (0..self.source.peers).map(move |peer| self.blocks[side as usize].of(peer))
     }
 
-    pub(crate) fn overlapped(&self) -> &[usize] {
-        &self.overlapped
-    }
-
-    /// Whether some datatype could not be decoded, so that its blocks say only how long they are.
-    pub(crate) fn is_opaque(&self) -> bool {
-        self.is_opaque
+    /// Each block that has bytes, with its side and peer. In place, those are the receive blocks.
+    pub(crate) fn typed(&self) -> impl Iterator<Item = (Side, usize, Typed<'a>)> {
+        let source = self.source;
+        let sides = [Side::Send, Side::Recv].into_iter();
+        sides.skip((self.placement == Placement::InPlace).into()).flat_map(move |side| {
+            (0..source.peers).filter_map(move |peer| Some((side, peer, source.again(side, peer)?)))
+        })
     }
 
     /// Whether the blocks can be used as they are, if they are in host memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_direct(&self) -> bool {
         !self.is_opaque && self.overlapped.is_empty()
     }
 
-    /// Whether `call` names the same memory, or nearly, on both sides.
-    pub(crate) fn is_aliased(&self, job: &Job, call: &Call) -> bool {
-        !self.overlapped.is_empty() || self.is_in_place && !call.says_in_place(job)
+    /// Whether the call names the same memory, or nearly, on both sides.
+    pub(crate) fn is_aliased(&self) -> bool {
+        let says_so = self.call().says_in_place(self.source.job.host.family);
+        !self.overlapped.is_empty() || self.placement == Placement::InPlace && !says_so
     }
 
-    /// The pieces to send, of which there are none in place, and those to receive.
-    pub(crate) fn pieces_mut(&mut self) -> (&mut [Piece], &mut [Piece]) {
-        let sent = if self.is_in_place { 0 } else { self.peers };
-        (self.send.list(sent), self.receive.list(self.peers))
-    }
-
-    /// The bytes on both sides together.
-    #[inline]
-    pub(crate) fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    #[inline]
-    pub(crate) fn is_plain(&self) -> bool {
-        self.is_plain
-    }
-
-    #[inline]
-    pub(crate) fn form(&self) -> raw::Form {
-        if self.is_plain { raw::Form::Even } else { raw::Form::AtMost }
-    }
-
-    #[inline]
-    pub(crate) fn is_in_place(&self) -> bool {
-        self.is_in_place
-    }
-
-    #[inline]
-    pub(crate) fn placement(&self) -> Placement {
-        if self.is_in_place { Placement::InPlace } else { Placement::Separate }
-    }
-
-    /// The length of a plain call's blocks, if each buffer is just those bytes, one block after
-    /// another.
-    ///
-    /// # Safety
-    /// As for [`blocks`](Self::blocks).
-    pub(crate) unsafe fn dense_len(&self) -> Option<usize> {
-        let len = |piece: &Piece| {
-            // SAFETY: the caller's promise.
-            let element = &unsafe { piece.datatype() }?.element;
-            element.is_dense().then(|| piece.count * element.size())
-        };
-        len(&self.receive.first).filter(|&it| {
-            !self.is_in_place && self.is_direct() && len(&self.send.first) == Some(it)
-        })
-    }
-
-    pub(crate) unsafe fn args(&mut self) -> raw::CollArgs<'_> {
-        let mut lists = std::mem::take(&mut self.lists);
-        lists.0.clear();
-        lists.1.clear();
-        // SAFETY: the datatypes are alive.
-        lists.extend((0..self.peers).map(|peer| unsafe { self.blocks(peer) }));
-        self.lists = lists;
-        let [send, recv] = [&self.lists.0, &self.lists.1].map(|list| raw::Blocks::Listed(list));
-        // SAFETY: the program lends the blocks.
-        unsafe { raw::CollArgs::new(self.form(), self.placement(), send, recv) }
-    }
-
-    /// The send and receive blocks for `peer`.
-    ///
-    /// # Safety
-    /// The datatypes given to `fill` have not been cleared since.
-    #[inline(always)]
-    pub(crate) unsafe fn blocks(&self, peer: usize) -> (Block, Block) {
-        let send = if self.is_in_place { &self.receive } else { &self.send };
-        // SAFETY: the caller's promise.
-        unsafe { (send.piece(peer).block(), self.receive.piece(peer).block()) }
+    pub(crate) fn has_gpu_block(&self) -> bool {
+        !self.is_surely_on_host
+            && self.source.job.gpu.loaded().any()
+            && self.typed().any(|(.., block)| block.is_on_gpu())
     }
 }
 
-struct Reader<'a> {
-    job: &'a Job,
-    call: &'a Call<'a>,
-    peers: usize,
-    datatypes: &'a mut Datatypes,
+impl Typed<'_> {
+    #[inline(always)]
+    pub(crate) fn block(&self) -> Block {
+        Block::of(self.base as *mut u8, self.count, &self.datatype.element)
+    }
+
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        !is_host_memory(self.datatype.lowest_byte(self.base))
+    }
+
+    #[inline(always)]
+    fn span(&self) -> Range<usize> {
+        self.datatype.span(self.base, self.count)
+    }
 }
 
-impl Reader<'_> {
-    /// Reads one side, whose arguments start at `words`.
+impl<'a> Source<'a> {
     #[inline(always)]
-    unsafe fn side(
-        &mut self,
-        buffer: usize,
-        words: &[usize],
-        side: &mut Side,
-    ) -> Result<(), Unserved> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.call.form {
-                Form::Plain => self.equal(buffer, [words[1], words[2]], side),
-                _ => self.varying(buffer, [words[1], words[2], words[3]], side),
+    fn buffer(self, side: Side, list: &'a mut Vec<Block>) -> Result<Buffer<'a>, Unserved> {
+        let (mut low, mut high, mut is_opaque, mut dense_len) = (usize::MAX, 0, false, None);
+        let (words, binding) = (self.call.side(side), self.call.binding());
+        if self.call.form() == Form::Plain {
+            let mut blocks = Blocks::Even { first: Block::EMPTY, stride: 0 };
+            if let Some(first @ Typed { base, count, datatype }) = self.typed(side, 0)? {
+                let stride = count.wrapping_mul(datatype.element.extent() as usize);
+                blocks = Blocks::Even { first: first.block(), stride };
+                Range { start: low, end: high } =
+                    datatype.span(base, count.wrapping_mul(self.peers));
+                (is_opaque, dense_len) = (datatype.is_opaque, datatype.is_dense.then_some(stride));
             }
+            return Ok(Buffer { blocks, span: low..high, is_opaque, dense_len });
         }
-    }
 
-    #[inline(always)]
-    unsafe fn equal(
-        &mut self,
-        buffer: usize,
-        [count, datatype]: [usize; 2],
-        side: &mut Side,
-    ) -> Result<(), Unserved> {
-        let (job, binding) = (self.job, self.call.binding);
-        let count = valid_count(binding.number(count))?;
-        let (mut first, mut stride) = (Piece::EMPTY, 0);
-        side.listed.clear();
-        (side.span, side.bytes, side.is_opaque, side.read_from) = (0..0, 0, false, None);
-        if count > 0 {
-            // SAFETY: the caller's promise.
-            let datatype = unsafe { self.datatypes.get(job, job.host.family.handle(datatype)) }?;
-            let bytes;
-            (first, bytes) = Piece::new(buffer, count, datatype)?;
-            stride = count.wrapping_mul(datatype.element.extent() as usize);
-            side.bytes = bytes.saturating_mul(self.peers);
-            if bytes > 0 {
-                side.span = datatype.span(buffer, count.wrapping_mul(self.peers));
-                side.is_opaque = datatype.is_opaque;
-            }
-        }
-        (side.first, side.stride) = (first, stride);
-        Ok(())
-    }
-
-    #[inline(always)]
-    unsafe fn varying(
-        &mut self,
-        buffer: usize,
-        [counts, displacements, datatypes]: [usize; 3],
-        side: &mut Side,
-    ) -> Result<(), Unserved> {
-        let Call { form, binding, .. } = *self.call;
+        let (base, counts, displacements) = (words[0], words[1], words[2]);
         if counts == 0 {
             return Err(Fallback::InvalidArguments.into());
+        } else if list.len() != self.peers {
+            list.resize(self.peers, Block::EMPTY);
         }
-        // An FFT makes the same call again and again, and comparing is quicker than reading.
-        let source = (form == Form::V && displacements != 0)
-            .then(|| (buffer, self.job.host.family.handle(datatypes)));
-        // SAFETY: both arrays have an entry for each peer.
-        let numbers =
-            |peer| [counts, displacements].map(|it| unsafe { binding.number_at(it, peer) });
-        if source.is_some()
-            && side.read_from == source
-            && side.numbers.len() == self.peers
-            && side.numbers.iter().enumerate().all(|(peer, known)| *known == numbers(peer))
-        {
-            return Ok(());
-        }
-        (side.read_from, side.is_opaque) = (None, false);
-        let (pieces, mut low, mut high, mut total) = (&mut side.listed, usize::MAX, 0, 0usize);
-        let mut known: Option<NonNull<Datatype>> = None;
-        if pieces.len() != self.peers {
-            pieces.resize(self.peers, Piece::EMPTY);
-        }
-        for (peer, piece) in pieces.iter_mut().enumerate() {
-            // SAFETY: the array has an entry for each peer.
-            let count = valid_count(unsafe { binding.number_at(counts, peer) })?;
-            if count == 0 {
-                *piece = Piece::EMPTY;
-                continue;
+        // The usual alltoallv, with the dense datatype of the last one, gets a loop of its own.
+        let last = self.datatypes[side as usize].if_last(self.job.host.family.handle(words[3]));
+        let is_v = self.call.form() == Form::V && base != 0 && displacements != 0;
+        if let Some(size) = last.filter(|it| is_v && it.is_dense).map(|it| it.element.size()) {
+            for (peer, block) in list.iter_mut().enumerate() {
+                // SAFETY: neither array is null, so each has an entry for every peer.
+                let number = |array| unsafe { binding.number_at(array, peer) };
+                let count = usize::try_from(number(counts)).ok();
+                let len =
+                    count.and_then(|it| it.checked_mul(size)).ok_or(Fallback::InvalidArguments)?;
+                *block = Block::EMPTY;
+                if len > 0 {
+                    let start =
+                        base.wrapping_add(size.wrapping_mul(number(displacements) as usize));
+                    *block = Block::contiguous(start as *mut u8, len);
+                    (low, high) = (low.min(start), high.max(start.wrapping_add(len)));
+                }
             }
-            // SAFETY: so have the other two, and `self.datatypes` keeps what it has given.
-            let (displacement, datatype) = unsafe {
-                let datatype = match known {
-                    Some(known) if form == Form::V => known.as_ref(),
-                    _ if displacements == 0 || datatypes == 0 => {
-                        return Err(Fallback::InvalidArguments.into());
-                    }
-                    _ => {
-                        let handle = match form {
-                            Form::W => self.job.host.handle_at(datatypes, peer),
-                            _ => self.job.host.family.handle(datatypes),
-                        };
-                        let datatype = self.datatypes.get(self.job, handle)?;
-                        side.is_opaque |= datatype.is_opaque;
-                        known.insert(datatype.into()).as_ref()
-                    }
-                };
-                (binding.number_at(displacements, peer), datatype)
-            };
-            let unit = if form == Form::W { 1 } else { datatype.element.extent() };
-            let base = buffer.wrapping_add_signed(unit.wrapping_mul(displacement as isize));
-            let bytes;
-            (*piece, bytes) = Piece::new(base, count, datatype)?;
-            if bytes > 0 {
-                let Range { start, end } = datatype.span(base, count);
-                (low, high, total) = (low.min(start), high.max(end), total.saturating_add(bytes));
+        } else {
+            for (peer, block) in list.iter_mut().enumerate() {
+                *block = Block::EMPTY;
+                if let Some(typed) = self.typed(side, peer)? {
+                    let Range { start, end } = typed.span();
+                    (*block, low, high) = (typed.block(), low.min(start), high.max(end));
+                    is_opaque |= typed.datatype.is_opaque;
+                }
             }
         }
-        (side.span, side.bytes, side.read_from) = (low..high, total, source);
-        if source.is_some() {
-            side.numbers.clear();
-            side.numbers.extend((0..self.peers).map(numbers));
-        }
-        Ok(())
+        Ok(Buffer { blocks: Blocks::Listed(list), span: low..high, is_opaque, dense_len })
     }
-}
 
-#[inline(always)]
-fn valid_count(count: i64) -> Result<usize, Fallback> {
-    usize::try_from(count).or(Err(Fallback::InvalidArguments))
+    /// The block of one of the `peers`. An array of counts has been found not to be null.
+    #[inline(always)]
+    fn typed(self, side: Side, peer: usize) -> Result<Option<Typed<'a>>, Unserved> {
+        let (host, words) = (self.job.host, self.call.side(side));
+        let (form, binding) = (self.call.form(), self.call.binding());
+        // SAFETY: an array that is not null has an entry for every peer.
+        let entry = |array| unsafe { binding.number_at(array, peer) };
+        let count = if form == Form::Plain { binding.number(words[1]) } else { entry(words[1]) };
+        if count == 0 {
+            return Ok(None);
+        } else if count < 0 || form != Form::Plain && (words[2] == 0 || words[3] == 0) {
+            return Err(Fallback::InvalidArguments.into());
+        }
+        let handle = match form {
+            // SAFETY: as for `entry`.
+            Form::W => unsafe { host.handle_at(words[3], peer) },
+            _ => host.family.handle(words[form.words_per_side() - 1]),
+        };
+        let (count, datatype) = (count as usize, self.datatype(side, handle)?);
+        let base = words[0].wrapping_add_signed(match form {
+            Form::Plain => {
+                datatype.element.extent().wrapping_mul(count.wrapping_mul(peer) as isize)
+            }
+            Form::V => datatype.element.extent().wrapping_mul(entry(words[2]) as isize),
+            Form::W => entry(words[2]) as isize,
+        });
+        match datatype.element.size().checked_mul(count) {
+            Some(0) => Ok(None),
+            // A null buffer is MPI_BOTTOM, which needs a datatype of absolute addresses.
+            Some(_) if datatype.lowest_byte(base) != 0 => Ok(Some(Typed { base, count, datatype })),
+            _ => Err(Fallback::InvalidArguments.into()),
+        }
+    }
+
+    #[inline(always)]
+    fn datatype(self, side: Side, handle: Handle) -> Result<&'a Datatype, Unserved> {
+        let job = self.job;
+        // SAFETY: the handle is one of the call's datatypes.
+        self.datatypes[side as usize].get(handle, move || unsafe { Datatype::of(job, handle) })
+    }
+
+    /// A block that has been read before.
+    fn again(self, side: Side, peer: usize) -> Option<Typed<'a>> {
+        self.typed(side, peer).ok()?
+    }
+
+    /// The standard forbids overlapping buffers, but hosts run such calls, and only this rank knows
+    /// of them. So they cannot be passed on. Identical blocks are exchanged in place.
+    #[inline(never)]
+    fn find_overlaps(self, spans: &mut Spans, overlapped: &mut Vec<usize>) -> Placement {
+        let name =
+            |side, peer| self.again(side, peer).map(|it| (it.base, it.count, it.datatype.handle));
+        if (0..self.peers).all(|peer| name(Side::Send, peer) == name(Side::Recv, peer)) {
+            return Placement::InPlace;
+        }
+        let span = |side, peer| self.again(side, peer).map_or(0..0, |it| it.span());
+        spans.index((0..self.peers).map(|peer| span(Side::Recv, peer)));
+        overlapped
+            .extend((0..self.peers).filter(|&peer| spans.find(&span(Side::Send, peer)).is_some()));
+        Placement::Separate
+    }
 }

@@ -3,6 +3,7 @@
 //! Handles are reused, so they identify nothing for long. The object carries an attribute instead:
 //! a number that is never reused, and that MPI hands back when the object dies.
 
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::ffi::c_int;
@@ -11,12 +12,11 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
-use sidestep::raw::util::QuietFloats;
+use sidestep::raw::util::{QuietFloats, lock};
 
 use crate::error::HostError;
 use crate::host::abi::{Handle, SUCCESS};
 use crate::host::{Delete, Host, pmpi};
-use crate::lock;
 
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
@@ -35,9 +35,9 @@ pub(crate) fn forget_handles() {
 /// An attribute key, for one kind of object. Duplicates of an object do not inherit the attribute.
 pub(crate) struct Key {
     keyval: c_int,
-    get: unsafe extern "C" fn(Handle, c_int, *mut usize, *mut c_int) -> c_int,
-    set: unsafe extern "C" fn(Handle, c_int, usize) -> c_int,
-    free: unsafe extern "C" fn(*mut c_int) -> c_int,
+    get: unsafe extern "C-unwind" fn(Handle, c_int, *mut usize, *mut c_int) -> c_int,
+    set: unsafe extern "C-unwind" fn(Handle, c_int, usize) -> c_int,
+    free: unsafe extern "C-unwind" fn(*mut c_int) -> c_int,
 }
 
 impl Key {
@@ -58,7 +58,7 @@ impl Key {
     /// # Safety
     /// `object` is a live object of this key's kind.
     pub(crate) unsafe fn set(&self, object: Handle, value: usize) -> Result<(), HostError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `set` and `keyval` are for the object's kind.
         HostError::check("set_attr", unsafe { (self.set)(object, self.keyval, value) })
     }
 
@@ -67,7 +67,7 @@ impl Key {
     /// # Safety
     /// The key is not used again.
     pub(crate) unsafe fn free(&self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the host made `keyval`, and it is freed this once.
         unsafe { (self.free)(&mut { self.keyval }) };
     }
 }
@@ -104,7 +104,7 @@ impl<T> Attributes<T> {
         object: Handle,
     ) -> Result<Option<Arc<T>>, HostError> {
         let (mut id, mut found) = (0, 0);
-        // SAFETY: the caller's promise.
+        // SAFETY: `get` and `keyval` are for the object's kind, and an attribute is one word.
         HostError::check("get_attr", unsafe {
             (key.get)(object, key.keyval, &mut id, &mut found)
         })?;
@@ -121,7 +121,7 @@ impl<T> Attributes<T> {
     ) -> Result<Arc<T>, HostError> {
         let (id, state) = (self.next_id.fetch_add(1, Ordering::Relaxed), Arc::new(state));
         lock(&self.live).insert(id, Arc::clone(&state));
-        // SAFETY: the caller's promise.
+        // SAFETY: the object is live, and of the key's kind.
         unsafe { key.set(object, id) }.map(|()| state).inspect_err(|_| drop(self.remove(id)))
     }
 
@@ -145,51 +145,55 @@ impl<T> Attributes<T> {
 
 /// One thread's memory of what handles meant. Its owner clears it when [`generation`] rises.
 pub(crate) struct ByHandle<T> {
-    last: Option<(Handle, NonNull<T>)>,
-    all: FxHashMap<Handle, Arc<T>>,
+    last: Cell<Option<(Handle, NonNull<T>)>>,
+    all: RefCell<FxHashMap<Handle, Arc<T>>>,
 }
 
 impl<T> Default for ByHandle<T> {
     fn default() -> Self {
-        Self { last: None, all: FxHashMap::default() }
+        Self { last: Cell::new(None), all: RefCell::default() }
     }
 }
 
 impl<T> ByHandle<T> {
-    /// The state behind `handle`. It stays at its address until the next `clear`.
+    /// The state behind `handle`, if that is the last one that was asked for.
+    #[inline(always)]
+    pub(crate) fn if_last(&self, handle: Handle) -> Option<&T> {
+        let (_, state) = self.last.get().filter(|(last, _)| *last == handle)?;
+        // SAFETY: an `Arc` in `all` owns it until `clear`, which no borrow outlasts.
+        Some(unsafe { state.as_ref() })
+    }
+
     #[inline(always)]
     pub(crate) fn get<E>(
-        &mut self,
+        &self,
         handle: Handle,
         look_up: impl FnOnce() -> Result<Arc<T>, E>,
     ) -> Result<&T, E> {
-        let state = match self.last {
-            Some((last, state)) if last == handle => state,
-            _ => self.get_other(handle, look_up)?,
-        };
-        // SAFETY: `all` owns it.
-        Ok(unsafe { state.as_ref() })
+        self.if_last(handle).map_or_else(|| self.get_other(handle, look_up), Ok)
     }
 
     #[inline(never)]
     fn get_other<E>(
-        &mut self,
+        &self,
         handle: Handle,
         look_up: impl FnOnce() -> Result<Arc<T>, E>,
-    ) -> Result<NonNull<T>, E> {
-        let state = match self.all.entry(handle) {
-            Entry::Occupied(known) => known.into_mut(),
+    ) -> Result<&T, E> {
+        let state = match self.all.borrow_mut().entry(handle) {
+            Entry::Occupied(known) => NonNull::from(&**known.get()),
             Entry::Vacant(unknown) => {
                 let _quiet = QuietFloats::enter();
-                unknown.insert(look_up()?)
+                NonNull::from(&**unknown.insert(look_up()?))
             }
         };
-        Ok(self.last.insert((handle, NonNull::from(&**state))).1)
+        self.last.set(Some((handle, state)));
+        // SAFETY: as in `if_last`.
+        Ok(unsafe { state.as_ref() })
     }
 
     #[cold]
     pub(crate) fn clear(&mut self) {
-        self.last = None;
-        self.all.clear();
+        self.last.set(None);
+        self.all.get_mut().clear();
     }
 }

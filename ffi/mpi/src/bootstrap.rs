@@ -1,60 +1,139 @@
-//! Setting up a team over the user's communicator.
+//! The host MPI's collectives, over which a team is set up.
 //!
-//! Only collectives are used, and only inside the user's own collective call, so no receive of
-//! the user's can match them and no second communicator is needed.
+//! They run on the program's communicator, and only inside its own collective call, so no receive
+//! of the program's can match them and no second communicator is needed.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 
 use sidestep::Error;
 use sidestep::raw::Bootstrap;
 
 use crate::error::HostError;
-use crate::host::abi::Handle;
+use crate::host::abi::{Handle, Status};
 use crate::host::{Host, pmpi};
 
+/// How many barriers make a meeting. A rank that comes after another has given up passes the first
+/// but not the second, so it never goes on to a step that the program's next collective could match.
+pub(crate) const BARRIERS: usize = 2;
+/// Above `MPI_MAX_OBJECT_NAME` in every MPI.
+const NAME_ROOM: usize = 1024;
 const PREFIX: usize = size_of::<u32>();
 
-/// A communicator whose ranks are all in the same collective call.
-pub(crate) struct HostComm<'a> {
-    pub(crate) host: &'a Host,
-    pub(crate) comm: Handle,
+/// A communicator of the host MPI.
+#[derive(Clone, Copy)]
+pub(crate) struct HostComm {
+    host: &'static Host,
+    comm: Handle,
     pub(crate) rank: usize,
     pub(crate) size: usize,
 }
 
-impl HostComm<'_> {
+impl HostComm {
+    /// # Safety
+    /// `comm` is a communicator, and the result is used only within collective calls on it.
+    pub(crate) unsafe fn new(host: &'static Host, comm: Handle) -> Result<Self, HostError> {
+        let (mut rank, mut size) = (0, 0);
+        // SAFETY: the communicator is live.
+        unsafe {
+            pmpi!(host, comm_rank(comm, &mut rank))?;
+            pmpi!(host, comm_size(comm, &mut size))?;
+        }
+        Ok(Self { host, comm, rank: rank as usize, size: size as usize })
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        self.comm
+    }
+
+    /// What the program has called it, if anything.
+    pub(crate) fn name(&self) -> String {
+        let mut name = [0u8; NAME_ROOM];
+        // SAFETY: the communicator is live, and any name fits. If this fails the name stays empty.
+        unsafe { (self.host.functions.comm_get_name)(self.comm, name.as_mut_ptr().cast(), &mut 0) };
+        CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub(crate) fn is_inter(&self) -> Result<bool, HostError> {
+        let mut is_inter = 0;
+        // SAFETY: the communicator is live.
+        unsafe { pmpi!(self.host, comm_test_inter(self.comm, &mut is_inter)) }?;
+        Ok(is_inter != 0)
+    }
+
+    /// Whether every process is in `MPI_COMM_WORLD`. Where one is not, each rank sees an outsider,
+    /// so all agree without a vote, which a process without Sidestep would never join.
+    pub(crate) fn is_within_world(&self) -> Result<bool, HostError> {
+        let (host, size) = (self.host, self.size as c_int);
+        if self.comm == host.handles.comm_world {
+            return Ok(true);
+        }
+        let (ranks, mut in_world) = (Vec::from_iter(0..size), vec![0; self.size]);
+        let (mut ours, mut world, to) = (0, 0, in_world.as_mut_ptr());
+        // SAFETY: both communicators are live, and both arrays hold `size` ranks.
+        unsafe {
+            pmpi!(host, comm_group(self.comm, &mut ours))?;
+            pmpi!(host, comm_group(host.handles.comm_world, &mut world))?;
+            let (mut ours, mut world) = (host.family.handle(ours), host.family.handle(world));
+            pmpi!(host, group_translate_ranks(ours, size, ranks.as_ptr(), world, to))?;
+            pmpi!(host, group_free(&mut ours))?;
+            pmpi!(host, group_free(&mut world))?;
+        }
+        Ok(!in_world.contains(&host.integers.undefined))
+    }
+
+    /// Tests the open barrier, or a new one, and says whether it is over.
+    pub(crate) fn barrier(&self, request: &mut Option<Handle>) -> Result<bool, HostError> {
+        let (host, mut new, mut is_over) = (self.host, 0, 0);
+        if request.is_none() {
+            // SAFETY: the communicator is live, and a request fits a word.
+            unsafe { pmpi!(host, ibarrier(self.comm, &mut new)) }?;
+        }
+        let open = request.get_or_insert(host.family.handle(new));
+        // SAFETY: a request is kept only while it is open.
+        unsafe { pmpi!(host, test(open, &mut is_over, &mut Status::default())) }?;
+        Ok(request.take_if(|_| is_over != 0).is_some())
+    }
+
     /// The largest of each number over all ranks. No rank returns before all have come.
     pub(crate) fn max<const N: usize>(&self, ours: [i64; N]) -> Result<[i64; N], HostError> {
-        let (host, handles, mut most) = (self.host, &self.host.handles, [0; N]);
-        let (from, to) = (ours.as_ptr().cast(), most.as_mut_ptr().cast());
+        self.allreduce(self.host.handles.max, &ours)
+    }
+
+    pub(crate) fn sum<const N: usize>(&self, ours: &[i64; N]) -> Result<[i64; N], HostError> {
+        self.allreduce(self.host.handles.sum, ours)
+    }
+
+    fn allreduce<const N: usize>(
+        &self,
+        op: Handle,
+        ours: &[i64; N],
+    ) -> Result<[i64; N], HostError> {
+        let (host, mut all) = (self.host, [0; N]);
+        let (from, to) = (ours.as_ptr().cast(), all.as_mut_ptr().cast());
         // SAFETY: each buffer holds `N` of `long`.
-        unsafe {
-            pmpi!(host, allreduce(from, to, N as c_int, handles.long, handles.max, self.comm))
-        }?;
-        Ok(most)
+        unsafe { pmpi!(host, allreduce(from, to, N as c_int, host.handles.long, op, self.comm)) }?;
+        Ok(all)
     }
 
-    /// Whether each fact holds on any rank.
-    pub(crate) fn any<const N: usize>(&self, facts: [bool; N]) -> Result<[bool; N], Error> {
-        let most = self.max(facts.map(i64::from));
-        Ok(most.map_err(|error| Error::Bootstrap(error.to_string()))?.map(|fact| fact != 0))
-    }
-
+    /// Each message gets a slot that would hold the longest, and starts with its length.
     fn exchange_padded(&self, outgoing: &[Vec<u8>]) -> Result<Vec<Vec<u8>>, HostError> {
-        let (host, comm, handles) = (self.host, self.comm, &self.host.handles);
         let ours = PREFIX + outgoing.iter().map(Vec::len).max().unwrap_or(0);
-        let [slot] = self.max([ours as i64])?.map(|slot| slot as c_int);
-
-        let send = pad(outgoing, slot as usize);
-        let mut receive = vec![0; send.len()];
-        let (from, to) = (send.as_ptr(), receive.as_mut_ptr());
+        let [slot] = self.max([ours as i64])?.map(|slot| slot as usize);
+        let [mut sent, mut received] = [(); 2].map(|()| vec![0; self.size * slot]);
+        for (slot, message) in sent.chunks_exact_mut(slot).zip(outgoing) {
+            slot[..PREFIX].copy_from_slice(&(message.len() as u32).to_le_bytes());
+            slot[PREFIX..][..message.len()].copy_from_slice(message);
+        }
+        let (from, to) = (sent.as_ptr(), received.as_mut_ptr());
+        let (count, byte) = (slot as c_int, self.host.handles.byte);
         // SAFETY: each buffer holds one slot for each rank.
-        unsafe { pmpi!(host, alltoall(from, slot, handles.byte, to, slot, handles.byte, comm)) }?;
-        Ok(unpad(&receive, slot as usize))
+        unsafe { pmpi!(self.host, alltoall(from, count, byte, to, count, byte, self.comm)) }?;
+        let slots = received.chunks_exact(slot).filter_map(<[u8]>::split_first_chunk);
+        Ok(slots.map(|(len, rest)| rest[..u32::from_le_bytes(*len) as usize].to_vec()).collect())
     }
 }
 
-impl Bootstrap for HostComm<'_> {
+impl Bootstrap for HostComm {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -67,49 +146,4 @@ impl Bootstrap for HostComm<'_> {
         assert_eq!(outgoing.len(), self.size, "one message for each rank");
         self.exchange_padded(&outgoing).map_err(|error| Error::Bootstrap(error.to_string()))
     }
-}
-
-fn pad(messages: &[Vec<u8>], slot: usize) -> Vec<u8> {
-    let mut slots = vec![0; messages.len() * slot];
-    for (slot, message) in slots.chunks_exact_mut(slot).zip(messages) {
-        slot[..PREFIX].copy_from_slice(&(message.len() as u32).to_le_bytes());
-        slot[PREFIX..][..message.len()].copy_from_slice(message);
-    }
-    slots
-}
-
-fn unpad(slots: &[u8], slot: usize) -> Vec<Vec<u8>> {
-    let slots = slots.chunks_exact(slot).filter_map(<[u8]>::split_first_chunk);
-    slots.map(|(len, rest)| rest[..u32::from_le_bytes(*len) as usize].to_vec()).collect()
-}
-
-/// Whether every process of `comm` is in `MPI_COMM_WORLD`. Where one is not, each rank sees a
-/// stranger, so all agree without a vote, which a process without Sidestep would never join.
-///
-/// # Safety
-/// `comm` is a live intracommunicator of `size` ranks.
-pub(crate) unsafe fn is_within_world(
-    host: &Host,
-    comm: Handle,
-    size: c_int,
-) -> Result<bool, HostError> {
-    if comm == host.handles.comm_world {
-        return Ok(true);
-    }
-    let ranks: Vec<c_int> = (0..size).collect();
-    let mut in_world = vec![0; ranks.len()];
-    let (mut ours, mut world) = (0, 0);
-    // SAFETY: the caller's promise; both arrays hold `size` ranks.
-    unsafe {
-        pmpi!(host, comm_group(comm, &mut ours))?;
-        pmpi!(host, comm_group(host.handles.comm_world, &mut world))?;
-        let (mut ours, mut world) = (host.family.handle(ours), host.family.handle(world));
-        pmpi!(
-            host,
-            group_translate_ranks(ours, size, ranks.as_ptr(), world, in_world.as_mut_ptr())
-        )?;
-        pmpi!(host, group_free(&mut ours))?;
-        pmpi!(host, group_free(&mut world))?;
-    }
-    Ok(!in_world.contains(&host.integers.undefined))
 }

@@ -2,8 +2,7 @@
 
 use std::ffi::c_int;
 
-use crate::host::abi::Handle;
-use crate::job::Job;
+use crate::host::abi::{Family, Handle};
 
 /// The most arguments that any entry point takes.
 pub(crate) const MAX_WORDS: usize = 12;
@@ -47,28 +46,65 @@ pub(crate) enum Binding {
 }
 
 /// The arguments of one call from C. Fortran's come through the host's own binding.
+#[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
-    pub(crate) form: Form,
-    pub(crate) binding: Binding,
-    pub(crate) words: &'a [usize],
+    form: Form,
+    binding: Binding,
+    words: &'a [usize],
 }
 
-impl Call<'_> {
-    /// The send and receive buffers.
+impl<'a> Call<'a> {
+    /// # Safety
+    /// For `'a`, this thread is in the program's call of that form, and `words` are its arguments.
+    /// MPI has the program lend us its buffers, arrays and communicator for so long.
+    #[inline(always)]
+    pub(crate) unsafe fn new(form: Form, binding: Binding, words: &'a [usize]) -> Self {
+        Self { form, binding, words }
+    }
+
+    #[inline(always)]
+    pub(crate) fn form(&self) -> Form {
+        self.form
+    }
+
+    #[inline(always)]
+    pub(crate) fn binding(&self) -> Binding {
+        self.binding
+    }
+
+    /// The arguments from that side's buffer on.
+    #[inline(always)]
+    pub(crate) fn side(&self, side: Side) -> &'a [usize] {
+        &self.words[side as usize * self.form.words_per_side()..]
+    }
+
     #[inline(always)]
     pub(crate) fn buffers(&self) -> [usize; 2] {
-        [self.words[0], self.words[self.form.words_per_side()]]
+        [self.side(Side::Send)[0], self.side(Side::Recv)[0]]
     }
 
     /// Whether the send buffer is `MPI_IN_PLACE`. A call with aliased buffers does not say so.
-    pub(crate) fn says_in_place(&self, job: &Job) -> bool {
-        self.buffers()[0] == job.host.family.in_place()
+    #[inline(always)]
+    pub(crate) fn says_in_place(&self, family: Family) -> bool {
+        self.words[0] == family.in_place()
     }
 
     #[inline(always)]
-    pub(crate) fn comm(&self, job: &Job) -> Handle {
-        job.host.family.handle(self.words[self.form.words() - 1])
+    pub(crate) fn comm(&self, family: Family) -> Handle {
+        family.handle(self.words[self.form.words() - 1])
     }
+
+    /// The arguments, if they are those of `MPI_Alltoall`.
+    #[inline(always)]
+    pub(crate) fn as_plain(&self) -> Option<[usize; 7]> {
+        self.words.try_into().ok().filter(|_| matches!(self.binding, Binding::C))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Side {
+    Send,
+    Recv,
 }
 
 impl Binding {

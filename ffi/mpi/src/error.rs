@@ -5,11 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use sidestep::raw::Reason;
 use sidestep::raw::util::QuietFloats;
-pub(crate) use sidestep::raw::util::warn;
 
 use crate::host::abi::{Integers, SUCCESS};
 
-/// Why a call ends early.
+/// Why Sidestep has not completed a call.
 #[derive(Clone, Debug)]
 pub(crate) enum Unserved {
     /// It goes to the host MPI, on every rank.
@@ -20,6 +19,8 @@ pub(crate) enum Unserved {
     Host(c_int),
     /// Its communicator is new to this thread, and may be none.
     Unchecked,
+    /// The host MPI makes it from inside a call that we are serving.
+    Nested,
 }
 
 /// Why a call goes to the host MPI.
@@ -36,8 +37,6 @@ pub(crate) enum Fallback {
 }
 
 impl Fallback {
-    pub(crate) const CANNOT_SET_UP: Self = Self::Declined(Reason::CannotSetUp);
-
     /// The key in the report.
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -84,8 +83,8 @@ impl Failure {
 }
 
 impl From<Fallback> for Unserved {
-    fn from(pass: Fallback) -> Self {
-        Self::Fallback(pass)
+    fn from(why: Fallback) -> Self {
+        Self::Fallback(why)
     }
 }
 
@@ -108,10 +107,6 @@ impl HostError {
     pub(crate) fn check(function: &'static str, code: c_int) -> Result<(), Self> {
         if code == SUCCESS { Ok(()) } else { Err(Self { function, code }) }
     }
-}
-
-pub(crate) fn print_line(line: &str) {
-    sidestep::raw::util::print(&format!("{line}\n"));
 }
 
 /// Runs `work`, and gives `None` in place of a panic, which must not reach C. Nor must its arithmetic.

@@ -8,25 +8,28 @@ use std::mem::MaybeUninit;
 
 use crate::call::{Binding, Call, Form};
 use crate::error::Fallback;
-use crate::next::Owner;
+use crate::host::Owner;
 use crate::resolve::Export;
-use crate::{alloc_mem, alltoall, datatype, freeing, job, wrappers};
+use crate::{alloc_mem, alltoall, communicator, datatype, init, wrappers};
 
-/// Exports one function. `$serve` sees the arguments as `$words`, and what it hides as `$next`.
-/// Fortran ignores the result.
+/// Exports one function. `$serve` may name three things: a closure that passes the call on to the
+/// definition that ours hides, the arguments, and that definition's owner. Fortran ignores the
+/// result.
 macro_rules! export {
-    ($name:expr, [$($word:ident)*], |$words:ident, $next:ident| $serve:expr) => {
+    ($name:expr, [$($word:ident)*], |$forward:ident $(, $words:ident $(, $owner:ident)?)?| $serve:expr) => {
         const _: () = {
             #[unsafe(export_name = $name)]
             unsafe extern "C-unwind" fn entry($($word: usize),*) -> c_int {
                 static EXPORT: Export = Export::new($name);
-                let (mut found, $words) = (MaybeUninit::uninit(), &[$($word),*]);
-                let $next = match EXPORT.for_all() {
+                let (mut found, words) = (MaybeUninit::uninit(), &[$($word),*]);
+                let next = match EXPORT.for_all() {
                     Some(next) => next,
                     None => found.write(EXPORT.for_this_call()),
                 };
-                // SAFETY: the program has called the MPI function of this name.
-                unsafe { if $next.owner == Owner::Stranger { $next.call($words) } else { $serve } }
+                // SAFETY: the program has called the function of this name with these arguments.
+                let $forward = move || unsafe { next.call(words) };
+                $(let $words = words; $(let $owner = next.owner;)?)?
+                if next.owner == Owner::Foreign { $forward() } else { $serve }
             }
         };
     };
@@ -65,7 +68,7 @@ macro_rules! export_alltoall {
         export_alltoall!(@blocking $form, Binding::LargeCount, concat!("MPI_Alltoall", $v, "_c"),
             [$($word)*]);
         export_fortran!(concat!("mpi_alltoall", $v), concat!("MPI_ALLTOALL", $upper_v),
-            [$($word)* ierror], |words, next| wrappers::hand_down(words, next).0);
+            [$($word)* ierror], |forward| wrappers::hand_down(forward).0);
 
         export_alltoall!(@later Fallback::Nonblocking, [$($word)* request],
             [concat!("MPI_Ialltoall", $v), concat!("MPI_Ialltoall", $v, "_c")],
@@ -78,20 +81,22 @@ macro_rules! export_alltoall {
             [concat!("mpix_alltoall", $v, "_init"), concat!("MPIX_ALLTOALL", $upper_v, "_INIT")]);
     };
     (@blocking $form:expr, $binding:expr, $name:expr, $words:tt) => {
-        export!($name, $words, |words, next| {
-            alltoall::from_program(|| Call { form: $form, binding: $binding, words }, next)
+        export!($name, $words, |forward, words, owner| {
+            // SAFETY: these are the arguments of this call, which outlasts the closure.
+            alltoall::from_program(|| unsafe { Call::new($form, $binding, words) }, forward, owner)
         });
-        export!(concat!("P", $name), $words, |words, next| {
-            alltoall::from_wrapper(|| Call { form: $form, binding: $binding, words }, next)
+        export!(concat!("P", $name), $words, |forward, words| {
+            // SAFETY: likewise.
+            alltoall::from_wrapper(|| unsafe { Call::new($form, $binding, words) }, forward)
         });
     };
     (@later $why:expr, $words:tt, [$($c:expr),*], [$lower:expr, $upper:expr]) => {
-        $(export!($c, $words, |words, next| alltoall::counted($why, || next.call(words)));)*
+        $(export!($c, $words, |forward| alltoall::counted($why, forward));)*
         export_alltoall!(@later_fortran $why, $words, $lower, $upper);
     };
     (@later_fortran $why:expr, [$($word:ident)*], $lower:expr, $upper:expr) => {
         export_fortran!($lower, $upper, [$($word)* ierror],
-            |words, next| alltoall::counted($why, || next.call(words)));
+            |forward| alltoall::counted($why, forward));
     };
 }
 
@@ -101,23 +106,39 @@ export_alltoall!(Form::V, "v", "V",
 export_alltoall!(Form::W, "w", "W",
     [send send_counts send_places send_types receive counts places datatypes comm]);
 
-export_both!("MPI_Init", [argc argv], |words, next| job::init(words, next));
-export_both!("MPI_Init_thread", [argc argv required provided], |words, next| job::init(words, next));
-export_both!("MPI_Comm_free", [comm], |words, next| freeing::communicator(words, next));
-export_both!("MPI_Comm_disconnect", [comm], |words, next| freeing::communicator(words, next));
-export_both!("MPI_Free_mem", [base], |words, next| alloc_mem::free(words, next));
+export_both!("MPI_Init", [argc argv], |forward| init::init(forward));
+export_both!("MPI_Init_thread", [argc argv required provided], |forward| init::init(forward));
+// SAFETY: the word is the program's argument.
+export_both!("MPI_Comm_free", [comm], |forward, it| unsafe { communicator::free(*it, forward) });
+// SAFETY: likewise.
+export_both!("MPI_Comm_disconnect", [comm], |forward, it| unsafe {
+    communicator::free(*it, forward)
+});
 
 export_both!("MPI_Type_create_keyval", [copy delete key extra],
-    |words, next| datatype::note_key(|| next.call(words)));
+    |forward| datatype::note_key(forward));
 export_fortran!("mpi_type_create_keyval", "MPI_TYPE_CREATE_KEYVAL", [copy delete key extra ierror],
-    |words, next| datatype::note_key(|| next.call(words)));
+    |forward| datatype::note_key(forward));
 
-export!("MPI_Alloc_mem", [size info base], |words, next| alloc_mem::from_program(words, next));
-export!("PMPI_Alloc_mem", [size info base], |words, next| alloc_mem::from_wrapper(words, next));
+export!("MPI_Alloc_mem", [size info base], |forward, words, owner| match owner {
+    Owner::Wrapper => wrappers::hand_down(forward).0,
+    // SAFETY: the words are the program's arguments.
+    _ => unsafe { alloc_mem::allocate(*words) }.unwrap_or_else(forward),
+});
+// A host may call this itself, and free the memory in some way of its own.
+export!("PMPI_Alloc_mem", [size info base], |forward, words| match wrappers::claim() {
+    // SAFETY: a wrapper has passed the program's arguments on.
+    Some(_claim) => unsafe { alloc_mem::allocate(*words) }.unwrap_or_else(forward),
+    None => forward(),
+});
+export_both!("MPI_Free_mem", [base], |forward, words| {
+    // SAFETY: the word is the program's argument.
+    unsafe { alloc_mem::free(*words) }.unwrap_or_else(forward)
+});
 export_fortran!("mpi_alloc_mem", "MPI_ALLOC_MEM", [size info base ierror],
-    |words, next| wrappers::hand_down(words, next).0);
+    |forward| wrappers::hand_down(forward).0);
 export_classic!("mpi_alloc_mem_cptr", "MPI_ALLOC_MEM_CPTR", [size info base ierror],
-    |words, next| wrappers::hand_down(words, next).0);
+    |forward| wrappers::hand_down(forward).0);
 
 /// AddressSanitizer's runtime wants to be the first library, so that it gets every `malloc`. It
 /// does, as this library defines nothing of libc's.

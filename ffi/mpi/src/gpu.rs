@@ -1,18 +1,18 @@
 //! Keeping the CPU's hands off GPU memory.
 //!
-//! CUDA's memory is served, in `cuda`. Under `auto` a process with another GPU runtime leaves its
+//! CUDA's memory is served. Under `auto` a process with another GPU runtime leaves its
 //! communicators to the host MPI. Such a runtime may also come after that vote, or the user may have
 //! named a transport. The call then has to stay with Sidestep, so its GPU blocks go through
 //! `staging`.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
+use std::mem::transmute;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use crate::host::Host;
-use crate::job::Job;
-use crate::loader;
+use crate::loader::{self, Address};
 
 struct Runtime {
     /// How its files' names start. Python packages add a hash after this.
@@ -39,6 +39,10 @@ const RUNTIMES: [Runtime; 3] = [
         devices: &["/dev/dri/renderD128", "/dev/dxg"],
     },
 ];
+
+/// Cray MPICH, MVAPICH 2, MVAPICH 3 and Intel MPI take GPU buffers when these are set.
+const GPU_SWITCHES: [&str; 4] =
+    ["MPICH_GPU_SUPPORT_ENABLED", "MV2_USE_CUDA", "MVP_ENABLE_GPU", "I_MPI_OFFLOAD"];
 
 /// A flag for each of [`RUNTIMES`].
 type Set = [bool; RUNTIMES.len()];
@@ -97,11 +101,32 @@ impl Runtimes {
 }
 
 /// Which runtimes a process has loaded.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) struct Loaded {
     pub(crate) cuda: bool,
     /// One that Sidestep does not serve.
     pub(crate) other: bool,
+}
+
+impl Loaded {
+    pub(crate) fn any(self) -> bool {
+        self.cuda || self.other
+    }
+
+    /// Whether the host MPI can be given GPU blocks. Another runtime's need a host that can.
+    pub(crate) fn is_reached_by(self, host: &Host) -> bool {
+        self.other || is_cuda_aware(host)
+    }
+}
+
+pub(crate) fn is_cuda_aware(host: &Host) -> bool {
+    let is_on =
+        |name| std::env::var_os(name).is_some_and(|value| !value.is_empty() && value != "0");
+    let name = c"MPIX_Query_cuda_support";
+    let query = loader::global(name).or_else(|| host.library.symbol(name));
+    // SAFETY: Open MPI and MPICH both declare it so.
+    let ask = |query| unsafe { transmute::<Address, unsafe extern "C" fn() -> c_int>(query)() };
+    GPU_SWITCHES.into_iter().any(is_on) || query.is_some_and(|query| ask(query) != 0)
 }
 
 /// Buffers that a thread has used while no runtime was loaded. A runtime's memory would come at
@@ -116,14 +141,14 @@ pub(crate) struct HostBuffers {
 impl HostBuffers {
     /// Whether these buffers are sure to be host memory.
     #[inline(always)]
-    pub(crate) fn cover(&mut self, job: &Job, buffers: [usize; 2]) -> bool {
+    pub(crate) fn contains(&mut self, gpu: &Runtimes, buffers: [usize; 2]) -> bool {
         // MPI_BOTTOM says nothing about where the data is.
         let is_repeat = buffers == self.latest && !buffers.contains(&0);
-        job.gpu.found.load(Ordering::Relaxed) == 0 && (is_repeat || self.learn(job, buffers))
+        gpu.found.load(Ordering::Relaxed) == 0 && (is_repeat || self.learn(gpu, buffers))
     }
 
     #[inline(never)]
-    fn learn(&mut self, job: &Job, buffers: [usize; 2]) -> bool {
+    fn learn(&mut self, gpu: &Runtimes, buffers: [usize; 2]) -> bool {
         self.latest = buffers;
         let mut any_new = buffers.contains(&0);
         for buffer in buffers {
@@ -133,7 +158,7 @@ impl HostBuffers {
                 any_new = true;
             }
         }
-        !any_new || job.gpu.loaded() == Loaded::default()
+        !any_new || !gpu.loaded().any()
     }
 }
 

@@ -1,8 +1,8 @@
 //! Sidestep under unmodified MPI programs: `libsidestep_mpi.so`.
 //!
-//! A call enters through `exports`. `alltoall` decides where it goes, `plan` turns its arguments
-//! into blocks, and `communicator` owns the team that exchanges them. `host` is the MPI that the
-//! program brought, and `run` is what lasts from `MPI_Init` to `MPI_Finalize`.
+//! A call enters through `exports`. `alltoall` finds its `communicator`, `args` reads its arguments
+//! as blocks, and `team` exchanges them. `host` is the MPI that the program brought, and `job` is
+//! what lasts from `MPI_Init` to `MPI_Finalize`.
 
 // One set of entry points serves every MPI because there each argument, be it an `int` or a
 // pointer, travels in a word of its own, low bytes first.
@@ -18,22 +18,20 @@ mod by_size;
 mod call;
 mod communicator;
 mod compare;
-mod cuda;
 mod datatype;
 mod error;
 mod exports;
-mod freeing;
 mod gpu;
 mod host;
+mod init;
 mod job;
 mod loader;
 mod next;
 mod progress;
 mod repeat;
 mod resolve;
-mod roll_call;
+mod select;
 mod stack;
 mod staging;
+mod team;
 mod wrappers;
-
-use sidestep::raw::util::lock;

@@ -5,12 +5,12 @@ use std::ffi::c_int;
 use std::mem::transmute;
 use std::sync::Mutex;
 
+use sidestep::raw::util::{lock, warn};
+
 use crate::call::{Form, MAX_WORDS};
-use crate::error::warn;
-use crate::host::Host;
 use crate::host::abi::SUCCESS;
+use crate::host::{Host, Owner};
 use crate::loader::Address;
-use crate::lock;
 
 /// The definition that one of our entry points hides.
 #[derive(Clone, Copy)]
@@ -21,16 +21,6 @@ pub(crate) struct Next {
     /// It is the `int` form of a large-count function that the host lacks. Programs that test for
     /// such a function through a weak symbol, as mpi4py does, find ours and call it.
     is_narrow: bool,
-}
-
-/// Whose definition it is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Owner {
-    Host,
-    /// A layer above the host MPI: a profiler, or a Fortran binding.
-    Wrapper,
-    /// A stub, or an MPI that Sidestep does not serve. Its calls are none of our business.
-    Stranger,
 }
 
 impl Next {
@@ -44,7 +34,7 @@ impl Next {
     }
 
     pub(crate) fn missing(name: &'static str) -> Self {
-        Self { name, owner: Owner::Stranger, function: None, is_narrow: false }
+        Self { name, owner: Owner::Foreign, function: None, is_narrow: false }
     }
 
     /// Passes on a call.
@@ -57,7 +47,7 @@ impl Next {
         unsafe {
             match (self.function, self.is_narrow) {
                 (Some(function), false) => invoke(function, words),
-                (Some(function), true) if self.owner != Owner::Stranger => {
+                (Some(function), true) if self.owner != Owner::Foreign => {
                     self.call_narrowed(function, words)
                 }
                 _ => self.refuse("is in no MPI library of this program", words),
@@ -72,7 +62,7 @@ impl Next {
         static OF_REQUESTS: Mutex<BTreeMap<usize, Vec<Vec<c_int>>>> = Mutex::new(BTreeMap::new());
         const TOO_LARGE: &str = "is not in this program's MPI library, and a count exceeds an int";
 
-        let host = Host::get().expect("the definition is no stranger's");
+        let host = Host::get().expect("the definition is a known MPI's");
         let is_listed = ["lltoallv", "lltoallw"].iter().any(|form| self.name.contains(form));
         let form = if is_listed { Form::V } else { Form::Plain };
         let mut words = [0; MAX_WORDS];

@@ -4,72 +4,59 @@
 
 use std::ptr::NonNull;
 
-use crate::call::{Binding, Call, Form};
-use crate::communicator::{Communicator, Workspace};
-use crate::error::Failure;
+use sidestep::raw::{self, Blocks, CollArgs, Form, Placement};
+
+use crate::communicator::Communicator;
+use crate::error::{Fallback, Unserved};
+use crate::gpu::HostBuffers;
 use crate::job::Job;
+use crate::select::{self, Selection};
 
 /// A call that was served, and whose datatypes were dense.
 pub(crate) struct Repeat {
-    counts: [u32; 2],
-    /// The two datatypes and the communicator.
-    handles: [usize; 3],
-    communicator: NonNull<Communicator>,
-    block_len: usize,
-    buffer_len: usize,
+    pub(crate) words: [usize; 7],
+    pub(crate) communicator: NonNull<Communicator>,
+    pub(crate) block_len: usize,
+    pub(crate) buffer_len: usize,
 }
 
 impl Repeat {
-    /// # Safety
-    /// `call` has just been served with `workspace`.
-    #[inline]
-    pub(crate) unsafe fn of(
-        call: &Call,
-        communicator: &Communicator,
-        workspace: &Workspace,
-    ) -> Option<Self> {
-        let (Form::Plain, Binding::C, &[_, sent, send_type, _, received, receive_type, comm]) =
-            (call.form, call.binding, call.words)
-        else {
-            return None;
-        };
-        // SAFETY: the workspace still holds the call's datatypes.
-        let block_len = unsafe { workspace.plan.dense_len() }?;
-        Some(Self {
-            counts: [sent as u32, received as u32],
-            handles: [send_type, receive_type, comm],
-            communicator: communicator.into(),
-            block_len,
-            buffer_len: workspace.plan.bytes() / 2,
-        })
-    }
-
     /// `None` leaves the call to be read in full.
     ///
     /// # Safety
-    /// `words` are a program's arguments, and no handle has been freed since [`of`](Self::of).
+    /// The words are those of the program's open call, and no handle has been freed since this one.
     #[inline(always)]
     pub(crate) unsafe fn serve(
         &self,
         job: &Job,
-        [send, sent, send_type, receive, received, receive_type, comm]: [usize; 7],
-        workspace: &mut Workspace,
-    ) -> Option<Result<(), Box<Failure>>> {
+        [send, send_count, send_type, recv, recv_count, recv_type, comm]: [usize; 7],
+        host_buffers: &mut HostBuffers,
+    ) -> Option<Result<(), Unserved>> {
         let in_place = job.host.family.in_place();
         let is_buffer = |buffer| buffer != 0 && buffer != in_place;
-        let is_repeat = sent as u32 == self.counts[0]
-            && received as u32 == self.counts[1]
-            && send_type == self.handles[0]
-            && receive_type == self.handles[1]
-            && comm == self.handles[2]
+        let is_repeat = send_count as u32 == self.words[1] as u32
+            && send_type == self.words[2]
+            && recv_count as u32 == self.words[4] as u32
+            && recv_type == self.words[5]
+            && comm == self.words[6]
             && is_buffer(send)
-            && is_buffer(receive)
-            && send.abs_diff(receive) >= self.buffer_len
-            && workspace.host_buffers.cover(job, [send, receive]);
+            && is_buffer(recv)
+            && send.abs_diff(recv) >= self.buffer_len
+            && host_buffers.contains(&job.gpu, [send, recv]);
         if !is_repeat {
             return None;
         }
-        // SAFETY: the caller's promise keeps the communicator alive, and the blocks what they were.
-        unsafe { self.communicator.as_ref().alltoall_bytes(job, [send, receive], self.block_len) }
+        // SAFETY: the handle still means this communicator, so the open call is on it.
+        let team = unsafe { self.communicator.as_ref().team() }.if_for_host_memory()?;
+        let [send, recv] = [send, recv].map(|it| Blocks::dense(it as *mut u8, self.block_len));
+        // SAFETY: the program lends both buffers, which are dense, apart and in host memory.
+        let args = unsafe { CollArgs::new(Form::Even, Placement::Separate, send, recv) };
+        match select::select(team, raw::Awareness::Alone, &args) {
+            Selection::Sidestep => {
+                Some(raw::exchange(team, args, || job.idle()).map_err(Into::into))
+            }
+            Selection::Host => Some(Err(Fallback::BySize.into())),
+            Selection::Rejoin => None,
+        }
     }
 }

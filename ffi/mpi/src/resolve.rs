@@ -7,11 +7,12 @@ use std::ffi::CString;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
+use sidestep::raw::util::lock;
+
 use crate::error::contain;
-use crate::host::Host;
+use crate::host::{Host, Owner};
 use crate::loader::{self, Loaded};
-use crate::lock;
-use crate::next::{Next, Owner};
+use crate::next::Next;
 
 /// How many objects were bound while no MPI was global. Open MPI makes itself so as it starts.
 static BOUND_PRIVATELY: AtomicUsize = AtomicUsize::new(0);
@@ -117,7 +118,7 @@ impl Export {
         let likeliest = || {
             let mut candidates = global.into_iter().chain(all.iter().copied()).map(next);
             let first = candidates.clone().next();
-            candidates.find(|it| (it.owner == Owner::Stranger) == wants_a_stub).or(first)
+            candidates.find(|it| (it.owner == Owner::Foreign) == wants_a_stub).or(first)
         };
         Some((site, callers_own.map(next).or_else(likeliest)?))
     }

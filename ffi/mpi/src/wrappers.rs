@@ -8,7 +8,6 @@ use std::sync::LazyLock;
 
 use crate::call::Form;
 use crate::loader;
-use crate::next::Next;
 
 /// Where this thread's call is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,29 +23,25 @@ thread_local! {
 }
 
 /// Sets the stage when it is dropped, as by an exception from an error handler.
-pub(crate) struct Then(Stage);
+pub(crate) struct Restore(Stage);
 
-impl Drop for Then {
+impl Drop for Restore {
     fn drop(&mut self) {
         STAGE.set(self.0);
     }
 }
 
 /// Gives the program's call to a wrapper. Also says whether the wrapper's own came back to us.
-///
-/// # Safety
-/// `words` are the arguments of the function that `next` is named after.
 #[inline(never)]
-pub(crate) unsafe fn hand_down(words: &[usize], next: &Next) -> (c_int, bool) {
-    let _restore = Then(STAGE.replace(Stage::HandedDown));
-    // SAFETY: the arguments go on as they came.
-    (unsafe { next.call(words) }, STAGE.get() == Stage::CameBack)
+pub(crate) fn hand_down(forward: impl FnOnce() -> c_int) -> (c_int, bool) {
+    let _restore = Restore(STAGE.replace(Stage::HandedDown));
+    (forward(), STAGE.get() == Stage::CameBack)
 }
 
 /// Claims a `PMPI_` call as the program's, if it is a wrapper's answer to [`hand_down`].
 #[inline]
-pub(crate) fn claim() -> Option<Then> {
-    (STAGE.replace(Stage::Elsewhere) != Stage::Elsewhere).then(|| Then(Stage::CameBack))
+pub(crate) fn claim() -> Option<Restore> {
+    (STAGE.replace(Stage::Elsewhere) != Stage::Elsewhere).then(|| Restore(Stage::CameBack))
 }
 
 /// Whether a profiler gets this form before we do. Its `PMPI_` calls are then all that we see of

@@ -1,18 +1,17 @@
 //! A packed copy of a call's receive blocks. The gaps in a datatype are neither read nor written.
 
-use std::collections::TryReserveError;
-use std::ops::Range;
-
 use sidestep::raw::{Block, Stores};
 
+use super::table::LeftOut;
 use crate::args::Args;
+use crate::call::Side;
 
-const PIECE: usize = 16 << 10;
+const CHUNK: usize = 16 << 10;
 
-#[derive(Default)]
-pub(crate) struct Snapshot {
-    bytes: Vec<u8>,
-    peers: usize,
+/// It exists only for blocks that are decoded and in host memory.
+pub(super) struct Snapshot<'a> {
+    args: &'a Args<'a>,
+    bytes: &'a mut [u8],
 }
 
 /// The first byte in which a block is unlike its copy.
@@ -23,77 +22,91 @@ pub(super) struct Difference {
     pub(super) values: [u8; 2],
 }
 
-/// All of these need the plan's blocks to be valid, in host memory, and those given to `take`.
-impl Snapshot {
-    pub(super) unsafe fn take(&mut self, plan: &Args, peers: usize) -> Result<(), TryReserveError> {
-        // SAFETY: the caller's promise, and each piece's copy is as long as its range.
-        unsafe {
-            let len =
-                (0..peers).map(|peer| plan.blocks(peer).1.len()).fold(0, usize::saturating_add);
-            self.bytes.try_reserve_exact(len.saturating_sub(self.bytes.len()))?;
-            self.bytes.resize(len, 0);
-            self.peers = peers;
-            self.visit(plan, |_, block, range, copy| {
-                block.pack(range, copy.as_mut_ptr(), Stores::Cached);
-            });
+/// The part of a snapshot's block from `start` on.
+struct Chunk {
+    peer: usize,
+    block: Block,
+    start: usize,
+}
+
+impl<'a> Snapshot<'a> {
+    /// Copies the blocks to `bytes`, or says why the call cannot be made twice.
+    pub(super) fn take(
+        args: &'a Args,
+        bytes: &'a mut Vec<u8>,
+        is_host_faulty: bool,
+    ) -> Result<Self, LeftOut> {
+        if args.has_gpu_block() {
+            return Err(LeftOut::Gpu);
+        } else if args.is_aliased() {
+            return Err(LeftOut::Aliased);
+        } else if args.is_opaque {
+            return Err(LeftOut::Opaque);
+        } else if is_host_faulty {
+            return Err(LeftOut::HostFault);
         }
-        Ok(())
+        let len = args.blocks(Side::Recv).map(|it| it.len()).fold(0, usize::saturating_add);
+        bytes.try_reserve_exact(len.saturating_sub(bytes.len())).or(Err(LeftOut::NoMemory))?;
+        bytes.resize(len, 0);
+        let mut snapshot = Self { args, bytes };
+        snapshot.visit(|chunk, copy| chunk.read(copy));
+        Ok(snapshot)
     }
 
-    pub(super) unsafe fn restore(&mut self, plan: &Args) {
-        // SAFETY: as in `take`.
-        unsafe {
-            self.visit(plan, |_, block, range, copy| {
-                block.unpack(range, copy.as_ptr(), Stores::Cached);
-            });
-        }
+    pub(super) fn restore(&mut self) {
+        self.visit(|chunk, copy| chunk.write(copy));
     }
 
     /// Restores the blocks, and keeps what was in them.
-    pub(super) unsafe fn swap(&mut self, plan: &Args) {
-        let mut piece = vec![0; PIECE.min(self.bytes.len())];
-        // SAFETY: as in `take`, and no range is longer than `piece`.
-        unsafe {
-            self.visit(plan, |_, block, range, copy| {
-                block.pack(range.clone(), piece.as_mut_ptr(), Stores::Cached);
-                block.unpack(range, copy.as_ptr(), Stores::Cached);
-                copy.copy_from_slice(&piece[..copy.len()]);
-            });
-        }
+    pub(super) fn swap(&mut self) {
+        let mut current = vec![0; CHUNK.min(self.bytes.len())];
+        self.visit(|chunk, copy| {
+            chunk.read(&mut current[..copy.len()]);
+            chunk.write(copy);
+            copy.copy_from_slice(&current[..copy.len()]);
+        });
     }
 
-    pub(super) unsafe fn differences(&mut self, plan: &Args) -> Vec<Difference> {
-        let (mut piece, mut found) =
-            (vec![0; PIECE.min(self.bytes.len())], Vec::<Difference>::new());
-        // SAFETY: as in `swap`.
-        unsafe {
-            self.visit(plan, |peer, block, range, copy| {
-                block.pack(range.clone(), piece.as_mut_ptr(), Stores::Cached);
-                if *copy != piece[..copy.len()] && found.last().is_none_or(|it| it.peer != peer) {
-                    let at = copy.iter().zip(&piece).take_while(|(a, b)| a == b).count();
-                    let (position, values) = (range.start + at, [copy[at], piece[at]]);
-                    found.push(Difference { peer, position, values });
-                }
-            });
-        }
+    pub(super) fn differences(&mut self) -> Vec<Difference> {
+        let (mut current, mut found) = (vec![0; CHUNK.min(self.bytes.len())], Vec::new());
+        self.visit(|chunk @ &Chunk { peer, start, .. }, copy| {
+            let current = &mut current[..copy.len()];
+            chunk.read(current);
+            if copy != current && found.last().is_none_or(|it: &Difference| it.peer != peer) {
+                let at = copy.iter().zip(&*current).take_while(|(a, b)| a == b).count();
+                found.push(Difference {
+                    peer,
+                    position: start + at,
+                    values: [copy[at], current[at]],
+                });
+            }
+        });
         found
     }
 
-    /// Gives each piece of each block, with its part of the copy.
-    unsafe fn visit(
-        &mut self,
-        plan: &Args,
-        mut visit: impl FnMut(usize, &Block, Range<usize>, &mut [u8]),
-    ) {
-        let mut rest = &mut self.bytes[..];
-        for peer in 0..self.peers {
-            // SAFETY: the caller's promise.
-            let (_, block) = unsafe { plan.blocks(peer) };
+    /// Gives each chunk of each block, with its part of the copy.
+    fn visit(&mut self, mut visit: impl FnMut(&Chunk, &mut [u8])) {
+        let mut rest = &mut *self.bytes;
+        for (peer, block) in self.args.blocks(Side::Recv).enumerate() {
             let copy;
             (copy, rest) = rest.split_at_mut(block.len());
-            for (start, copy) in (0..).step_by(PIECE).zip(copy.chunks_mut(PIECE)) {
-                visit(peer, &block, start..start + copy.len(), copy);
+            for (start, copy) in (0..).step_by(CHUNK).zip(copy.chunks_mut(CHUNK)) {
+                visit(&Chunk { peer, block, start }, copy);
             }
         }
+    }
+}
+
+impl Chunk {
+    fn read(&self, to: &mut [u8]) {
+        let range = self.start..self.block.len().min(self.start + to.len());
+        // SAFETY: the program lends the block, which `take` found usable, and the range fits both.
+        unsafe { self.block.pack(range, to.as_mut_ptr(), Stores::Cached) };
+    }
+
+    fn write(&self, from: &[u8]) {
+        let range = self.start..self.block.len().min(self.start + from.len());
+        // SAFETY: as in `read`.
+        unsafe { self.block.unpack(range, from.as_ptr(), Stores::Cached) };
     }
 }

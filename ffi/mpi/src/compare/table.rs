@@ -57,15 +57,11 @@ impl LeftOut {
 }
 
 /// Only sums, so that one reduction adds up the ranks' tables.
-pub(super) struct Table(pub(super) Vec<i64>);
-
-impl Default for Table {
-    fn default() -> Self {
-        Self(vec![0; LEFT_OUT + LeftOut::ALL.len()])
-    }
-}
+pub(super) struct Table(pub(super) [i64; LEFT_OUT + LeftOut::ALL.len()]);
 
 impl Table {
+    pub(super) const EMPTY: Self = Self([0; LEFT_OUT + LeftOut::ALL.len()]);
+
     pub(super) fn add(&mut self, Row(row): Row, [sidestep, host]: [i64; 2]) {
         self.0[3 * row..].iter_mut().zip([1, sidestep, host]).for_each(|(sum, more)| *sum += more);
     }

@@ -10,13 +10,14 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use sidestep::raw::util::lock;
 use sidestep::raw::{Element, Layout};
 
-use crate::attribute::{Attributes, ByHandle, forget_handles};
+use crate::attribute::{Attributes, forget_handles};
 use crate::error::{Fallback, HostError, Unserved, contain};
 use crate::host::abi::{Family, Handle, SUCCESS};
 use crate::job::Job;
-use crate::{lock, stack};
+use crate::stack;
 use decode::Decoder;
 
 static DERIVED: Attributes<Datatype> = Attributes::new();
@@ -33,6 +34,8 @@ pub(crate) struct Datatype {
     pub(crate) element: Element,
     /// It could not be decoded, so `element` has only the right size and extent.
     pub(crate) is_opaque: bool,
+    /// Any number of values are just the bytes from the base on, and there are some.
+    pub(crate) is_dense: bool,
     true_lower_bound: isize,
     true_extent: usize,
 }
@@ -52,28 +55,29 @@ impl Datatype {
         first.min(last)..first.max(last).wrapping_add(self.true_extent)
     }
 
-    unsafe fn of(job: &Job, handle: Handle) -> Result<Arc<Self>, Unserved> {
-        let (decoder, key) = (Decoder { host: job.host, comm: job.private }, &job.datatype_key);
-        // SAFETY: the handle is used only once the host has accepted it.
+    /// # Safety
+    /// `handle` is what the program has passed as a datatype, in the call that it is making.
+    pub(crate) unsafe fn of(job: &Job, handle: Handle) -> Result<Arc<Self>, Unserved> {
+        // SAFETY: the private communicator returns its errors, and lives until finalize.
+        let decoder = unsafe { Decoder::if_committed(job.host, job.private, handle) };
+        let decoder = decoder.ok_or(Fallback::InvalidArguments)?;
+        let decode = || Self::new(decoder, handle, decoder.decode(0));
+        // This may be the datatype's own delete callback. An attribute that is set then is never
+        // deleted, and Open MPI has forgotten how the datatype was made.
+        if HAS_KEYS.load(Ordering::Relaxed) && job.host.is_calling_back() {
+            forget_handles();
+            return Ok(Arc::new(match job.host.family {
+                Family::OpenMpi => Self::new(decoder, handle, None)?,
+                Family::Mpich => stack::with_room(decode)?,
+            }));
+        }
+        // A predefined datatype is never freed, so its handle is all the identity it needs.
+        if decoder.is_predefined()? {
+            return Ok(Arc::new(decode()?));
+        }
+        let (_turn, key) = (lock(&ONE_READER), &job.datatype_key);
+        // SAFETY: the host has accepted the handle, and the key's callback is `on_free`.
         unsafe {
-            if !decoder.is_committed(handle) {
-                return Err(Fallback::InvalidArguments.into());
-            }
-            let decode = || Self::new(&decoder, handle, decoder.decode(handle, 0));
-            // This may be the datatype's own delete callback. An attribute that is set then is never
-            // deleted, and Open MPI has forgotten how the datatype was made.
-            if HAS_KEYS.load(Ordering::Relaxed) && job.host.is_calling_back() {
-                forget_handles();
-                return Ok(Arc::new(match job.host.family {
-                    Family::OpenMpi => Self::new(&decoder, handle, None)?,
-                    Family::Mpich => stack::with_room(decode)?,
-                }));
-            }
-            // A predefined datatype is never freed, so its handle is all the identity it needs.
-            if decoder.is_predefined(handle)? {
-                return Ok(Arc::new(decode()?));
-            }
-            let _turn = lock(&ONE_READER);
             match DERIVED.get(key, handle)? {
                 Some(known) => Ok(known),
                 None => Ok(DERIVED.attach(key, handle, stack::with_room(decode)?)?),
@@ -81,45 +85,19 @@ impl Datatype {
         }
     }
 
-    unsafe fn new(
-        decoder: &Decoder,
-        handle: Handle,
-        layout: Option<Layout>,
-    ) -> Result<Self, HostError> {
-        // SAFETY: the host has accepted the handle.
-        let ((size, extent), (true_lower_bound, true_extent)) =
-            unsafe { (decoder.size_and_extent(handle)?, decoder.true_extent(handle)?) };
+    fn new(decoder: Decoder, handle: Handle, layout: Option<Layout>) -> Result<Self, HostError> {
+        let (size, extent) = decoder.size_and_extent()?;
+        let (true_lower_bound, true_extent) = decoder.true_extent()?;
         // A host may read a constructor's arguments in a way of its own.
         let layout = layout.filter(|layout| {
             let Range { start, end } = layout.bounds();
             size == 0 || true_lower_bound <= start && end <= true_lower_bound + true_extent
         });
-        Ok(Self {
-            handle,
-            is_opaque: layout.is_none(),
-            element: Element::new(layout.unwrap_or(Layout::bytes(size)), extent),
-            true_lower_bound,
-            true_extent: true_extent as usize,
-        })
-    }
-}
-
-/// The datatypes that one thread has used. Each stays alive until `clear`, even if another thread
-/// frees it in the middle of a call.
-#[derive(Default)]
-pub(crate) struct Datatypes(ByHandle<Datatype>);
-
-impl Datatypes {
-    /// # Safety
-    /// `handle` is what a program passed as a datatype.
-    #[inline(always)]
-    pub(crate) unsafe fn get(&mut self, job: &Job, handle: Handle) -> Result<&Datatype, Unserved> {
-        // SAFETY: the caller's promise.
-        self.0.get(handle, move || unsafe { Datatype::of(job, handle) })
-    }
-
-    pub(crate) fn clear(&mut self) {
-        self.0.clear();
+        let is_opaque = layout.is_none();
+        let element = Element::new(layout.unwrap_or(Layout::bytes(size)), extent);
+        let is_dense = !is_opaque && size > 0 && element.is_dense();
+        let true_extent = true_extent as usize;
+        Ok(Self { handle, element, is_opaque, is_dense, true_lower_bound, true_extent })
     }
 }
 

@@ -15,13 +15,14 @@ pub(crate) type Duplicate =
 macro_rules! functions {
     (
         required { $($field:ident $name:literal ($($argument:ty),*);)* }
-        optional { $($maybe:ident $maybe_name:literal ($($maybe_argument:ty),*) -> $result:ty;)* }
+        optional { $($maybe:ident $maybe_name:literal ($($maybe_argument:ty),*);)* }
     ) => {
         /// An `MPI_Aint` is an `isize`, an `MPI_Count` an `i64`, and a handle that comes back
-        /// through a pointer a `usize` that `Family::handle` has yet to read.
+        /// through a pointer a `usize` that `Family::handle` has yet to read. Each may run an
+        /// error handler, which may throw a C++ exception.
         pub(crate) struct Functions {
-            $(pub(crate) $field: unsafe extern "C" fn($($argument),*) -> c_int,)*
-            $(pub(crate) $maybe: Option<unsafe extern "C" fn($($maybe_argument),*) -> $result>,)*
+            $(pub(crate) $field: unsafe extern "C-unwind" fn($($argument),*) -> c_int,)*
+            $(pub(crate) $maybe: Option<unsafe extern "C-unwind" fn($($maybe_argument),*) -> c_int>,)*
         }
 
         impl Functions {
@@ -56,6 +57,7 @@ functions! {
         comm_free c"PMPI_Comm_free" (*mut Handle);
         comm_set_errhandler c"PMPI_Comm_set_errhandler" (Handle, Handle);
         comm_get_errhandler c"PMPI_Comm_get_errhandler" (Handle, *mut usize);
+        comm_call_errhandler c"PMPI_Comm_call_errhandler" (Handle, c_int);
         errhandler_free c"PMPI_Errhandler_free" (*mut Handle);
         comm_create_keyval c"PMPI_Comm_create_keyval" (Duplicate, Delete, *mut c_int, usize);
         comm_get_attr c"PMPI_Comm_get_attr" (Handle, c_int, *mut usize, *mut c_int);
@@ -94,8 +96,8 @@ functions! {
     }
     optional {
         type_get_envelope_c c"PMPI_Type_get_envelope_c"
-            (Handle, *mut i64, *mut i64, *mut i64, *mut i64, *mut c_int) -> c_int;
+            (Handle, *mut i64, *mut i64, *mut i64, *mut i64, *mut c_int);
         type_get_contents_c c"PMPI_Type_get_contents_c"
-            (Handle, i64, i64, i64, i64, *mut c_int, *mut isize, *mut i64, *mut usize) -> c_int;
+            (Handle, i64, i64, i64, i64, *mut c_int, *mut isize, *mut i64, *mut usize);
     }
 }

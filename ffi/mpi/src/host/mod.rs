@@ -1,20 +1,17 @@
 //! The MPI that the program brought.
 
 pub(crate) mod abi;
-mod errors_return;
+pub(crate) mod errors_return;
 mod functions;
 
 use std::ffi::{CStr, c_int};
-use std::mem::transmute;
 use std::sync::{Once, OnceLock};
 
 use abi::{Family, Handle, Handles, Integers};
-pub(crate) use errors_return::ErrorsReturn;
 pub(crate) use functions::{Delete, Functions};
+use sidestep::raw::util::warn;
 
-use crate::error::warn;
 use crate::loader::{self, Address, Loaded};
-use crate::next::Owner;
 
 static HOST: OnceLock<Host> = OnceLock::new();
 
@@ -36,13 +33,17 @@ pub(crate) struct Host {
     pub(crate) integers: Integers,
     pub(crate) functions: Functions,
     pub(crate) library: Loaded,
-    call_errhandler: CallErrhandler,
-    test_inter: TestInter,
 }
 
-/// An error handler may throw a C++ exception.
-type CallErrhandler = unsafe extern "C-unwind" fn(Handle, c_int) -> c_int;
-type TestInter = unsafe extern "C-unwind" fn(Handle, *mut c_int) -> c_int;
+/// Who defines a function that one of ours hides.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Owner {
+    Host,
+    /// A layer above the host MPI: a profiler, or a Fortran binding.
+    Wrapper,
+    /// A stub, or an MPI that Sidestep does not serve. Its calls are none of our business.
+    Foreign,
+}
 
 impl Host {
     /// The first MPI of a known family that a call has reached.
@@ -57,7 +58,7 @@ impl Host {
         let behind =
             object.symbol(name).or_else(|| loader::next_global(name).filter(|_| is_global));
         let Some(library) = behind.and_then(|it| Loaded::around(it.get())) else {
-            return Owner::Stranger;
+            return Owner::Foreign;
         };
         let (span, name) = (library.span.clone(), library.name());
         let host =
@@ -65,7 +66,7 @@ impl Host {
         match host {
             Some(host) if host.library.span == object.span => Owner::Host,
             Some(host) if host.library.span == span => Owner::Wrapper,
-            Some(_) => Owner::Stranger,
+            Some(_) => Owner::Foreign,
             None => {
                 static SAID: Once = Once::new();
                 SAID.call_once(|| {
@@ -74,7 +75,7 @@ impl Host {
                          call is passed to it"
                     ));
                 });
-                Owner::Stranger
+                Owner::Foreign
             }
         }
     }
@@ -93,8 +94,6 @@ impl Host {
             Family::OpenMpi => variable(&library, object).map(|address| Handle(address.get())),
             Family::Mpich => Some(family.handle(value as usize)),
         })?;
-        let call_errhandler = library.symbol(c"PMPI_Comm_call_errhandler")?;
-        let test_inter = library.symbol(c"PMPI_Comm_test_inter")?;
         library.pin();
         Some(Self {
             family,
@@ -102,10 +101,6 @@ impl Host {
             integers: Integers::new(|_, open_mpi, mpich| family.pick(open_mpi, mpich)),
             // SAFETY: the library's family is known.
             functions: unsafe { Functions::new(|name| library.symbol(name)) }?,
-            // SAFETY: the signature is the standard's.
-            call_errhandler: unsafe { transmute::<Address, CallErrhandler>(call_errhandler) },
-            // SAFETY: likewise.
-            test_inter: unsafe { transmute::<Address, TestInter>(test_inter) },
             library,
         })
     }
@@ -132,7 +127,7 @@ impl Host {
     /// `comm` is a live communicator.
     pub(crate) unsafe fn raise(&self, comm: Handle, code: c_int) -> c_int {
         // SAFETY: the handle is live.
-        unsafe { (self.call_errhandler)(comm, code) };
+        unsafe { (self.functions.comm_call_errhandler)(comm, code) };
         code
     }
 
@@ -142,7 +137,7 @@ impl Host {
     /// The program has passed `comm` to an MPI call, where the host would have read it likewise.
     pub(crate) unsafe fn check(&self, comm: Handle) -> c_int {
         // SAFETY: the flag has room.
-        unsafe { (self.test_inter)(comm, &mut 0) }
+        unsafe { (self.functions.comm_test_inter)(comm, &mut 0) }
     }
 
     /// Entry `index` of a C array of handles.
@@ -152,7 +147,7 @@ impl Host {
     #[inline]
     pub(crate) unsafe fn handle_at(&self, array: usize, index: usize) -> Handle {
         let entry = array + index * self.family.handle_size();
-        // SAFETY: the caller's promise.
+        // SAFETY: `entry` is within the array, whose entries have this family's width.
         self.family.handle(unsafe {
             match self.family {
                 Family::OpenMpi => *(entry as *const usize),

@@ -1,0 +1,146 @@
+//! One call, made both ways: on the program's own buffers, from the same contents, after the ranks
+//! have met.
+
+use std::ffi::c_int;
+use std::time::{Duration, Instant};
+
+use sidestep::Error;
+use sidestep::raw::util::warn;
+
+use super::snapshot::{Difference, Snapshot};
+use super::table::{LeftOut, Row};
+use super::totals;
+use crate::args::Args;
+use crate::bootstrap::HostComm;
+use crate::call::{Form, Side};
+use crate::error::{Failure, Unserved};
+use crate::host::abi::{Family, SUCCESS};
+use crate::host::errors_return::ErrorsReturn;
+use crate::job::Job;
+
+/// How many differing blocks a rank names. The table counts them all.
+const MOST_NAMED: i64 = 5;
+
+/// A communicator's part, which is the same on all its ranks.
+#[derive(Default)]
+pub(crate) struct Turns {
+    calls: u64,
+    /// The rows in which the host goes first next time. One switch for all would always give a
+    /// program that alternates two sizes the same order for each.
+    host_first: Vec<Row>,
+}
+
+impl Turns {
+    fn is_host_first(&mut self, row: Row) -> bool {
+        let place = self.host_first.iter().position(|&it| it == row);
+        match place {
+            Some(place) => _ = self.host_first.swap_remove(place),
+            None => self.host_first.push(row),
+        }
+        place.is_some()
+    }
+}
+
+/// A call on a communicator that has a team.
+pub(crate) struct Trial<'a> {
+    pub(crate) comm: HostComm,
+    pub(crate) args: &'a Args<'a>,
+    pub(crate) turns: &'a mut Turns,
+    pub(crate) snapshot: &'a mut Vec<u8>,
+    /// What reading the arguments took, which is part of Sidestep's time.
+    pub(crate) reading: Duration,
+    /// What forming the team took, if that was in this call.
+    pub(crate) setup: Duration,
+}
+
+impl Trial<'_> {
+    /// Makes the call both ways, and leaves Sidestep's result. Collective.
+    pub(crate) fn run(
+        self,
+        job: &Job,
+        mut by_sidestep: impl FnMut() -> Result<(), Unserved>,
+        by_host: &dyn Fn() -> c_int,
+    ) -> Result<(), Unserved> {
+        let Self { comm, args, turns, snapshot, reading, setup } = self;
+        let form = args.call().form();
+        let is_host_faulty = (form, comm.size, job.host.family) == (Form::W, 1, Family::OpenMpi);
+        let snapshot = Snapshot::take(args, snapshot, is_host_faulty);
+        let obstacle = snapshot.as_ref().map_or_else(|&it| it as i64, |_| -1);
+        let longest = args.blocks(Side::Recv).map(|block| block.len()).max().unwrap_or(0);
+        // The rank that came last to the set-up waited for nobody, so the least time is its cost.
+        let [obstacle, longest, setup] = comm.max([obstacle, longest as i64, -nanos(setup)])?;
+        turns.calls += 1;
+        let mut totals = totals::get();
+        totals.widest = totals.widest.max(comm.size);
+        if comm.rank == 0 {
+            totals.table.add_setup(-setup);
+            LeftOut::ALL.get(obstacle as usize).inspect(|&&why| totals.table.leave_out(why));
+        }
+        drop(totals);
+        let (Ok(mut snapshot), -1) = (snapshot, obstacle) else { return by_sidestep() };
+
+        let row = Row::new(form, longest as usize);
+        let (host_first, mut times) = (turns.is_host_first(row), [0; 2]);
+        // SAFETY: the communicator outlives the program's call on it.
+        let _errors = unsafe { ErrorsReturn::new(job.host, comm.handle()) }?;
+        for is_host in [host_first, !host_first] {
+            if is_host == host_first {
+                snapshot.restore()
+            } else {
+                snapshot.swap()
+            };
+            comm.max([0])?;
+            let start = Instant::now();
+            let outcome = match is_host.then(by_host) {
+                None => by_sidestep(),
+                Some(SUCCESS) => Ok(()),
+                Some(code) => Err(Unserved::Host(code)),
+            };
+            let time = start.elapsed() + if is_host { Duration::ZERO } else { reading };
+            if outcome.as_ref().is_err_and(is_a_rank_missing) {
+                return outcome;
+            }
+            // This also keeps the copying of early ranks out of the time of late ones.
+            let [time, failures] = comm.max([nanos(time), outcome.is_err().into()])?;
+            if failures > 0 {
+                return outcome;
+            }
+            times[usize::from(is_host)] = time;
+        }
+        if comm.rank == 0 {
+            totals::get().table.add(row, times);
+        }
+
+        let differences = snapshot.differences();
+        for &Difference { peer, position, mut values } in &differences {
+            if totals::get().table.add_difference() <= MOST_NAMED {
+                values.rotate_left(host_first.into());
+                let ([ours, theirs], number, rank) = (values, turns.calls, comm.rank);
+                let name = match comm.name() {
+                    name if name.is_empty() => format!("a communicator of {} ranks", comm.size),
+                    name => format!("{name:?}"),
+                };
+                warn(format_args!(
+                    "RESULTS DIFFER in call {number} ({}) on {name}: byte {position} of the block \
+                     that rank {rank} has from rank {peer} is {ours:#04x} by Sidestep and \
+                     {theirs:#04x} by the host MPI",
+                    form.name(),
+                ));
+            }
+        }
+        if !host_first && !differences.is_empty() {
+            snapshot.restore();
+        }
+        Ok(())
+    }
+}
+
+/// The ranks could then never meet again.
+fn is_a_rank_missing(why: &Unserved) -> bool {
+    let Unserved::Failed(failure) = why else { return false };
+    matches!(**failure, Failure::Team(Error::PeerLost { .. } | Error::TimedOut { .. }))
+}
+
+fn nanos(time: Duration) -> i64 {
+    time.as_nanos() as i64
+}
