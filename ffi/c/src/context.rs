@@ -1,6 +1,7 @@
 //! Contexts, and the memory that they allocate or register.
 
 use std::ffi::{OsStr, c_char, c_void};
+use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::NonNull;
 use std::sync::Once;
@@ -8,9 +9,8 @@ use std::sync::Once;
 use sidestep::raw::{self, Environment, Registered};
 use sidestep::{Context, Result, Settings};
 
-use crate::blocks::span;
-use crate::pointers::{self, Growable, borrow, cleared, from_handle, into_handle};
-use crate::status::{invalid, report, sidestep_status_t};
+use crate::pointers::{self, Growable, cleared, into_handle, required, span};
+use crate::status::{destroy, invalid, report, sidestep_status_t};
 
 /// Settings, memory and transports that teams share. One per process is enough.
 pub struct sidestep_context_t(pub(crate) Context);
@@ -40,9 +40,9 @@ unsafe impl Growable for sidestep_context_params_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sidestep_context_create(
     params: *const sidestep_context_params_t,
-    context: *mut *mut sidestep_context_t,
+    context: Option<&mut MaybeUninit<*mut sidestep_context_t>>,
 ) -> sidestep_status_t {
-    // SAFETY: the caller's promise.
+    // SAFETY: `params` and its list are null, or as the header describes them.
     report(|| unsafe {
         let context = cleared("context", context)?;
         let settings = settings(pointers::read_or_zero("params", params)?.settings)?;
@@ -54,14 +54,10 @@ pub unsafe extern "C" fn sidestep_context_create(
 /// Gives the handle up. The context, and what it has allocated, last until its teams are gone too.
 /// Null does nothing.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sidestep_context_destroy(
-    context: *mut sidestep_context_t,
+pub extern "C" fn sidestep_context_destroy(
+    context: Option<Box<sidestep_context_t>>,
 ) -> sidestep_status_t {
-    report(|| {
-        // SAFETY: the caller's promise.
-        drop(unsafe { from_handle(context) });
-        Ok(())
-    })
+    destroy(context)
 }
 
 /// Allocates zeroed, page-aligned host memory that peers reach directly, which saves a copy on a
@@ -70,12 +66,12 @@ pub unsafe extern "C" fn sidestep_context_destroy(
 pub unsafe extern "C" fn sidestep_mem_alloc(
     context: *mut sidestep_context_t,
     bytes: usize,
-    memory: *mut *mut c_void,
+    memory: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> sidestep_status_t {
     report(|| {
-        // SAFETY: the caller's promise.
-        let (memory, context) =
-            unsafe { (cleared("memory", memory)?, borrow("context", context)?) };
+        let memory = cleared("memory", memory)?;
+        // SAFETY: a handle lives until it is destroyed.
+        let context = required("context", unsafe { context.as_ref() })?;
         *memory = raw::allocate(&context.0, bytes)?.as_ptr().cast();
         Ok(())
     })
@@ -87,9 +83,9 @@ pub unsafe extern "C" fn sidestep_mem_free(
     context: *mut sidestep_context_t,
     memory: *mut c_void,
 ) -> sidestep_status_t {
-    // SAFETY: the caller's promise.
+    // SAFETY: the handle is live, and no call or request uses the memory any more.
     report(|| unsafe {
-        let context = borrow("context", context)?;
+        let context = required("context", context.as_ref())?;
         if memory.is_null() || raw::release(&context.0, memory.cast()) {
             return Ok(());
         }
@@ -104,12 +100,12 @@ pub unsafe extern "C" fn sidestep_mem_register(
     context: *mut sidestep_context_t,
     memory: *mut c_void,
     bytes: usize,
-    registration: *mut *mut sidestep_mem_t,
+    registration: Option<&mut MaybeUninit<*mut sidestep_mem_t>>,
 ) -> sidestep_status_t {
-    // SAFETY: the caller's promise.
+    // SAFETY: the handle is live, and the program keeps the memory mapped until it deregisters.
     report(|| unsafe {
         let (place, context) =
-            (cleared("registration", registration)?, borrow("context", context)?);
+            (cleared("registration", registration)?, required("context", context.as_ref())?);
         let Some(start) = NonNull::new(memory.cast()) else { return invalid("`memory` is null") };
         span("memory", memory, 0, bytes, 1)?;
         let _registered = Registered::new(&context.0, start, bytes);
@@ -120,19 +116,17 @@ pub unsafe extern "C" fn sidestep_mem_register(
 
 /// Ends a registration. Null does nothing.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sidestep_mem_deregister(
-    registration: *mut sidestep_mem_t,
+pub extern "C" fn sidestep_mem_deregister(
+    registration: Option<Box<sidestep_mem_t>>,
 ) -> sidestep_status_t {
-    report(|| {
-        // SAFETY: the caller's promise.
-        drop(unsafe { from_handle(registration) });
-        Ok(())
-    })
+    destroy(registration)
 }
 
+/// # Safety
+/// `list` is null, or an array of C strings that ends with a null.
 unsafe fn settings(list: *const *const c_char) -> Result<Settings> {
     let mut overrides = Vec::new();
-    // SAFETY: the caller's promise: the list ends with a null.
+    // SAFETY: `overrides` has not yet reached the null that ends the list.
     let nth = |index| unsafe { pointers::bytes(*list.add(index)) };
     while !list.is_null()
         && let Some(entry) = nth(overrides.len())

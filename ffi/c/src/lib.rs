@@ -1,7 +1,8 @@
 //! `libsidestep.so`: translates C calls, and nothing else.
 //!
 //! The comments on public items become those of `sidestep.h`. Every function asks the same of its
-//! caller: a pointer is null, or points to what its type and the comment say.
+//! caller: a pointer is null, or points to what its type and the comment say. Where a
+//! reference or a `Box` can say that, the function is safe, and the header still shows a pointer.
 
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
@@ -12,6 +13,8 @@ pub mod context;
 
 pub mod team;
 
+pub mod args;
+
 pub mod alltoall;
 
 pub mod request;
@@ -19,6 +22,5 @@ pub mod request;
 pub mod partition;
 
 mod allgather;
-mod blocks;
 mod pointers;
 mod team_lock;

@@ -1,13 +1,12 @@
 //! Green-context partitions of a GPU, and their streams.
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 
 use sidestep::gpu::{Device, Granularity, Partition, Role, Share, ShareOptions};
 
-use crate::pointers::{
-    self, Growable, borrow, check_flags, cleared, from_handle, into_handle, natural, output,
-};
-use crate::status::{invalid, report, sidestep_status_t};
+use crate::pointers::{self, Growable, check_flags, cleared, into_handle, natural, required};
+use crate::status::{destroy, invalid, report, sidestep_status_t};
 
 /// A flag of a partition: hand out SMs in the finest steps, which rules out large clusters.
 pub const SIDESTEP_PARTITION_FINE: u32 = 1;
@@ -56,15 +55,14 @@ unsafe impl Growable for sidestep_partition_params_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sidestep_partition_create(
     params: *const sidestep_partition_params_t,
-    communication: *mut *mut sidestep_partition_t,
-    compute: *mut *mut sidestep_partition_t,
+    communication: Option<&mut MaybeUninit<*mut sidestep_partition_t>>,
+    compute: Option<&mut MaybeUninit<*mut sidestep_partition_t>>,
 ) -> sidestep_status_t {
     report(|| {
-        // SAFETY: the caller's promise.
-        let (compute, communication, params) = unsafe {
-            let compute = cleared("compute", compute).ok();
-            (compute, cleared("communication", communication)?, pointers::read("params", params)?)
-        };
+        let compute = cleared("compute", compute).ok();
+        let communication = cleared("communication", communication)?;
+        // SAFETY: it is null, or points to such a struct.
+        let params = unsafe { pointers::read("params", params) }?;
         check_flags(params.flags, SIDESTEP_PARTITION_FINE | SIDESTEP_PARTITION_STRICT)?;
         let is_fine = params.flags & SIDESTEP_PARTITION_FINE != 0;
         let options = ShareOptions {
@@ -87,39 +85,33 @@ pub unsafe extern "C" fn sidestep_partition_create(
 
 /// Waits for the work in its streams, and destroys them. Null does nothing.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sidestep_partition_destroy(
-    partition: *mut sidestep_partition_t,
+pub extern "C" fn sidestep_partition_destroy(
+    partition: Option<Box<sidestep_partition_t>>,
 ) -> sidestep_status_t {
-    report(|| {
-        // SAFETY: the caller's promise.
-        drop(unsafe { from_handle(partition) });
-        Ok(())
-    })
+    destroy(partition)
 }
 
 /// The SMs that the driver granted, or all of the GPU's if the streams are ordinary ones.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sidestep_partition_sm_count(
-    partition: *const sidestep_partition_t,
-    sm_count: *mut c_int,
+pub extern "C" fn sidestep_partition_sm_count(
+    partition: Option<&sidestep_partition_t>,
+    sm_count: Option<&mut MaybeUninit<c_int>>,
 ) -> sidestep_status_t {
-    // SAFETY: the caller's promise.
-    report(|| unsafe {
-        let granted = borrow("partition", partition)?.0.sm_count();
-        output("sm_count", sm_count)?.write(granted as c_int);
+    report(|| {
+        let granted = required("partition", partition)?.0.sm_count();
+        required("sm_count", sm_count)?.write(granted as c_int);
         Ok(())
     })
 }
 
 /// The cudaStream_t, or CUstream, for one of the SIDESTEP_STREAM_ roles. The partition owns it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sidestep_partition_stream(
-    partition: *const sidestep_partition_t,
+pub extern "C" fn sidestep_partition_stream(
+    partition: Option<&sidestep_partition_t>,
     role: c_int,
-    stream: *mut *mut c_void,
+    stream: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> sidestep_status_t {
-    // SAFETY: the caller's promise.
-    report(|| unsafe {
+    report(|| {
         let stream = cleared("stream", stream)?;
         let role = match role {
             SIDESTEP_STREAM_COMPUTE => Role::Compute,
@@ -128,7 +120,7 @@ pub unsafe extern "C" fn sidestep_partition_stream(
             SIDESTEP_STREAM_DP => Role::Dp,
             _ => return invalid(format!("`role` is {role}, not one of SIDESTEP_STREAM_")),
         };
-        *stream = borrow("partition", partition)?.0.stream(role).as_raw();
+        *stream = required("partition", partition)?.0.stream(role).as_raw();
         Ok(())
     })
 }

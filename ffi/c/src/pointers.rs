@@ -2,8 +2,9 @@
 //!
 //! Each unsafe function needs its pointer to be null, or valid for its type.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::{ptr, slice};
 
 use sidestep::Result;
@@ -23,48 +24,49 @@ pub(crate) unsafe trait Growable: Copy {
 }
 
 #[inline]
-pub(crate) unsafe fn borrow<'a, T>(name: &str, pointer: *const T) -> Result<&'a T> {
-    // SAFETY: the caller's promise.
-    unsafe { pointer.as_ref() }.map_or_else(|| null(name), Ok)
-}
-
-#[inline]
-pub(crate) unsafe fn borrow_mut<'a, T>(name: &str, pointer: *mut T) -> Result<&'a mut T> {
-    // SAFETY: the caller's promise.
-    unsafe { pointer.as_mut() }.map_or_else(|| null(name), Ok)
-}
-
-/// A place for a result.
-pub(crate) unsafe fn output<'a, T>(name: &str, place: *mut T) -> Result<&'a mut MaybeUninit<T>> {
-    // SAFETY: the caller's promise.
-    unsafe { borrow_mut(name, place.cast()) }
+pub(crate) fn required<T>(name: &str, pointer: Option<T>) -> Result<T> {
+    pointer.map_or_else(|| null(name), Ok)
 }
 
 /// A place for a new pointer, which is null unless the call succeeds.
-pub(crate) unsafe fn cleared<'a, T>(name: &str, place: *mut *mut T) -> Result<&'a mut *mut T> {
-    // SAFETY: the caller's promise.
-    Ok(unsafe { output(name, place) }?.write(ptr::null_mut()))
+pub(crate) fn cleared<'a, T>(
+    name: &str,
+    place: Option<&'a mut MaybeUninit<*mut T>>,
+) -> Result<&'a mut *mut T> {
+    Ok(required(name, place)?.write(ptr::null_mut()))
 }
 
 pub(crate) fn into_handle<T>(value: T) -> *mut T {
     Box::into_raw(Box::new(value))
 }
 
-/// Takes back what [`into_handle`] made.
-pub(crate) unsafe fn from_handle<T>(handle: *mut T) -> Option<Box<T>> {
-    // SAFETY: the caller's promise.
-    (!handle.is_null()).then(|| unsafe { Box::from_raw(handle) })
-}
-
 pub(crate) unsafe fn bytes<'a>(text: *const c_char) -> Option<&'a [u8]> {
-    // SAFETY: the caller's promise.
+    // SAFETY: a C string that is not null ends in a NUL.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_bytes())
 }
 
-pub(crate) unsafe fn text<'a>(name: &str, text: *const c_char) -> Result<Option<&'a str>> {
-    // SAFETY: the caller's promise.
-    let text = unsafe { bytes(text) }.map(str::from_utf8).transpose();
-    text.or_else(|_| invalid(format!("`{name}` is not UTF-8")))
+pub(crate) fn text<'a>(name: &str, bytes: Option<&'a [u8]>) -> Result<Option<&'a str>> {
+    bytes.map(str::from_utf8).transpose().or_else(|_| invalid(format!("`{name}` is not UTF-8")))
+}
+
+/// The addresses of `count` elements, from element `offset` of `base` on.
+#[inline(always)]
+pub(crate) fn span(
+    name: &str,
+    base: *const c_void,
+    offset: usize,
+    count: usize,
+    element_size: usize,
+) -> Result<Range<usize>> {
+    let bytes = offset.saturating_add(count).saturating_mul(element_size);
+    match base.expose_provenance().checked_add(bytes).filter(|_| bytes <= isize::MAX as usize) {
+        _ if count == 0 => Ok(0..0),
+        _ if base.is_null() => null(name),
+        Some(end) => Ok(end - count * element_size..end),
+        None => invalid(format!(
+            "in `{name}`, {count} elements from element {offset} on lie beyond any memory"
+        )),
+    }
 }
 
 pub(crate) fn natural(name: &str, number: c_int) -> Result<usize> {
@@ -81,7 +83,7 @@ pub(crate) fn check_flags(flags: u32, known: u32) -> Result<()> {
 /// Fields that the caller's release lacks are zero. Those that this one lacks must be zero.
 #[inline]
 pub(crate) unsafe fn read<T: Growable>(name: &str, given: *const T) -> Result<T> {
-    // SAFETY: the caller's promise, and the struct has as many bytes as it says.
+    // SAFETY: the struct has as many bytes as it declares, and any that it lacks may be zero.
     unsafe {
         let size = declared_size(name, given)?;
         if size == size_of::<T>() {
@@ -101,13 +103,13 @@ pub(crate) unsafe fn read<T: Growable>(name: &str, given: *const T) -> Result<T>
 
 /// Like [`read`], but null means all zeroes.
 pub(crate) unsafe fn read_or_zero<T: Growable>(name: &str, given: *const T) -> Result<T> {
-    // SAFETY: the caller's promise, and that of `Growable`.
+    // SAFETY: zeroes are a value of a `Growable`, and any other pointer is to one.
     unsafe { if given.is_null() { Ok(std::mem::zeroed()) } else { read(name, given) } }
 }
 
 /// Fills the caller's struct, but for its size. Fields that this release lacks become zero.
 pub(crate) unsafe fn write<T: Growable>(name: &str, place: *mut T, value: T) -> Result<()> {
-    // SAFETY: the caller's promise, and the struct has as many bytes as it says.
+    // SAFETY: the struct has as many bytes as it declares, and `value` has no padding.
     unsafe {
         let size = declared_size(name, place)?;
         place.cast::<u8>().write_bytes(0, size);
@@ -120,8 +122,8 @@ pub(crate) unsafe fn write<T: Growable>(name: &str, place: *mut T, value: T) -> 
 
 #[inline]
 unsafe fn declared_size<T: Growable>(name: &str, given: *const T) -> Result<usize> {
-    // SAFETY: the caller's promise.
-    let size = *unsafe { borrow(name, given.cast::<usize>()) }?;
+    // SAFETY: a `Growable` starts with a `usize`.
+    let size = *required(name, unsafe { given.cast::<usize>().as_ref() })?;
     if !(T::FIRST_SIZE..=LARGEST_STRUCT).contains(&size) {
         return invalid(format!("`{name}->struct_size` is {size}; set it to the struct's sizeof"));
     }

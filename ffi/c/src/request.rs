@@ -1,10 +1,12 @@
 //! The nonblocking and persistent calls.
 
-use sidestep::Result;
-use sidestep::raw::{self, Persistent, Ticket};
+use std::mem::MaybeUninit;
 
-use crate::alltoall::{SIDESTEP_CUDA, sidestep_alltoall_args_t, with_team};
-use crate::pointers::{borrow, borrow_mut, cleared, from_handle, into_handle};
+use sidestep::Result;
+use sidestep::raw::{self, CollArgs, Persistent, Ticket};
+
+use crate::args::{Reader, SIDESTEP_CUDA, sidestep_alltoall_args_t};
+use crate::pointers::{self, cleared, into_handle, required};
 use crate::status::sidestep_status_t::{SIDESTEP_IN_PROGRESS, SIDESTEP_OK};
 use crate::status::{invalid, report, sidestep_status_t};
 use crate::team::sidestep_team_t;
@@ -19,7 +21,7 @@ pub struct sidestep_request_t {
     ticket: Ticket,
     /// Whether it has been started, and the caller has not been told of its end.
     is_active: bool,
-    plan: Option<(Persistent, TeamLock)>,
+    persistent: Option<(Persistent, TeamLock)>,
 }
 
 /// Starts sidestep_alltoall() and returns. Free the request when it is over.
@@ -27,15 +29,15 @@ pub struct sidestep_request_t {
 pub unsafe extern "C" fn sidestep_alltoall_start(
     team: *mut sidestep_team_t,
     args: *const sidestep_alltoall_args_t,
-    request: *mut *mut sidestep_request_t,
+    request: Option<&mut MaybeUninit<*mut sidestep_request_t>>,
 ) -> sidestep_status_t {
-    // SAFETY: the caller's promise, which for the buffers lasts until the request is over.
+    // SAFETY: the pointers are as the header says, and the buffers are the request's until it is over.
     report(|| unsafe {
         let place = cleared("request", request);
-        with_team(team, |rank| {
-            let (place, ()) = (place?, describe(rank, args)?);
-            let ticket = raw::start(&mut rank.team, rank.blocks.args());
-            *place = into_handle(sidestep_request_t { ticket, is_active: true, plan: None });
+        required("team", team.as_ref())?.lock.collective(|TeamState { team, reader, .. }| {
+            let place = place?;
+            let ticket = raw::start(team, read(reader, args, team.size())?);
+            *place = into_handle(sidestep_request_t { ticket, is_active: true, persistent: None });
             Ok(())
         })
     })
@@ -48,18 +50,17 @@ pub unsafe extern "C" fn sidestep_alltoall_start(
 pub unsafe extern "C" fn sidestep_alltoall_init(
     team: *mut sidestep_team_t,
     args: *const sidestep_alltoall_args_t,
-    request: *mut *mut sidestep_request_t,
+    request: Option<&mut MaybeUninit<*mut sidestep_request_t>>,
 ) -> sidestep_status_t {
-    // SAFETY: the caller's promise, which for the buffers lasts until the request is freed.
+    // SAFETY: the pointers are as the header says, and the buffers stay mapped until the request is
+    // freed. It keeps the team's lock, so no other team starts it.
     report(|| unsafe {
-        let place = cleared("request", request);
-        let lock = borrow("team", team)?.lock.clone();
-        with_team(team, |rank| {
-            let (place, ()) = (place?, describe(rank, args)?);
-            let exchange = raw::persist(&rank.team, rank.blocks.args());
-            let plan = Some((exchange, lock));
-            *place =
-                into_handle(sidestep_request_t { ticket: Ticket::DONE, is_active: false, plan });
+        let (place, lock) = (cleared("request", request), &required("team", team.as_ref())?.lock);
+        lock.collective(|TeamState { team, reader, .. }| {
+            let (place, ticket) = (place?, Ticket::DONE);
+            let call = raw::persist(team, read(reader, args, team.size())?);
+            let persistent = Some((call, lock.clone()));
+            *place = into_handle(sidestep_request_t { ticket, is_active: false, persistent });
             Ok(())
         })
     })
@@ -68,19 +69,18 @@ pub unsafe extern "C" fn sidestep_alltoall_init(
 /// Starts a persistent request's alltoall, which is a call on its team. Testing or waiting must
 /// have shown that its last one is over.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sidestep_request_start(
-    request: *mut sidestep_request_t,
+pub extern "C" fn sidestep_request_start(
+    request: Option<&mut sidestep_request_t>,
 ) -> sidestep_status_t {
     report(|| {
-        // SAFETY: the caller's promise.
-        let request = unsafe { borrow_mut("request", request) }?;
-        let Some((exchange, lock)) = &request.plan else {
+        let request = required("request", request)?;
+        let Some((call, lock)) = &request.persistent else {
             return invalid("only a request from sidestep_alltoall_init() can be started");
         };
         if request.is_active {
             return invalid("the request has been started; test it or wait for it first");
         }
-        request.ticket = lock.with(|rank| Ok(raw::start_persistent(&mut rank.team, exchange)))?;
+        request.ticket = lock.with(|state| Ok(raw::start_persistent(&mut state.team, call)))?;
         request.is_active = true;
         Ok(())
     })
@@ -89,13 +89,12 @@ pub unsafe extern "C" fn sidestep_request_start(
 /// Does what can be done without waiting. Returns SIDESTEP_IN_PROGRESS, or else the outcome of the
 /// request's last alltoall, which is SIDESTEP_OK if there has been none.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sidestep_request_test(
-    request: *mut sidestep_request_t,
+pub extern "C" fn sidestep_request_test(
+    request: Option<&mut sidestep_request_t>,
 ) -> sidestep_status_t {
     let mut is_over = true;
     let status = report(|| {
-        // SAFETY: the caller's promise.
-        let request = unsafe { borrow_mut("request", request) }?;
+        let request = required("request", request)?;
         let outcome = request.ticket.test();
         is_over = outcome.is_some();
         request.is_active = !is_over;
@@ -106,12 +105,11 @@ pub unsafe extern "C" fn sidestep_request_test(
 
 /// Waits for the outcome of the request's last alltoall.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sidestep_request_wait(
-    request: *mut sidestep_request_t,
+pub extern "C" fn sidestep_request_wait(
+    request: Option<&mut sidestep_request_t>,
 ) -> sidestep_status_t {
     report(|| {
-        // SAFETY: the caller's promise.
-        let request = unsafe { borrow_mut("request", request) }?;
+        let request = required("request", request)?;
         let outcome = request.ticket.wait();
         request.is_active = false;
         outcome
@@ -121,22 +119,29 @@ pub unsafe extern "C" fn sidestep_request_wait(
 /// Frees a request. If it is not known to be over, this first waits and returns the outcome.
 /// Null does nothing.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sidestep_request_free(
-    request: *mut sidestep_request_t,
+pub extern "C" fn sidestep_request_free(
+    request: Option<Box<sidestep_request_t>>,
 ) -> sidestep_status_t {
     report(|| {
-        // SAFETY: the caller's promise.
-        let active = unsafe { from_handle(request) }.filter(|request| request.is_active);
+        let active = request.filter(|request| request.is_active);
         active.map_or(Ok(()), |mut request| request.ticket.see_out())
     })
 }
 
-unsafe fn describe(rank: &mut TeamState, args: *const sidestep_alltoall_args_t) -> Result<()> {
-    // SAFETY: the caller's promise.
-    if unsafe { rank.read(args) }?.flags & SIDESTEP_CUDA != 0 {
-        return invalid(
+/// # Safety
+/// `args` is null, or points to what [`Reader::read`] needs.
+unsafe fn read(
+    reader: &mut Reader,
+    args: *const sidestep_alltoall_args_t,
+    size: usize,
+) -> Result<CollArgs<'_>> {
+    // SAFETY: it is null, or points to such a struct.
+    let args = unsafe { pointers::read("args", args) }?;
+    // SAFETY: its arrays have `size` entries, and its buffers are lent to the request.
+    match unsafe { reader.read(&args, size) }? {
+        (coll, _) if args.flags & SIDESTEP_CUDA == 0 => Ok(coll),
+        _ => invalid(
             "a request is for host memory; with SIDESTEP_CUDA, sidestep_alltoall() only enqueues",
-        );
+        ),
     }
-    Ok(())
 }

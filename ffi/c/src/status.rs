@@ -96,6 +96,14 @@ pub(crate) fn report_call(body: impl FnOnce() -> Result<()>) -> sidestep_status_
     }
 }
 
+/// The body of a function that only gives a handle up.
+pub(crate) fn destroy<T>(handle: Option<Box<T>>) -> sidestep_status_t {
+    report(|| {
+        drop(handle);
+        Ok(())
+    })
+}
+
 pub(crate) fn invalid<T>(problem: impl Into<String>) -> Result<T> {
     Err(Error::InvalidArgument(problem.into()))
 }

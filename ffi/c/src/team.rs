@@ -1,6 +1,7 @@
 //! Forming, asking about and leaving a team.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
 use std::panic;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use sidestep::{Context, Error, Rendezvous, Result, Team, raw};
 
 use crate::allgather::Allgather;
 use crate::context::sidestep_context_t;
-use crate::pointers::{self, Growable, borrow, cleared, from_handle, into_handle, natural, output};
+use crate::pointers::{self, Growable, cleared, into_handle, natural, required};
 use crate::status::{invalid, report, sidestep_status_t};
 use crate::team_lock::TeamLock;
 
@@ -121,13 +122,13 @@ unsafe impl Growable for sidestep_counters_t {
 pub unsafe extern "C" fn sidestep_team_create(
     context: *mut sidestep_context_t,
     params: *const sidestep_team_params_t,
-    team: *mut *mut sidestep_team_t,
+    team: Option<&mut MaybeUninit<*mut sidestep_team_t>>,
 ) -> sidestep_status_t {
     report(|| {
-        // SAFETY: the caller's promise.
-        let (place, context, params) = unsafe {
-            (cleared("team", team)?, borrow("context", context)?, pointers::read("params", params)?)
-        };
+        let place = cleared("team", team)?;
+        // SAFETY: each pointer is null, or points to its type until this returns.
+        let (context, params) =
+            unsafe { (required("context", context.as_ref())?, pointers::read("params", params)?) };
         let (rank, size) = (natural("rank", params.rank)?, natural("size", params.size)?);
         if size > MOST_RANKS || rank >= size {
             return invalid(format!(
@@ -146,11 +147,11 @@ pub unsafe extern "C" fn sidestep_team_create(
 pub unsafe extern "C" fn sidestep_team_rendezvous(
     context: *mut sidestep_context_t,
     params: *const sidestep_rendezvous_params_t,
-    team: *mut *mut sidestep_team_t,
+    team: Option<&mut MaybeUninit<*mut sidestep_team_t>>,
 ) -> sidestep_status_t {
-    // SAFETY: the caller's promise.
+    // SAFETY: each pointer, and each string in `params`, is null or valid until this returns.
     report(|| unsafe {
-        let (place, context) = (cleared("team", team)?, borrow("context", context)?);
+        let (place, context) = (cleared("team", team)?, required("context", context.as_ref())?);
         let rendezvous = rendezvous(&pointers::read_or_zero("params", params)?)?;
         *place = handle_of(meet(rendezvous, context.0.clone())?);
         Ok(())
@@ -161,38 +162,36 @@ pub unsafe extern "C" fn sidestep_team_rendezvous(
 /// returns, no peer touches their buffers. Null does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sidestep_team_destroy(team: *mut sidestep_team_t) -> sidestep_status_t {
-    // SAFETY: the caller's promise.
+    // SAFETY: `handle_of` has boxed it, and it is freed only once no other thread is in a call.
     report(|| unsafe {
         if let Some(handle) = team.as_ref() {
             handle.lock.destroy()?;
+            drop(Box::from_raw(team));
         }
-        drop(from_handle(team));
         Ok(())
     })
 }
 
 /// This rank, from 0.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sidestep_team_rank(
-    team: *const sidestep_team_t,
-    rank: *mut c_int,
+pub extern "C" fn sidestep_team_rank(
+    team: Option<&sidestep_team_t>,
+    rank: Option<&mut MaybeUninit<c_int>>,
 ) -> sidestep_status_t {
-    // SAFETY: the caller's promise.
-    report(|| unsafe {
-        output("rank", rank)?.write(borrow("team", team)?.rank);
+    report(|| {
+        required("rank", rank)?.write(required("team", team)?.rank);
         Ok(())
     })
 }
 
 /// How many ranks there are.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sidestep_team_size(
-    team: *const sidestep_team_t,
-    size: *mut c_int,
+pub extern "C" fn sidestep_team_size(
+    team: Option<&sidestep_team_t>,
+    size: Option<&mut MaybeUninit<c_int>>,
 ) -> sidestep_status_t {
-    // SAFETY: the caller's promise.
-    report(|| unsafe {
-        output("size", size)?.write(borrow("team", team)?.size);
+    report(|| {
+        required("size", size)?.write(required("team", team)?.size);
         Ok(())
     })
 }
@@ -201,12 +200,11 @@ pub unsafe extern "C" fn sidestep_team_size(
 /// Any thread may ask: it disturbs no call on the team, but is refused during another thread's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sidestep_team_counters(
-    team: *const sidestep_team_t,
+    team: Option<&sidestep_team_t>,
     counters: *mut sidestep_counters_t,
 ) -> sidestep_status_t {
     report(|| {
-        // SAFETY: the caller's promise.
-        let counted = unsafe { borrow("team", team) }?.lock.read(Team::counters)?;
+        let counted = required("team", team)?.lock.read(Team::counters)?;
         let by_transport = |name| counted.bytes_by_transport.get(name).copied().unwrap_or(0);
         let by_path = |name| counted.bytes_by_path.get(name).copied().unwrap_or(0);
         let filled = sidestep_counters_t {
@@ -224,7 +222,7 @@ pub unsafe extern "C" fn sidestep_team_counters(
             skips: counted.skips,
             forced_sends: counted.forced_sends,
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: it is null, or points to such a struct.
         unsafe { pointers::write("counters", counters, filled) }
     })
 }
@@ -235,8 +233,8 @@ pub unsafe extern "C" fn sidestep_team_counters(
 pub unsafe extern "C" fn sidestep_team_synchronize(
     team: *mut sidestep_team_t,
 ) -> sidestep_status_t {
-    // SAFETY: the caller's promise.
-    report(|| unsafe { borrow("team", team) }?.lock.with(|rank| rank.team.synchronize()))
+    // SAFETY: a handle lives until it is destroyed.
+    report(|| required("team", unsafe { team.as_ref() })?.lock.with(|it| it.team.synchronize()))
 }
 
 fn handle_of(team: Team) -> *mut sidestep_team_t {
@@ -253,13 +251,14 @@ fn meet(rendezvous: Rendezvous, context: Context) -> Result<Team> {
     meeting.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
 }
 
+/// # Safety
+/// Each string is null or a C string.
 unsafe fn rendezvous(params: &sidestep_rendezvous_params_t) -> Result<Rendezvous> {
     let (rank, size) = (natural("rank", params.rank)?, natural("size", params.size)?);
-    // SAFETY: the caller's promise.
-    let (address, job, secret) = unsafe {
-        let address = pointers::text("address", params.address)?;
-        (address, pointers::text("job", params.job)?, pointers::bytes(params.secret))
-    };
+    let strings = [params.address, params.job, params.secret];
+    // SAFETY: they are C strings, which outlive the call.
+    let [address, job, secret] = strings.map(|it| unsafe { pointers::bytes(it) });
+    let (address, job) = (pointers::text("address", address)?, pointers::text("job", job)?);
     let mut rendezvous = match address {
         Some(address) => Rendezvous::new(address, rank, size)?,
         None if (rank, size) == (0, 0) => Rendezvous::from_env()?,

@@ -1,11 +1,12 @@
 //! Lets one thread at a time at a team.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use sidestep::gpu::Device;
+use sidestep::raw::{self, util::lock};
 use sidestep::{Result, Team};
 
-use crate::blocks::Blocks;
+use crate::args::Reader;
 use crate::status::invalid;
 
 /// Where a team's handle and its persistent requests find it, until it is destroyed.
@@ -13,15 +14,14 @@ use crate::status::invalid;
 pub(crate) struct TeamLock(Arc<Locks>);
 
 struct Locks {
-    rank: Mutex<Option<TeamState>>,
-    /// Held around `rank` by a reader, so that a call can tell it from another call and wait.
-    reader: Mutex<()>,
+    state: Mutex<Option<TeamState>>,
+    /// Held around `state` by whoever only reads, so that a call can tell it from another call and wait.
+    observer: Mutex<()>,
 }
 
 pub(crate) struct TeamState {
     pub team: Team,
-    /// Kept so that a warm call allocates nothing.
-    pub blocks: Blocks,
+    pub reader: Reader,
     pub device: Option<Device>,
 }
 
@@ -29,8 +29,8 @@ type Guard<'a> = MutexGuard<'a, Option<TeamState>>;
 
 impl TeamLock {
     pub(crate) fn new(team: Team) -> Self {
-        let rank = Mutex::new(Some(TeamState { team, blocks: Blocks::default(), device: None }));
-        Self(Arc::new(Locks { rank, reader: Mutex::new(()) }))
+        let state = Mutex::new(Some(TeamState { team, reader: Reader::default(), device: None }));
+        Self(Arc::new(Locks { state, observer: Mutex::new(()) }))
     }
 
     #[inline(always)]
@@ -38,11 +38,17 @@ impl TeamLock {
         self.lock()?.as_mut().map_or_else(destroyed, work)
     }
 
+    /// Runs a step of a collective call. If that fails, so does the team.
+    #[inline(always)]
+    pub(crate) fn collective(&self, step: impl FnOnce(&mut TeamState) -> Result<()>) -> Result<()> {
+        self.with(|state| step(state).map_err(|error| raw::refuse(&mut state.team, error)))
+    }
+
     /// Makes no call fail, as its peers would wait for it.
     pub(crate) fn read<T>(&self, read: impl FnOnce(&Team) -> T) -> Result<T> {
-        let _reader = self.exclude_readers();
+        let _observer = lock(&self.0.observer);
         let guard = self.try_lock().map_or_else(taken, Ok)?;
-        guard.as_ref().map_or_else(destroyed, |rank| Ok(read(&rank.team)))
+        guard.as_ref().map_or_else(destroyed, |state| Ok(read(&state.team)))
     }
 
     /// Drops the team.
@@ -54,26 +60,22 @@ impl TeamLock {
     /// Calls from two threads would have no order that the peers could share, so none waits.
     #[inline]
     fn lock(&self) -> Result<Guard<'_>> {
-        self.try_lock().map_or_else(|| self.lock_after_reader(), Ok)
+        self.try_lock().map_or_else(|| self.lock_after_observer(), Ok)
     }
 
     #[cold]
-    fn lock_after_reader(&self) -> Result<Guard<'_>> {
-        let _reader = self.exclude_readers();
+    fn lock_after_observer(&self) -> Result<Guard<'_>> {
+        let _observer = lock(&self.0.observer);
         self.try_lock().map_or_else(taken, Ok)
     }
 
     #[inline]
     fn try_lock(&self) -> Option<Guard<'_>> {
-        match self.0.rank.try_lock() {
+        match self.0.state.try_lock() {
             Ok(guard) => Some(guard),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
             Err(TryLockError::WouldBlock) => None,
         }
-    }
-
-    fn exclude_readers(&self) -> MutexGuard<'_, ()> {
-        self.0.reader.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
