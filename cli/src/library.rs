@@ -136,9 +136,11 @@ fn preload_list(ours: &OsStr) -> OsString {
 
 /// Whether a preloaded library wraps alltoall without linking to its `PMPI_` name.
 fn calls_the_next(entry: &OsStr) -> bool {
-    let on_path = search::directories("LD_LIBRARY_PATH").into_iter().map(|it| it.join(entry));
-    let mut files = [entry.into()].into_iter().chain(on_path);
-    files.find_map(|file: PathBuf| Binary::open(&file)).is_some_and(|mut tool| {
+    // As for the loader, only a name with a slash is a path.
+    let is_path = entry.as_bytes().contains(&b'/');
+    let places =
+        if is_path { vec![PathBuf::new()] } else { search::directories("LD_LIBRARY_PATH") };
+    places.iter().find_map(|it| Binary::open(&it.join(entry))).is_some_and(|mut tool| {
         let mut names = ["MPI_Alltoall", "MPI_Alltoallv", "MPI_Alltoallw"].into_iter();
         names.any(|name| tool.exports(name) && !tool.imports(&format!("P{name}")))
     })

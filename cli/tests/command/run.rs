@@ -84,6 +84,14 @@ fn an_existing_preload_is_kept_behind_one_copy_of_ours() {
         let mut command = install.sidestep(&["run", "printenv", "LD_PRELOAD"]);
         assert_eq!(finish(command.env("LD_PRELOAD", before)).clean_output(), after);
     }
+
+    // A bare name means the library on the search path, whatever the working directory holds.
+    let directory = install.path("on_path");
+    tool("on_path/chained.so", "PMPI_Alltoall()");
+    let mut command = install.sidestep(&["run", "printenv", "LD_PRELOAD"]);
+    command.env("LD_PRELOAD", "chained.so").env("LD_LIBRARY_PATH", directory);
+    let output = finish(&mut command);
+    assert_eq!(output.clean_output(), format!("{ours}:chained.so"));
 }
 
 #[test]
