@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use sidestep::raw::{Blocks, CollArgs, Placement, Selection};
 use sidestep::{Team, raw};
 
 use crate::buffers::Buffers;
@@ -122,7 +123,10 @@ impl Sweep<'_> {
 /// As the MPI library does, so that a settings file has the same effect here.
 #[inline]
 fn leaves_to_host(team: &mut Team, shape: &Shape) -> bool {
-    shape.pattern == Pattern::Alltoall && raw::leaves_to_host(team, shape.send[0].len())
+    let blocks = Blocks::dense(std::ptr::null_mut(), shape.send[0].len());
+    // SAFETY: no call is made with them.
+    let args = unsafe { CollArgs::new(raw::Form::Even, Placement::Separate, blocks, blocks) };
+    shape.pattern == Pattern::Alltoall && raw::select(team, &args) == Selection::Host
 }
 
 #[inline]

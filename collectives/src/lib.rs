@@ -21,7 +21,9 @@ mod schedule;
 mod select;
 mod settings;
 mod setup;
-mod sim;
+#[cfg(any(test, feature = "sim"))]
+#[doc(hidden)]
+pub mod sim;
 
 #[doc(hidden)]
 pub use api::raw;

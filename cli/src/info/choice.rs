@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 use sidestep::Settings;
+use sidestep::raw::{Fallback, transports_to_try};
 use sidestep_transport::Kind;
 
 #[derive(Serialize)]
@@ -44,7 +45,7 @@ pub(super) struct Choice {
 }
 
 impl Choice {
-    /// `transports` are in order of preference, and `missing` is the library's word on them.
+    /// `missing` is the library's word on the transports.
     pub(super) fn new(
         peer: Peer,
         transports: &[Transport],
@@ -57,27 +58,25 @@ impl Choice {
         } else if !missing.is_empty() {
             return none("a transport that was asked for is unavailable; calls fail");
         }
-        let is_auto = settings.transports().is_auto();
-        let mut reasons = Vec::new();
-        for transport in transports.iter().filter(|t| peer == Peer::SameNode || t.kind != Kind::Shm)
-        {
-            let name = transport.name;
-            if !transport.allowed {
-                reasons.push(format!("SIDESTEP_TRANSPORT leaves out {name}"));
-            } else if !transport.available {
-                reasons.push(format!("{name} is unavailable"));
-            } else {
-                if reasons.is_empty() {
-                    reasons.push("it is the first choice".into());
+        let (fallback, mut reasons) = (Fallback::of(settings, true), Vec::new());
+        let reaches = |(kind, _): &(Kind, _)| peer == Peer::SameNode || *kind != Kind::Shm;
+        for (kind, why_not) in transports_to_try(settings, fallback).filter(reaches) {
+            let is_available = transports.iter().any(|it| it.kind == kind && it.available);
+            match why_not.or_else(|| (!is_available).then(|| format!("{kind} is unavailable"))) {
+                Some(reason) => reasons.push(reason),
+                None => {
+                    let why = if reasons.is_empty() {
+                        "it is the first choice".into()
+                    } else {
+                        reasons.join("; ")
+                    };
+                    return Self { transport: Some(kind.name()), why };
                 }
-                if is_auto && transport.kind == Kind::Ucx {
-                    reasons.push("if UCX has only TCP to a peer, calls go to the host MPI".into());
-                }
-                return Self { transport: Some(name), why: reasons.join("; ") };
             }
         }
-        reasons.push(if is_auto { "calls go to the host MPI" } else { "calls fail" }.into());
-        none(&reasons.join("; "))
+        let end =
+            if fallback == Fallback::HostMpi { "calls go to the host MPI" } else { "calls fail" };
+        none(&format!("{}; {end}", reasons.join("; ")))
     }
 }
 
@@ -103,16 +102,16 @@ mod tests {
             (&Kind::ALL[..], Transports::AUTO, [Some("shm"), Some("verbs")]),
             (&Kind::ALL, Transports::UCX, [Some("ucx"), Some("ucx")]),
             (&Kind::ALL, Transports::SHM, [Some("shm"), None]),
-            (&[Kind::Shm], Transports::AUTO, [Some("shm"), None]),
+            (&[Kind::Shm, Kind::Ucx], Transports::AUTO, [Some("shm"), None]),
         ] {
             assert_eq!(choices(available, allowed).map(|choice| choice.transport), expected);
         }
     }
 
     #[test]
-    fn only_auto_leaves_tcp_to_the_host() {
+    fn under_mpi_ucx_is_used_only_by_name() {
         let why = |allowed| choices(&[Kind::Shm, Kind::Ucx], allowed)[1].why.clone();
-        assert!(why(Transports::AUTO).starts_with("verbs is unavailable; if UCX has only TCP"));
+        assert!(why(Transports::AUTO).ends_with("names it; calls go to the host MPI"));
         assert_eq!(why(Transports::SHM | Transports::UCX), "SIDESTEP_TRANSPORT leaves out verbs");
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use sidestep::raw::sim::Violation;
+use sidestep::sim::Violation;
 
 use super::fields::FieldError;
 use super::file::FileError;

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 use sidestep::raw::Form;
-use sidestep::raw::sim::Scenario;
+use sidestep::sim::Scenario;
 use sidestep::{Algorithm, SettingsBuilder};
 use sidestep_transport::flow::Nanos;
 use sidestep_transport::sim::{Place, Recovery, Sharing, Target};

@@ -1,6 +1,6 @@
 //! Reads and writes scenario files: one `field = value` on each line.
 
-use sidestep::raw::sim::Scenario;
+use sidestep::sim::Scenario;
 use sidestep_util::names::fold;
 use sidestep_util::text::trimmed;
 use sidestep_util::units::whole_number;

@@ -1,6 +1,6 @@
 //! The scenarios that come with the command.
 
-use sidestep::raw::sim::Scenario;
+use sidestep::sim::Scenario;
 use sidestep_util::names::fold;
 
 use super::fields::Field;

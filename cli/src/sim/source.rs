@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
-use sidestep::raw::sim::Scenario;
+use sidestep::sim::Scenario;
 use sidestep_util::text;
 
 use super::error::Error;

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::args::CollArgs;
 use crate::device::talk::Talk;
 use crate::device::{Call, DeviceSide, Memory};
-use crate::engine::Lender;
+use crate::engine::EngineHandle;
 
 /// Calls on GPU memory, in bytes.
 ///
@@ -34,7 +34,7 @@ impl Team {
         // SAFETY: a device slice's memory outlasts the work that is given it.
         let args = unsafe { self.checker.even(Some(slice(send)), slice(recv)) };
         let args = args.and_then(|args| check_apart(send, recv).and(Ok(args)));
-        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)), self.drive_host)
+        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)))
     }
 
     /// [`alltoall_in_place`](Self::alltoall_in_place) on a stream.
@@ -44,7 +44,7 @@ impl Team {
     pub fn alltoall_in_place_on(&mut self, stream: &Stream, data: DeviceSlice<'_>) -> Result<()> {
         // SAFETY: a device slice's memory outlasts the work that is given it.
         let args = unsafe { self.checker.even(None, slice(data)) };
-        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)), self.drive_host)
+        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)))
     }
 
     /// [`alltoallv`](Self::alltoallv) on a stream.
@@ -63,7 +63,7 @@ impl Team {
         // SAFETY: a device slice's memory outlasts the work that is given it.
         let args = unsafe { self.checker.listed(Some(sent), received) };
         let args = args.and_then(|args| check_apart(send, recv).and(Ok(args)));
-        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)), self.drive_host)
+        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)))
     }
 
     /// [`alltoallv_in_place`](Self::alltoallv_in_place) on a stream.
@@ -78,7 +78,7 @@ impl Team {
     ) -> Result<()> {
         // SAFETY: a device slice's memory outlasts the work that is given it.
         let args = unsafe { self.checker.listed(None, (slice(data), blocks)) };
-        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)), self.drive_host)
+        enqueue(&mut self.device, &mut self.engine, args.map(|it| it.on(stream)))
     }
 
     /// Waits for this rank's last call on a stream to end. Not collective.
@@ -91,8 +91,9 @@ impl Team {
     /// # Errors
     /// If a call failed after it was enqueued, or the GPU did.
     pub fn synchronize(&mut self) -> Result<()> {
-        let Self { device: Some(device), engine, drive_host, .. } = self else { return Ok(()) };
-        device.finish(&mut Talk::new(engine, drive_host))
+        let Self { device: Some(device), engine, .. } = self else { return Ok(()) };
+        let mut drive_host = engine.drive_host;
+        device.finish(&mut Talk::new(engine, &mut drive_host))
     }
 }
 
@@ -110,11 +111,11 @@ fn check_apart(send: DeviceSlice<'_>, recv: DeviceSlice<'_>) -> Result<()> {
 
 fn enqueue(
     device: &mut Option<Box<DeviceSide>>,
-    engine: &mut Lender,
+    engine: &mut EngineHandle,
     args: Result<CollArgs<'_>>,
-    mut drive_host: fn(),
 ) -> Result<()> {
     let args = args.map_err(|error| engine.refuse(error))?;
+    let mut drive_host = engine.drive_host;
     let talk = &mut Talk::new(engine, &mut drive_host);
     let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(talk)));
     // SAFETY: `CollArgs` keeps its blocks alive.

@@ -112,8 +112,8 @@ impl Team {
     /// Starts the call of one of this team's plans. The request gives the plan back.
     #[inline]
     pub fn start<S: Send, R: Send>(&mut self, plan: Plan<S, R>) -> Request<Plan<S, R>> {
-        let ticket = if plan.0.team == self.engine.id() {
-            self.engine.start_persistent(&plan.0.call, self.drive_host)
+        let ticket = if plan.0.team == self.engine.id {
+            self.engine.start_persistent(&plan.0.call)
         } else {
             let error = Error::InvalidArgument("the plan was made by another team".into());
             Ticket::failed(self.engine.refuse(error))
@@ -123,6 +123,6 @@ impl Team {
 
     fn plan<S, R>(&mut self, call: Result<Persistent>, send: S, recv: R) -> Result<Plan<S, R>> {
         let call = call.map_err(|error| self.engine.refuse(error))?;
-        Ok(Plan(Box::new(Parts { call, team: self.engine.id(), send, recv })))
+        Ok(Plan(Box::new(Parts { call, team: self.engine.id, send, recv })))
     }
 }

@@ -9,46 +9,42 @@ pub use sidestep_util as util;
 pub use super::gpu::{Awareness, exchange_any_memory, with_host_blocks};
 pub use crate::args::Reason;
 pub use crate::args::{Block, Blocks, CollArgs, Element, Form, Layout, Placement, Spans, Stores};
+pub use crate::context::Registered;
 pub use crate::device::Memory;
 pub use crate::engine::{Persistent, Ticket, help_all_teams};
-pub use crate::memory::Registered;
+pub use crate::select::{Candidate, Fallback, Selection, transports_to_try};
 pub use crate::settings::{
     Choice, Environment, Origin, Rule, Setting, SettingsFile, Shape, UnknownVariable,
 };
-use crate::setup::{self, Fallback};
-pub use crate::setup::{Bootstrap, Vote, missing_transports};
+use crate::setup;
+pub use crate::setup::{Bootstrap, missing_transports};
 use crate::{Context, Result, Team};
 
 /// A rank's report: keeping it, and its format.
 pub mod report {
     pub use crate::observe::{
         Awaited, Communicator, FORMAT, Identity, Peer, Place, Places, Recorder, Report, Size,
-        State, Waiting, await_joiners,
+        State, Waiting,
     };
 
-    /// The books of `context`.
+    pub use crate::setup::await_joiners;
+
+    /// The statistics of `context`.
     pub fn recorder(context: &crate::Context) -> &Recorder {
         context.recorder()
     }
 
     /// Gives the team the name that reports and messages use.
     pub fn name(team: &mut crate::Team, name: &str) {
-        team.engine.own().set_name(name);
+        team.engine.with(|engine| engine.set_name(name));
     }
-}
-
-/// The production engine on a simulated network.
-pub mod sim {
-    pub use crate::sim::{
-        Aftermath, Cost, Measurement, Scenario, Sweep, Violation, automatic_choice, measure,
-    };
 }
 
 /// Opens shared memory ahead of the first team, which reports any failure. It involves no peer.
 pub fn prepare(context: &Context) {
     let has_room = || sidestep_transport::shm::check_room(1, true).is_ok();
     if context.settings().transports().allows(Kind::Shm) && has_room() {
-        let _ = context.interface(Kind::Shm);
+        let _ = context.open(Kind::Shm);
     }
 }
 
@@ -59,17 +55,15 @@ pub fn prepare(context: &Context) {
 pub fn join(
     context: &Context,
     bootstrap: &mut dyn Bootstrap,
-    world_rank: usize,
-    vote: Vote,
+    candidate: Candidate,
 ) -> Result<Team> {
-    setup::join(context, bootstrap, world_rank, vote, Fallback::HostMpi).map(Team::new)
+    setup::join(context, bootstrap, candidate, true).map(Team::new)
 }
 
-/// For ranks that leave a communicator's calls to the host MPI: from now on the context keeps
-/// nothing while it has no team.
+/// For ranks that leave a communicator's calls to the host MPI without a vote: from now on the
+/// context keeps nothing while it has no team.
 pub fn step_aside(context: &Context) {
-    let _sheds_at_its_end = context.forming();
-    context.step_aside(None);
+    context.fall_back(None);
 }
 
 /// Forms a team that has no host MPI to fall back on. Collective.
@@ -77,21 +71,35 @@ pub fn step_aside(context: &Context) {
 /// # Errors
 /// If shared settings differ, some pair of ranks cannot connect, or the bootstrap fails.
 pub fn join_without_host(context: &Context, bootstrap: &mut dyn Bootstrap) -> Result<Team> {
-    let rank = bootstrap.rank();
-    setup::join(context, bootstrap, rank, Vote::Join, Fallback::None).map(Team::new)
+    let candidate = Candidate { world_rank: bootstrap.rank(), ..Candidate::default() };
+    setup::join(context, bootstrap, candidate, false).map(Team::new)
+}
+
+/// What the ranks have agreed about GPU memory.
+pub fn awareness(team: &Team) -> Awareness {
+    if team.engine.peek(|engine| engine.roster().has_cuda) {
+        Awareness::Shared
+    } else {
+        Awareness::Alone
+    }
+}
+
+/// Who serves the next call. Every rank gets the same answer, unless their lengths differ. The caller
+/// must follow it: a call for the host MPI counts as made, and peers that have stayed will fail.
+#[inline(always)]
+pub fn select(team: &mut Team, args: &CollArgs<'_>) -> Selection {
+    team.engine.select(args)
+}
+
+/// Whether [`select`] would say [`Selection::Rejoin`], for a caller that leaves no call to the host.
+pub fn must_rejoin(team: &mut Team, args: &CollArgs<'_>) -> bool {
+    team.engine.with(|engine| engine.select(args)) == Selection::Rejoin
 }
 
 /// One blocking call on host memory. `idle` is called now and then after a short spin.
 #[inline(always)]
 pub fn exchange(team: &mut Team, args: CollArgs<'_>, mut idle: impl FnMut()) -> Result<()> {
-    team.engine.own().run(args, &mut idle)
-}
-
-/// Whether the settings leave a plain alltoall of such blocks to the host MPI. If so, the caller
-/// must make it there: the team counts it as made, and peers that have chosen otherwise will fail.
-#[inline(always)]
-pub fn leaves_to_host(team: &mut Team, block_len: usize) -> bool {
-    team.engine.own().leaves_to_host(block_len)
+    team.engine.run(args, &mut idle)
 }
 
 /// Whether peers may have left the plain alltoall that has just failed to the host MPI.
@@ -99,27 +107,15 @@ pub fn may_be_split(team: &Team) -> bool {
     team.engine.peek(|engine| engine.may_be_split())
 }
 
-/// Whether the ranks must [`join`] again before such a call, as it needs links that the team lacks.
-/// The new team connects them all, so that a failure still leaves the calls to the host MPI.
-#[inline(always)]
-pub fn must_rejoin(team: &mut Team, form: Form, block_len: impl Fn() -> usize) -> bool {
-    let engine = team.engine.own();
-    let must_rejoin = engine.must_rejoin(form, block_len);
-    if must_rejoin {
-        engine.context().needs_all_links().store(true, std::sync::atomic::Ordering::Relaxed);
-    }
-    must_rejoin
-}
-
 /// The team's ranks and nodes.
 pub fn shape(team: &Team) -> (usize, usize) {
-    (team.size(), team.engine.peek(|engine| engine.nodes().count()))
+    (team.size(), team.engine.peek(|engine| engine.roster().nodes.count()))
 }
 
 /// Starts a call on host memory, or queues it behind those in flight.
 #[inline]
 pub fn start(team: &mut Team, args: CollArgs<'_>) -> Ticket {
-    team.engine.start(args, &[], team.drive_host)
+    team.engine.start(args)
 }
 
 /// Keeps `args` for many calls. The team's networks register their memory once.
@@ -127,14 +123,14 @@ pub fn start(team: &mut Team, args: CollArgs<'_>) -> Ticket {
 /// # Safety
 /// The blocks must stay mapped until the result is dropped, and no other team may start it.
 pub unsafe fn persist(team: &Team, args: CollArgs<'_>) -> Persistent {
-    // SAFETY: both functions have one contract.
+    // SAFETY: the blocks outlast the result, which only this team starts.
     unsafe { team.engine.persist(args) }
 }
 
 /// Like [`start`].
 #[inline]
 pub fn start_persistent(team: &mut Team, call: &Persistent) -> Ticket {
-    team.engine.start_persistent(call, team.drive_host)
+    team.engine.start_persistent(call)
 }
 
 /// Fails the team instead of making a call, so that its peers get an error and do not wait.
@@ -143,14 +139,9 @@ pub fn refuse(team: &mut Team, error: crate::Error) -> crate::Error {
     team.engine.refuse(error)
 }
 
-/// Whether this rank reaches some peer over a network.
-pub fn has_network(team: &Team) -> bool {
-    team.engine.has_network()
-}
-
 /// Zeroed, page-aligned memory that peers reach directly.
 pub fn allocate(context: &Context, len: usize) -> Result<NonNull<u8>> {
-    Ok(context.allocate(len)?)
+    Ok(context.registry().allocate(len)?)
 }
 
 /// Frees what [`allocate`] gave, and says whether `start` was that.
@@ -158,8 +149,8 @@ pub fn allocate(context: &Context, len: usize) -> Result<NonNull<u8>> {
 /// # Safety
 /// Nothing may use the allocation any more.
 pub unsafe fn release(context: &Context, start: *mut u8) -> bool {
-    // SAFETY: the caller's promise.
-    unsafe { context.release(start) }
+    // SAFETY: nothing uses the allocation.
+    unsafe { context.registry().release(start) }
 }
 
 /// Closes the transports, unless a team is still alive. Allocations stay valid.
@@ -169,6 +160,6 @@ pub fn close(context: &Context) {
 
 /// Opens each transport, and describes it or says why there is none.
 pub fn probe(context: &Context) -> Vec<(Kind, sidestep_transport::Result<String>)> {
-    let describe = |kind| Ok(context.interface(kind)?.with(|transport| transport.describe()));
+    let describe = |kind| Ok(context.open(kind)?.interface.with(|transport| transport.describe()));
     Kind::ALL.map(|kind| (kind, describe(kind))).into()
 }

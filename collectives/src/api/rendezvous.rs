@@ -1,6 +1,7 @@
 //! Teams without MPI.
 
-use crate::setup::{self, Fallback, Vote};
+use crate::select::Candidate;
+use crate::setup;
 use crate::{Context, Rendezvous, Result, Team};
 
 impl Team {
@@ -16,7 +17,8 @@ impl Team {
     /// rank, if shared settings differ or some pair of ranks cannot connect.
     pub fn from_rendezvous(rendezvous: &Rendezvous, context: &Context) -> Result<Self> {
         let engine = rendezvous.run(context.settings(), |bootstrap| {
-            setup::join(context, bootstrap, rendezvous.rank(), Vote::Join, Fallback::None)
+            let candidate = Candidate { world_rank: rendezvous.rank(), ..Candidate::default() };
+            setup::join(context, bootstrap, candidate, false)
         });
         engine.map(Self::new)
     }

@@ -9,7 +9,7 @@ use super::check::{Checker, Slice};
 use crate::args::CollArgs;
 use crate::device::DeviceSide;
 use crate::engine::Engine;
-use crate::engine::{Lender, help_all_teams};
+use crate::engine::EngineHandle;
 use crate::{Buffer, Context, Counters, Error, Result, Settings, setup};
 
 /// The most ranks in a team of threads. Each costs two descriptors and a sleeping thread.
@@ -26,11 +26,9 @@ const MOST_THREADS: usize = 256;
 /// Dropping a team does not wait for the other ranks, unless a [`Request`](crate::Request) is in
 /// flight. That fails, and the peers that have entered its call are first asked to stop.
 pub struct Team {
-    /// Made by the first call on GPU memory. Declared first, as its work ends before the farewell.
+    /// Made by the first call on GPU memory. Declared first, as its work ends before the team closes.
     pub(crate) device: Option<Box<DeviceSide>>,
-    pub(crate) engine: Lender,
-    /// Called while waiting, to keep other teams' requests and a host MPI's traffic moving.
-    pub(crate) drive_host: fn(),
+    pub(crate) engine: EngineHandle,
     pub(super) checker: Checker,
 }
 
@@ -58,26 +56,28 @@ impl Team {
     #[cfg(feature = "mpi")]
     pub fn from_mpi(comm: &impl mpi::traits::Communicator, context: &Context) -> Result<Self> {
         let engine = setup::mpi::join(comm, context)?;
-        let drive_host = || {
+        let mut team = Self::new(engine);
+        team.engine.drive_host = || {
             setup::mpi::drive();
-            help_all_teams();
+            crate::engine::help_all_teams();
         };
-        Ok(Self { drive_host, ..Self::new(engine) })
+        Ok(team)
     }
 
     pub(crate) fn new(engine: Box<Engine>) -> Self {
-        let (checker, engine) = (Checker::new(engine.size()), Lender::new(engine));
-        Self { device: None, engine, drive_host: help_all_teams, checker }
+        let (checker, engine) =
+            (Checker::new(engine.roster().members.len()), EngineHandle::new(engine));
+        Self { device: None, engine, checker }
     }
 
     /// This rank, from 0.
     pub fn rank(&self) -> usize {
-        self.engine.rank()
+        self.engine.rank
     }
 
     /// How many ranks there are.
     pub fn size(&self) -> usize {
-        self.engine.size()
+        self.engine.size
     }
 
     /// `len` zeroed values in memory that peers reach directly. Not collective.
@@ -85,7 +85,7 @@ impl Team {
     /// # Errors
     /// If the memory cannot be had.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        Buffer::zeroed(self.engine.context(), len)
+        Buffer::zeroed(&self.engine.context, len)
     }
 
     /// What this rank has sent in this team.
@@ -105,7 +105,7 @@ impl Team {
         let recv = Slice::new(recv.as_mut_ptr(), recv.len());
         // SAFETY: the slices stay borrowed until the call has ended.
         let args = unsafe { self.checker.even(Some(send), recv) };
-        run(&mut self.engine, args, self.drive_host)
+        run(&mut self.engine, args)
     }
 
     /// Like [`alltoall`](Self::alltoall), but each block is replaced by the one received.
@@ -116,7 +116,7 @@ impl Team {
         let data = Slice::new(data.as_mut_ptr(), data.len());
         // SAFETY: the slice stays borrowed until the call has ended.
         let args = unsafe { self.checker.even(None, data) };
-        run(&mut self.engine, args, self.drive_host)
+        run(&mut self.engine, args)
     }
 
     /// Sends `send[send_blocks[p]]` to each rank `p`, and receives `recv[recv_blocks[p]]` from it.
@@ -135,7 +135,7 @@ impl Team {
         let recv = Slice::new(recv.as_mut_ptr(), recv.len());
         // SAFETY: the slices stay borrowed until the call has ended.
         let args = unsafe { self.checker.listed(Some((send, send_blocks)), (recv, recv_blocks)) };
-        run(&mut self.engine, args, self.drive_host)
+        run(&mut self.engine, args)
     }
 
     /// Like [`alltoallv`](Self::alltoallv), but each block is replaced by the one received.
@@ -150,7 +150,7 @@ impl Team {
         let data = Slice::new(data.as_mut_ptr(), data.len());
         // SAFETY: the slice stays borrowed until the call has ended.
         let args = unsafe { self.checker.listed(None, (data, blocks)) };
-        run(&mut self.engine, args, self.drive_host)
+        run(&mut self.engine, args)
     }
 }
 
@@ -162,9 +162,9 @@ impl fmt::Debug for Team {
 
 /// Bad arguments fail the team, so that the peers do not wait for this rank.
 #[inline(always)]
-fn run(engine: &mut Lender, args: Result<CollArgs<'_>>, mut drive_host: fn()) -> Result<()> {
+fn run(engine: &mut EngineHandle, args: Result<CollArgs<'_>>) -> Result<()> {
     match args {
-        Ok(args) => engine.own().run(args, &mut drive_host),
+        Ok(args) => engine.run(args, &mut { engine.drive_host }),
         Err(error) => Err(engine.refuse(error)),
     }
 }

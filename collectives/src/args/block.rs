@@ -7,7 +7,8 @@ use super::copy::Stores;
 use super::grid::{Grid, PlacedGrid};
 use super::layout::Layout;
 use super::spread::Spread;
-use super::walk::{Strip, Visitor};
+use super::strip::Strip;
+use super::walk::Visitor;
 
 /// A layout, and the distance from one value of it to the next.
 #[derive(Clone, Debug)]
@@ -110,7 +111,7 @@ impl Block {
     /// The [`Element`] must be alive.
     #[inline]
     pub(crate) unsafe fn origin(&self) -> usize {
-        // SAFETY: the caller's promise.
+        // SAFETY: the pointer was made from a reference to the element, which is alive.
         let offset = self.element.map_or(0, |element| unsafe { element.as_ref() }.layout.offset);
         self.base.wrapping_add_signed(offset)
     }
@@ -121,7 +122,7 @@ impl Block {
     /// See [`Block`]. `range` lies within the block, and `to` has room for it.
     #[inline(always)]
     pub unsafe fn pack(&self, range: Range<usize>, to: *mut u8, stores: Stores) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `range` is within live bytes and a live element, and `to` has room for it.
         unsafe {
             match self.values() {
                 _ if range.is_empty() => {}
@@ -137,7 +138,7 @@ impl Block {
     /// See [`Block`]. `range` lies within the block, and `from` holds as many bytes.
     #[inline(always)]
     pub unsafe fn unpack(&self, range: Range<usize>, from: *const u8, stores: Stores) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `range` is within live bytes and a live element, and `from` holds as many.
         unsafe {
             match self.values() {
                 _ if range.is_empty() => {}
@@ -153,7 +154,7 @@ impl Block {
     /// See [`Block`]. `range` lies within both blocks.
     #[inline(always)]
     pub(crate) unsafe fn copy_to(&self, to: &Self, range: Range<usize>, stores: Stores) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a side without an element is adjacent bytes, which hold `range` from its start on.
         unsafe {
             match (self.values(), to.values()) {
                 (None, _) => to.unpack(range.clone(), self.at(range.start), stores),
@@ -168,7 +169,7 @@ impl Block {
     /// # Safety
     /// See [`Block`], which holds for the grid's memory too. `range` lies within both.
     pub(crate) unsafe fn copy_to_grid(&self, to: &PlacedGrid, range: Range<usize>, stores: Stores) {
-        // SAFETY: the caller's promise.
+        // SAFETY: without an element the block is adjacent bytes, which hold `range` from its start on.
         unsafe {
             match self.values() {
                 None => to.copy_packed::<false>(range.clone(), self.at(range.start), stores),
@@ -187,7 +188,7 @@ impl Block {
         range: Range<usize>,
         stores: Stores,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: as in `copy_to_grid`.
         unsafe {
             match self.values() {
                 None => from.copy_packed::<true>(range.clone(), self.at(range.start), stores),
@@ -201,7 +202,7 @@ impl Block {
     /// # Safety
     /// The element is alive.
     pub(crate) unsafe fn as_grid(&self) -> Option<(*mut u8, Grid)> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the element is alive.
         let Element { layout, extent } = unsafe { self.element() }?;
         let (grid, offset) = Grid::of(layout, self.len.checked_div(layout.size())?, *extent)?;
         Some((self.at(0).wrapping_offset(offset), grid))
@@ -212,7 +213,7 @@ impl Block {
     /// # Safety
     /// The element is alive, and `range` lies within the block.
     pub(crate) unsafe fn strips(&self, range: Range<usize>, mut visit: impl FnMut(Strip)) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the element is alive, and the walk reads nothing else.
         match unsafe { self.values() } {
             _ if range.is_empty() => {}
             None => visit(Strip::run(self.base.wrapping_add(range.start) as isize, range.len())),
@@ -226,7 +227,7 @@ impl Block {
     /// The element is alive.
     #[inline(always)]
     pub(crate) unsafe fn element(&self) -> Option<&Element> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the pointer was made from a reference to the element, which is alive.
         self.element.map(|element| unsafe { element.as_ref() })
     }
 
@@ -234,7 +235,7 @@ impl Block {
     /// The element is alive.
     #[inline(always)]
     unsafe fn values(&self) -> Option<Values<'_>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the element outlives this borrow of the block.
         Some(Values { base: self.base as isize, element: unsafe { self.element() }? })
     }
 

@@ -94,7 +94,8 @@ impl<'a> CollArgs<'a> {
     /// - every rank's two blocks, and their [`Element`](super::block::Element)s, are alive;
     /// - nothing else writes a block of `send`, or touches one of `recv`.
     ///
-    /// Only the calls that say so take blocks in GPU memory.
+    /// With [`Form::Even`], all blocks of one side are equally long. Only the calls that say so
+    /// take blocks in GPU memory.
     #[inline(always)]
     pub unsafe fn new(
         form: Form,

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::layout::{Layout, Shape};
 use super::spread::Spread;
-use super::walk::{Strip, Visitor, step};
+use super::strip::{Strip, step};
+use super::walk::Visitor;
 
 /// Enough for a subarray of four dimensions.
 const AXES: usize = 3;

@@ -4,7 +4,7 @@ use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::walk::{Strip, step};
+use super::strip::step;
 
 /// An ordered set of bytes relative to a base address.
 ///
@@ -122,22 +122,6 @@ impl Layout {
             Shape::Sequence(parts) => parts.iter().map(|part| part.what.bounds()).reduce(hull),
         };
         moved(own.unwrap_or(0..0), self.offset)
-    }
-
-    /// The offset and length of each longest run of adjacent bytes, in order.
-    pub fn runs(&self) -> Vec<(isize, usize)> {
-        let mut runs: Vec<(isize, usize)> = Vec::new();
-        self.walk(0, 0..self.size, &mut |strip: Strip| {
-            for start in strip.starts() {
-                match runs.last_mut() {
-                    Some((last, len)) if last.wrapping_add_unsigned(*len) == start => {
-                        *len += strip.len;
-                    }
-                    _ => runs.push((start, strip.len)),
-                }
-            }
-        });
-        runs
     }
 
     /// Where the bytes start, if they are one ascending run.

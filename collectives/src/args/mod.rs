@@ -9,6 +9,7 @@ mod layout;
 mod overlap;
 mod packer;
 mod spread;
+mod strip;
 #[cfg(test)]
 mod tests;
 mod walk;
@@ -19,9 +20,8 @@ pub use block::{Block, Element};
 pub(crate) use coll::StoredArgs;
 pub use coll::{Blocks, CollArgs, Form, Placement};
 pub use copy::Stores;
-pub(crate) use copy::{prefetch, prefetch_for_write};
 pub use error::{Error, Member, Reason, ResourceError, Result};
 pub(crate) use grid::{Grid, PlacedGrid};
 pub use layout::Layout;
 pub use overlap::Spans;
-pub(crate) use walk::Strip;
+pub(crate) use strip::{Strip, prefetch, prefetch_for_write};

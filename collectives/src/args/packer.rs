@@ -1,7 +1,8 @@
 //! Copies between a layout and adjacent bytes.
 
-use super::copy::{Runs, Stores, Transfer};
-use super::walk::{Copies, Strip, Visitor, step};
+use super::copy::Stores;
+use super::strip::{Runs, Strip, Transfer, step};
+use super::walk::{Copies, Visitor};
 
 /// An item up to this size, such as a struct, costs more to walk than to copy.
 const SMALL_ITEM: usize = 256;
@@ -31,7 +32,7 @@ impl<const GATHERS: bool> Packer<GATHERS> {
         let (spread, packed) =
             (Runs::of(strip), Runs { start: self.packed, stride: pitch as isize });
         let (from, to) = if GATHERS { (spread, packed) } else { (packed, spread) };
-        // SAFETY: the promise given to `new`.
+        // SAFETY: the strip is one that it visits, and `packed` has advanced only past earlier ones.
         unsafe { Transfer { from, to, len: strip.len, count: strip.count }.perform(self.stores) };
     }
 

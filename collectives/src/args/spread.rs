@@ -3,9 +3,10 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::copy::{Runs, Stores, Transfer};
+use super::copy::Stores;
 use super::packer::Packer;
-use super::walk::{Strip, Visitor};
+use super::strip::{Runs, Strip, Transfer};
+use super::walk::Visitor;
 
 /// Finding two strips takes about as long as copying this much.
 const LEAST_STRAIGHT: usize = 512;
@@ -30,7 +31,7 @@ pub(super) trait Spread {
         stores: Stores,
     ) {
         if !range.is_empty() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the walk visits just the bytes of `range`, and `packed` has as many.
             self.walk(range, &mut unsafe { Packer::<GATHERS>::new(packed, stores) });
             stores.fence();
         }
@@ -53,14 +54,14 @@ pub(super) trait Spread {
                 let piece = range.start..range.start + range.len().min(BUFFER);
                 let buffer = buffer.as_mut_ptr().cast();
                 range.start = piece.end;
-                // SAFETY: the caller's promise; the piece fits the buffer, which is written first.
+                // SAFETY: the piece lies in `range` and fits the buffer, which is written first.
                 unsafe {
                     self.copy_packed::<true>(piece.clone(), buffer, Stores::Cached);
                     to.copy_packed::<false>(piece, buffer, stores);
                 }
             } else {
                 let (from, to) = (Runs::of(ours), Runs::of(theirs));
-                // SAFETY: the caller's promise.
+                // SAFETY: both strips start `range`, and are cut to what lies within it.
                 unsafe { Transfer { from, to, len, count }.perform(stores) };
                 range.start += len * count;
             }

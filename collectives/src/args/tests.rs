@@ -7,8 +7,8 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
-use super::copy::{Runs, Transfer};
 use super::layout::Shape;
+use super::strip::{Runs, Transfer};
 use super::{Block, Element, Layout, PlacedGrid, Stores};
 
 /// A layout, with the offset of each of its bytes worked out the plain way.

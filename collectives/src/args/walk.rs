@@ -3,38 +3,7 @@
 use std::ops::Range;
 
 use super::layout::{Layout, Part, Shape};
-
-/// `count` runs of `len` bytes, `stride` apart: what the innermost copy loop works on.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Strip {
-    pub start: isize,
-    pub len: usize,
-    pub count: usize,
-    pub stride: isize,
-}
-
-impl Strip {
-    pub(super) fn run(start: isize, len: usize) -> Self {
-        Self { start, len, count: 1, stride: 0 }
-    }
-
-    pub(crate) fn starts(self) -> impl Iterator<Item = isize> {
-        (0..self.count).map(move |index| step(self.start, index, self.stride))
-    }
-
-    /// As many of its first bytes as make a strip with runs of `len`, which is at most its own.
-    pub(super) fn cut_to(self, len: usize) -> Self {
-        if len == self.len {
-            return self;
-        }
-        Self { start: self.start, len, count: self.len / len, stride: len as isize }
-    }
-}
-
-// Offsets wrap as addresses do: MPI lets a type hold absolute addresses.
-pub(super) fn step(start: isize, index: usize, stride: isize) -> isize {
-    start.wrapping_add((index as isize).wrapping_mul(stride))
-}
+use super::strip::{Strip, step};
 
 /// `count` whole copies of an item that is more than one run.
 #[derive(Clone, Copy)]
@@ -70,6 +39,22 @@ impl<F: FnMut(Strip)> Visitor for F {
 }
 
 impl Layout {
+    /// The offset and length of each longest run of adjacent bytes, in order.
+    pub fn runs(&self) -> Vec<(isize, usize)> {
+        let mut runs: Vec<(isize, usize)> = Vec::new();
+        self.walk(0, 0..self.size, &mut |strip: Strip| {
+            for start in strip.starts() {
+                match runs.last_mut() {
+                    Some((last, len)) if last.wrapping_add_unsigned(*len) == start => {
+                        *len += strip.len;
+                    }
+                    _ => runs.push((start, strip.len)),
+                }
+            }
+        });
+        runs
+    }
+
     /// Visits the bytes at positions `range`.
     pub(super) fn walk(&self, base: isize, range: Range<usize>, visitor: &mut impl Visitor) {
         if range.is_empty() {

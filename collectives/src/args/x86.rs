@@ -6,8 +6,7 @@ use std::arch::x86_64::{
 };
 use std::ops::Range;
 
-use super::copy::{Runs, Stores, Transfer, copy_bytes, copy_short, prefetch, prefetch_for_write};
-use super::walk::step;
+use super::strip::{Runs, Transfer, copy_bytes, copy_short, prefetch, prefetch_for_write, step};
 
 /// From here on glibc's `memcpy` may use `rep movsb`.
 pub(super) const LONG: usize = 2048;
@@ -26,22 +25,22 @@ const LOOK_AHEAD: usize = 2048;
 /// # Safety
 /// As for [`Transfer::perform`].
 #[inline(never)]
-pub(super) unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize, stores: Stores) -> bool {
+pub(super) unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize, streams: bool) -> bool {
     // Otherwise `rep movsb` is a risk. On AMD it takes up to 15 times as long if the destination is
     // a few bytes further into its page than the source, which is where `malloc` puts large buffers.
     let lines_match = (from.addr() ^ to.addr()).is_multiple_of(LINE);
-    if stores == Stores::Cached && lines_match {
+    if !streams && lines_match {
         let is_faster = len >= 32 << 10 && is_x86_feature_detected!("ermsb");
         if is_faster {
             // glibc gives this up at sizes where it still pays.
-            // SAFETY: the caller's promise.
+            // SAFETY: both have `len` bytes, and do not overlap.
             unsafe { move_string(from, to, len) };
         }
         return is_faster;
     }
     let [from, to] = [from.cast_mut(), to].map(|start| Runs { start, stride: 0 });
-    // SAFETY: the caller's promise.
-    unsafe { copy_runs(Transfer { from, to, len, count: 1 }, stores) }
+    // SAFETY: they are one run, which is longer than a line.
+    unsafe { copy_runs(Transfer { from, to, len, count: 1 }, streams) }
 }
 
 /// Unlike vector stores, this takes whole lines without first reading them from the peer's cache.
@@ -50,7 +49,7 @@ pub(super) unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize, stores:
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline(always)]
 unsafe fn move_string(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: it touches only the `len` bytes of each, as Rust keeps the direction flag clear.
     unsafe {
         std::arch::asm!(
             "rep movsb",
@@ -65,24 +64,24 @@ unsafe fn move_string(from: *const u8, to: *mut u8, len: usize) {
 /// # Safety
 /// As for [`Transfer::perform`].
 #[inline]
-pub(super) unsafe fn copy_runs(transfer: Transfer, stores: Stores) -> bool {
+pub(super) unsafe fn copy_runs(transfer: Transfer, streams: bool) -> bool {
     let Transfer { from, to, len, count } = transfer;
     let skew = (from.start.addr() ^ to.start.addr()) | (from.stride ^ to.stride) as usize;
     if len >= SHORTEST_STRING
-        && stores == Stores::Cached
+        && !streams
         && skew.is_multiple_of(LINE)
         && is_x86_feature_detected!("ermsb")
     {
-        // SAFETY: the caller's promise.
+        // SAFETY: each is one of the runs.
         (0..count).for_each(|index| unsafe { move_string(from.at(index), to.at(index), len) });
         return true;
     }
     let has_avx = is_x86_feature_detected!("avx");
     if has_avx {
-        // SAFETY: the caller's promise, and the instructions are there.
+        // SAFETY: the processor has AVX, and the runs are longer than a line.
         unsafe {
-            match stores {
-                Stores::Streaming if transfer.len >= SHORTEST_STREAMED => runs::<true>(transfer),
+            match streams {
+                true if transfer.len >= SHORTEST_STREAMED => runs::<true>(transfer),
                 _ => runs::<false>(transfer),
             }
         }
@@ -129,7 +128,7 @@ unsafe fn runs<const STREAMS: bool>(Transfer { from, to, len, count }: Transfer)
                 prefetch_for_write(to.wrapping_add(len - 1));
             }
         }
-        // SAFETY: the caller's promise; the parts add up to the run, and lines start at `head`.
+        // SAFETY: the parts add up to the run, and lines start at `head`.
         unsafe {
             end::<STREAMS>(from, to, 0..head, streams_ends);
             lines::<STREAMS>(from, to, head..middle, None);
@@ -150,7 +149,8 @@ unsafe fn end<const STREAMS: bool>(
     part: Range<usize>,
     is_streamed: bool,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: streamed quarters are aligned, and the whole line that ends the part, or starts the
+    // run, lies within the run.
     unsafe {
         if is_streamed {
             let mut at = part.start;
@@ -179,7 +179,7 @@ unsafe fn lines<const STREAMS: bool>(
 ) {
     let mut at = part.start;
     while at < part.end {
-        // SAFETY: the caller's promise.
+        // SAFETY: `at` starts a line of `to` within the part, so the stores are aligned.
         unsafe {
             let (from, to) = (from.add(at), to.add(at));
             if let Some(ahead) = ahead {

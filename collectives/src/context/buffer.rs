@@ -1,4 +1,4 @@
-//! Memory that peers reach directly.
+//! Memory that peers reach directly, or without a registration in each call.
 
 use std::fmt;
 use std::mem::ManuallyDrop;
@@ -6,8 +6,12 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
 use bytemuck::Pod;
+use sidestep_transport::Access;
 
-use crate::{Context, Error, Result};
+use super::shared::Context;
+use crate::args::Block;
+use crate::memory::{Pin, Span};
+use crate::{Error, Result};
 
 /// The smallest page of any system that Sidestep runs on.
 const ALIGNMENT: usize = 4096;
@@ -32,7 +36,7 @@ impl<T: Pod> Buffer<T> {
         let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| {
             Error::InvalidArgument(format!("{len} values are more than any memory holds"))
         })?;
-        let values = NonNull::slice_from_raw_parts(context.allocate(bytes)?.cast(), len);
+        let values = NonNull::slice_from_raw_parts(context.registry().allocate(bytes)?.cast(), len);
         Ok(Self { values, context: context.clone() })
     }
 
@@ -73,6 +77,22 @@ impl<T: Pod> fmt::Debug for Buffer<T> {
 impl<T: Pod> Drop for Buffer<T> {
     fn drop(&mut self) {
         // SAFETY: no call borrows the buffer, so no peer touches it.
-        unsafe { self.context.release(self.values.as_ptr().cast()) };
+        unsafe { self.context.registry().release(self.values.as_ptr().cast()) };
+    }
+}
+
+/// Memory that every call in a context may use without registering it, until this is dropped.
+pub struct Registered {
+    _pin: Pin,
+}
+
+impl Registered {
+    /// # Safety
+    /// The memory must stay mapped, and writable, until this is dropped.
+    pub unsafe fn new(context: &Context, start: NonNull<u8>, len: usize) -> Self {
+        let mut span = Span::default();
+        span.add(&Block::contiguous(start.as_ptr(), len));
+        // SAFETY: all of the span stays mapped for as long as the pin lives.
+        Self { _pin: unsafe { context.registry().pin(&[(span, Access::ReadWrite)], true) } }
     }
 }

@@ -14,11 +14,19 @@ use sidestep_transport::{
     RemoteId, Result, Transport,
 };
 
+use sidestep_transport::shm::Heap;
+use sidestep_transport::{Kind, ProcessId};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
 use super::*;
 use crate::args::{Block, StoredArgs};
-use crate::engine::{Form, Placement};
-use crate::memory::Registered;
-use crate::{Error, SettingsBuilder, Team, Transports, setup};
+use crate::args::{Form, Placement};
+use crate::engine::Options;
+use crate::engine::tests::check_peers;
+use crate::memory::{Interface, Registry};
+use crate::protocol::Tag;
+use crate::{Error, Settings, SettingsBuilder, Team, Transports, setup};
 
 thread_local! {
     /// How often this thread has asked after a link.
@@ -29,8 +37,8 @@ thread_local! {
 struct Cramped {
     inner: Box<dyn Transport>,
     backlog: VecDeque<Operation>,
-    /// How many exports it has made, and how many it has ended.
-    exports: Arc<[AtomicUsize; 2]>,
+    /// How many registrations it has made, and how many it has ended.
+    registrations: Arc<[AtomicUsize; 2]>,
 }
 
 impl Transport for Cramped {
@@ -60,13 +68,13 @@ impl Transport for Cramped {
         len: usize,
         access: Access,
     ) -> Result<MemoryHandle> {
-        self.exports[0].fetch_add(1, Relaxed);
-        // SAFETY: the caller's promise.
+        self.registrations[0].fetch_add(1, Relaxed);
+        // SAFETY: the memory stays registered with `inner` just as long as with this.
         unsafe { self.inner.register(start, len, access) }
     }
 
     fn deregister(&mut self, local: LocalId) {
-        self.exports[1].fetch_add(1, Relaxed);
+        self.registrations[1].fetch_add(1, Relaxed);
         self.inner.deregister(local);
     }
 
@@ -84,7 +92,7 @@ impl Transport for Cramped {
 
     fn poll(&mut self, completions: &mut Vec<Completion>) {
         if let Some(operation) = self.backlog.pop_front() {
-            // SAFETY: the promise that came with `post`.
+            // SAFETY: the operation has not completed, so its memory is as it was when posted.
             unsafe { self.inner.post(operation) };
         }
         self.inner.poll(completions);
@@ -97,24 +105,29 @@ impl Transport for Cramped {
 }
 
 fn cramped_context(settings: SettingsBuilder) -> Context {
-    let open = |context: &Context| Shm::open(context.heap().unwrap()).unwrap();
+    let open = |heap| Shm::open(heap).unwrap();
     context_on(settings, open, Arc::default())
 }
 
 fn context_on<T: Transport + 'static>(
     settings: SettingsBuilder,
-    open: impl FnOnce(&Context) -> T,
-    exports: Arc<[AtomicUsize; 2]>,
+    open: impl FnOnce(Arc<Heap>) -> T,
+    registrations: Arc<[AtomicUsize; 2]>,
 ) -> Context {
-    let context = Context::new(settings.transports(Transports::VERBS).build().unwrap());
-    let cramped = Cramped { inner: Box::new(open(&context)), backlog: VecDeque::new(), exports };
-    let interface = Interface::new(Kind::Verbs, Box::new(cramped));
-    *context.0.interfaces[Kind::Verbs as usize].write() = Some(Ok(Arc::new(interface)));
-    context
+    let heap = Arc::new(Heap::new().unwrap());
+    let cramped =
+        Cramped { inner: Box::new(open(heap.clone())), backlog: VecDeque::new(), registrations };
+    let interface = Interface::new(Kind::Verbs, Box::new(cramped), false);
+    let registry = Registry::with(ProcessId::fresh().unwrap(), heap, vec![interface]);
+    Context::with(
+        settings.transports(Transports::VERBS).build().unwrap(),
+        Platform::local(),
+        registry,
+    )
 }
 
 #[test]
-fn a_farewell_arrives_though_its_rank_makes_no_further_call() {
+fn a_close_message_arrives_though_its_rank_makes_no_further_call() {
     const RANKS: usize = 4;
     let endings: [fn(Team) -> Option<Team>; 3] = [
         |_dropped| None,
@@ -127,7 +140,7 @@ fn a_farewell_arrives_though_its_rank_makes_no_further_call() {
         let mut teams = engines.into_iter().map(|engine| Team::new(Box::new(engine)));
         let _kept = end(teams.next().unwrap());
 
-        // The last rank's farewell is the last in the backlog.
+        // The last rank's close message is the last in the backlog.
         let (mut last, (sender, outcome)) = (teams.next_back().unwrap(), mpsc::channel());
         thread::spawn(move || sender.send(last.alltoall_in_place(&mut [0u8; RANKS])));
         let outcome = outcome.recv_timeout(Duration::from_secs(20)).expect("the call hangs");
@@ -153,34 +166,35 @@ fn a_team_that_fails_while_connecting_probes_no_half_made_link() {
                 (0..6).map(|to| (sent(to), Block::EMPTY)),
             )
         };
-        engine.start(args.get());
+        engine.start(Tag::DEFAULT, args.get(), Options::default());
     }
     for _ in 0..contexts.len() {
-        (0..100).for_each(|_| engines.iter_mut().for_each(|engine| drop(engine.progress())));
-        engines.iter_mut().for_each(|engine| engine.check_peers());
+        (0..100).for_each(|_| engines.iter_mut().for_each(|engine| _ = engine.progress()));
+        engines.iter_mut().for_each(check_peers);
     }
     for engine in &mut engines {
-        assert!(matches!(engine.progress(), Err(Error::LengthMismatch { .. })));
+        while engine.progress() {}
+        assert!(matches!(engine.test(Tag::DEFAULT), Some(Err(Error::LengthMismatch { .. }))));
     }
 
     CHECKS.set(0);
     drop(engines);
     assert_eq!(CHECKS.get(), 0);
-    let kept: Vec<_> = contexts.iter().map(|context| context.0.teams().retired.len()).collect();
+    let kept: Vec<_> = contexts.iter().map(|context| context.retired_teams()).collect();
     assert_eq!(kept, [0, 1, 1, 0, 1, 1]);
 }
 
 #[test]
-fn plans_and_registered_memory_are_exported_once() {
+fn plans_and_registered_memory_are_registered_once() {
     const LEN: usize = 2 * (100 << 10);
-    let exports = [(); 2].map(|()| Arc::<[AtomicUsize; 2]>::default());
-    let contexts = exports
-        .clone()
-        .map(|exports| context_on(Settings::builder(), |_| Ucx::open().unwrap(), exports));
+    let registrations = [(); 2].map(|()| Arc::<[AtomicUsize; 2]>::default());
+    let contexts = registrations.clone().map(|registrations| {
+        context_on(Settings::builder(), |_| Ucx::open().unwrap(), registrations)
+    });
     let engines = setup::join_all(&contexts, thread::yield_now).unwrap();
     let rank = |mut team: Team| {
-        let (exports, context) = (&exports[team.rank()], &contexts[team.rank()]);
-        let news = || exports.each_ref().map(|count| count.swap(0, Relaxed));
+        let (registrations, context) = (&registrations[team.rank()], &contexts[team.rank()]);
+        let news = || registrations.each_ref().map(|count| count.swap(0, Relaxed));
         let (mut send, mut recv) = (vec![1u8; LEN], vec![0; LEN]);
         let call = |team: &mut Team, send: &[u8], recv: &mut [u8]| {
             recv.fill(0);

@@ -77,6 +77,6 @@ impl Drop for DeviceSide {
         if !self.wind_down(None) {
             self.links.give_up();
         }
-        self.context.count(&self.pushed.counters());
+        self.context.recorder().count(&self.pushed.counters());
     }
 }

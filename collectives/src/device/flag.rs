@@ -108,7 +108,7 @@ impl OwnFlag {
     pub(super) fn new(context: &Context, device: &Device) -> Result<Self> {
         let home = match context.spare_flags().pop() {
             Some(home) => home,
-            None => context.allocate(page_size())?.as_ptr().expose_provenance(),
+            None => context.registry().allocate(page_size())?.as_ptr().expose_provenance(),
         };
         // SAFETY: it is a page of the heap.
         let flag = unsafe { Flag::open(device, ptr::with_exposed_provenance_mut(home)) };

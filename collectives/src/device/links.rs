@@ -178,7 +178,7 @@ impl Links {
 impl Own {
     fn new(talk: &Talk<'_>, device: &Device) -> Result<Self> {
         let flag = OwnFlag::new(talk.context(), device)?;
-        let heap = talk.context().heap()?;
+        let heap = talk.context().registry().heap()?;
         let key = heap.key(ptr::without_provenance(flag.home), 1);
         let (probe, allocation) = allocate(device, PROBE)?;
         let _current = device.enter()?;

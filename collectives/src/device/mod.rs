@@ -116,7 +116,6 @@ impl DeviceSide {
 
     pub(crate) fn add_counters(&self, counters: &mut Counters) {
         counters.add(&self.pushed.counters());
-        self.relay.iter().for_each(|relay| counters.add(&relay.counters()));
     }
 
     /// One collective call. After an error no peer touches its blocks any more.

@@ -1,14 +1,14 @@
 //! Pairs that go through pinned host memory: those on other nodes, and those with a host block.
 //!
 //! A chunk of each block goes in each round. The stream packs round `r + 1` and unpacks round
-//! `r - 1` while a thread moves round `r`, as an ordinary call of a second engine. All of the GPU's
+//! `r - 1` while a thread moves round `r`, as an ordinary call on a tag of its own. All of the GPU's
 //! part is enqueued by the caller, so the thread never needs the driver.
 
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -20,9 +20,9 @@ use super::pinned::HostBuffer;
 use super::plan::{self, RELAY_SLOT, chunk_of, relay_chunk};
 use super::talk::Talk;
 use crate::args::{Block, Blocks, CollArgs, Stores};
-use crate::engine::{Engine, Form, Placement};
-use crate::setup::{self, Fallback, Vote};
-use crate::{Counters, Error, Result};
+use crate::args::{Form, Placement};
+use crate::engine::TagHandle;
+use crate::{Error, Member, Result};
 
 /// The buffer starts with two words, each the number of a round. Four slots follow.
 const PACKED: usize = 0;
@@ -77,7 +77,7 @@ struct Shared {
     start: usize,
     is_stopped: AtomicBool,
     failure: OnceLock<Error>,
-    counters: Mutex<Counters>,
+    member: Member,
 }
 
 impl Shared {
@@ -105,14 +105,12 @@ impl Relay {
     pub(super) fn start(talk: &mut Talk<'_>) -> Result<Self> {
         let context = talk.context().clone();
         let buffer = HostBuffer::new(&context, SLOTS + 4 * RELAY_SLOT)?;
-        let world_rank = talk.member(talk.rank()).world_rank;
-        let mut engine = setup::join(&context, talk, world_rank, Vote::Join, Fallback::None)?;
-        engine.count_no_calls();
+        let engine = talk.open_tag()?;
         let shared = Arc::new(Shared {
             start: buffer.start(),
             is_stopped: AtomicBool::new(false),
             failure: OnceLock::new(),
-            counters: Mutex::default(),
+            member: talk.member(talk.rank()),
         });
         let ((rounds, queue), theirs) = (mpsc::channel(), shared.clone());
         let thread =
@@ -169,10 +167,6 @@ impl Relay {
 
     pub(super) fn check(&self) -> Result<()> {
         self.shared.failure.get().cloned().map_or(Ok(()), Err)
-    }
-
-    pub(super) fn counters(&self) -> Counters {
-        self.shared.counters.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// The thread leaves its team after the rounds that it has, so no peer waits for more.
@@ -233,11 +227,10 @@ impl GpuPart<'_> {
     }
 }
 
-fn serve(mut engine: Box<Engine>, rounds: &Receiver<Round>, shared: &Shared) {
+fn serve(engine: TagHandle, rounds: &Receiver<Round>, shared: &Shared) {
     for round in rounds {
         // SAFETY: the promise of `enqueue`'s caller.
-        let outcome = unsafe { move_round(&mut engine, &round, shared) };
-        *shared.counters.lock().unwrap_or_else(PoisonError::into_inner) = engine.counters();
+        let outcome = unsafe { move_round(&engine, &round, shared) };
         if let Err(error) = outcome {
             shared.failure.get_or_init(|| error);
             return shared.word(ARRIVED).store(NEVER, Ordering::Release);
@@ -246,14 +239,15 @@ fn serve(mut engine: Box<Engine>, rounds: &Receiver<Round>, shared: &Shared) {
     }
 }
 
-unsafe fn move_round(engine: &mut Engine, round: &Round, shared: &Shared) -> Result<()> {
+unsafe fn move_round(engine: &TagHandle, round: &Round, shared: &Shared) -> Result<()> {
     if round.has_gpu && !await_packed(round.number, shared) {
-        let peer = engine.member(engine.rank()).clone();
+        let peer = shared.member.clone();
         return Err(engine.refuse(Error::PeerFailed { peer }));
     }
     let slot = |part: Part| Block::contiguous(shared.at(part.offset), part.range.len());
     let blocks = |peer| round.parts(peer).map_or([Block::EMPTY; 2], |parts| parts.map(slot)).into();
-    let (sent, received): (Vec<_>, Vec<_>) = (0..engine.size()).map::<(_, _), _>(blocks).unzip();
+    let (sent, received): (Vec<_>, Vec<_>) =
+        (0..round.pairs.0.len()).map::<(_, _), _>(blocks).unzip();
     // SAFETY: the caller's promise. The GPU has left this round's slots.
     unsafe {
         for [Part { of, range, offset }, _] in round.all_parts() {
@@ -261,15 +255,12 @@ unsafe fn move_round(engine: &mut Engine, round: &Round, shared: &Shared) -> Res
                 of.block.pack(range, shared.at(offset), Stores::Cached);
             }
         }
-        engine.run(
-            CollArgs::new(
-                Form::Listed,
-                Placement::Separate,
-                Blocks::Listed(&sent),
-                Blocks::Listed(&received),
-            ),
-            &mut || {},
-        )?;
+        engine.run(CollArgs::new(
+            Form::Listed,
+            Placement::Separate,
+            Blocks::Listed(&sent),
+            Blocks::Listed(&received),
+        ))?;
         for [_, Part { of, range, offset }] in round.all_parts() {
             if of.home.is_host() {
                 of.block.unpack(range, shared.at(offset), Stores::Cached);

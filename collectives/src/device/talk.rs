@@ -5,21 +5,20 @@ use serde::de::DeserializeOwned;
 use sidestep_telemetry::{Collective, Communicator, Ticket};
 use sidestep_transport::Key;
 
-use crate::args::{Block, Blocks, CollArgs, Form, Placement};
-pub(super) use crate::engine::Lifeline;
-use crate::engine::{Engine, Lender};
-use crate::setup::Bootstrap;
+use crate::args::{Blocks, CollArgs, Form, Placement};
+pub(super) use crate::engine::Liveness as Lifeline;
+use crate::engine::{self, EngineHandle, TagHandle};
+use crate::protocol::Cause;
 use crate::{Context, Error, Member, Result};
 
 /// Starts each letter, so that a peer's payload is not taken for one.
 const SEAL: [u8; 4] = *b"gpu1";
 /// Within every eager limit.
 const LETTER: usize = 192;
-const LOOKS_PER_HOST_CALL: u32 = 8;
 
 /// The team's engine for the length of a call, and what to do while waiting.
 pub(crate) struct Talk<'a> {
-    engine: &'a mut Engine,
+    engine: &'a mut EngineHandle,
     idle: &'a mut dyn FnMut(),
 }
 
@@ -31,29 +30,31 @@ pub(crate) struct Mail {
 }
 
 impl<'a> Talk<'a> {
-    pub(crate) fn new(engine: &'a mut Lender, idle: &'a mut dyn FnMut()) -> Self {
-        Self { engine: engine.own(), idle }
+    pub(crate) fn new(engine: &'a mut EngineHandle, idle: &'a mut dyn FnMut()) -> Self {
+        // The requests in flight come first.
+        engine.with(|_| ());
+        Self { engine, idle }
     }
 
     pub(super) fn rank(&self) -> usize {
-        self.engine.rank()
+        self.engine.rank
     }
 
     pub(super) fn size(&self) -> usize {
-        self.engine.size()
+        self.engine.size
     }
 
     pub(super) fn context(&self) -> &Context {
-        self.engine.context()
+        &self.engine.context
     }
 
     pub(super) fn member(&self, rank: usize) -> Member {
-        self.engine.member(rank).clone()
+        self.engine.peek(|engine| engine.roster().members[rank].clone())
     }
 
     /// Gives the team's error, if it has failed.
     pub(super) fn check(&self) -> Result<()> {
-        self.engine.check()
+        self.engine.peek(|engine| engine.check())
     }
 
     /// Fails the team.
@@ -68,7 +69,7 @@ impl<'a> Talk<'a> {
         receiver: (usize, u64),
         takes_less: bool,
     ) -> Result<()> {
-        self.engine.compare(sender, receiver, takes_less)
+        Cause::compare(sender, receiver, takes_less).map_err(|cause| self.engine.fail(cause))
     }
 
     /// Where a page of a peer's heap is in this process, if it shares memory with this rank.
@@ -78,16 +79,16 @@ impl<'a> Talk<'a> {
         key: &Key,
         page: (u64, usize),
     ) -> Option<(*mut u8, Lifeline)> {
-        self.engine.map(peer, key, page)
+        self.engine.peek(|engine| engine.map(peer, key, page))
     }
 
     pub(super) fn communicator(&self) -> Option<Communicator> {
-        self.engine.communicator().cloned()
+        self.engine.peek(|engine| engine.communicator().cloned())
     }
 
     /// Tells telemetry of a call whose bytes the engine does not move.
     pub(super) fn announce(&mut self, call: Collective) -> Option<Ticket> {
-        self.engine.announce(call)
+        self.engine.with(|engine| engine.announce(call))
     }
 
     /// The engine's calls in `steps` count as one call of the program, which has these arguments.
@@ -96,9 +97,9 @@ impl<'a> Talk<'a> {
         args: &CollArgs<'_>,
         steps: impl FnOnce(&mut Self) -> T,
     ) -> T {
-        self.engine.begin_steps(&|peer| args.pair(peer));
+        self.engine.with(|engine| engine.begin_steps(args));
         let outcome = steps(self);
-        self.engine.end_steps();
+        self.engine.with(|engine| engine.end_steps());
         outcome
     }
 
@@ -109,7 +110,12 @@ impl<'a> Talk<'a> {
 
     /// Sends `outgoing[p]` to each rank `p`, and gives what they sent.
     pub(super) fn exchange_bytes(&mut self, outgoing: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        Bootstrap::exchange(self, outgoing)
+        self.engine.exchange_bytes(&outgoing, self.idle)
+    }
+
+    /// Collective.
+    pub(super) fn open_tag(&mut self) -> Result<TagHandle> {
+        self.engine.open_tag(self.idle)
     }
 
     /// Sends `said[p]` to each rank `p`, and fills `heard` with what they sent.
@@ -121,16 +127,16 @@ impl<'a> Talk<'a> {
     ) -> Result<()> {
         mail.outgoing.clear();
         mail.outgoing.extend(said.map(|message| write_letter(&message)));
-        mail.incoming.resize(self.engine.size(), [0; LETTER]);
+        mail.incoming.resize(self.engine.size, [0; LETTER]);
         let (outgoing, incoming) = (mail.outgoing.as_mut_ptr(), mail.incoming.as_mut_ptr());
-        assert_eq!(mail.outgoing.len(), self.engine.size(), "one letter for each rank");
+        assert_eq!(mail.outgoing.len(), self.engine.size, "one letter for each rank");
         let [sent, received] = [outgoing, incoming].map(|all| Blocks::dense(all.cast(), LETTER));
         // SAFETY: both vectors have a letter for each rank.
         let args = unsafe { CollArgs::new(Form::Listed, Placement::Separate, sent, received) };
-        self.engine.run_uncounted(args, self.idle)?;
+        self.engine.run_internal(args, self.idle)?;
         for (peer, letter) in mail.incoming.iter().enumerate() {
             heard(read_letter(letter).ok_or_else(|| {
-                let peer = self.engine.member(peer);
+                let peer = self.member(peer);
                 Error::InvalidArgument(format!(
                     "{peer} made a host call where this rank made a GPU one"
                 ))
@@ -141,58 +147,18 @@ impl<'a> Talk<'a> {
 
     /// Returns once every rank has come here.
     pub(crate) fn meet(&mut self) -> Result<()> {
-        self.engine.run_uncounted(CollArgs::EMPTY, self.idle)
+        self.engine.run_internal(CollArgs::EMPTY, self.idle)
     }
 
     /// Meets, and gives the largest of each number over all ranks.
     pub(crate) fn most(&mut self, mail: &mut Mail, own: [u64; 2]) -> Result<[u64; 2]> {
-        let (mut most, said) = (own, std::iter::repeat_n(own, self.engine.size()));
+        let (mut most, said) = (own, std::iter::repeat_n(own, self.engine.size));
         self.swap(mail, said, |theirs| most = [most[0].max(theirs[0]), most[1].max(theirs[1])])?;
         Ok(most)
     }
 
-    pub(crate) fn wait_until(&mut self, mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
-        let mut looks = 0u32;
-        while !is_over()? {
-            looks = looks.wrapping_add(1);
-            if looks.is_multiple_of(LOOKS_PER_HOST_CALL) {
-                (self.idle)();
-                std::thread::yield_now();
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Bootstrap for Talk<'_> {
-    fn rank(&self) -> usize {
-        self.engine.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.engine.size()
-    }
-
-    fn exchange(&mut self, outgoing: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        let mut incoming = Vec::new();
-        let lengths = outgoing.iter().map(Vec::len);
-        self.swap(&mut Mail::default(), lengths, |len| incoming.push(vec![0u8; len]))?;
-        let blocks = outgoing.iter().zip(&mut incoming).map(|(from, to)| {
-            let from = Block::contiguous(from.as_ptr().cast_mut(), from.len());
-            (from, Block::contiguous(to.as_mut_ptr(), to.len()))
-        });
-        let (sent, received): (Vec<_>, Vec<_>) = blocks.unzip();
-        // SAFETY: each block is a whole vector.
-        let args = unsafe {
-            CollArgs::new(
-                Form::Listed,
-                Placement::Separate,
-                Blocks::Listed(&sent),
-                Blocks::Listed(&received),
-            )
-        };
-        self.engine.run_uncounted(args, self.idle)?;
-        Ok(incoming)
+    pub(crate) fn wait_until(&mut self, is_over: impl FnMut() -> Result<bool>) -> Result<()> {
+        engine::wait_until(self.idle, is_over)
     }
 }
 

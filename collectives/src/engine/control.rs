@@ -1,70 +1,116 @@
-//! What a layer above the engine needs to hold its own talks with the peers.
+//! What the layers above need of a team beside its calls.
 
 use std::sync::Arc;
 
+use sidestep_telemetry::{Collective, Communicator, Ticket};
 use sidestep_transport::{self as transport, Key, LinkId};
 
-use super::failure::Cause;
-use super::{Engine, index_of};
+use super::team::Engine;
+use crate::Result;
 use crate::args::CollArgs;
 use crate::memory::Interface;
-use crate::protocol::pair::Sent;
-use crate::{Member, Result};
+use crate::protocol::mailbox::{FallbackNotice, Slot};
+use crate::protocol::{Purpose, Stage, index_of};
+use crate::select::Selection;
 
 /// Tells whether a peer lives, on any thread.
 #[derive(Clone)]
-pub(crate) struct Lifeline {
+pub(crate) struct Liveness {
     interface: Arc<Interface>,
     link: LinkId,
 }
 
-impl Lifeline {
+impl Liveness {
     pub(crate) fn check(&self) -> transport::Result<()> {
-        self.interface.with(|interface| interface.check(self.link))
+        self.interface.with(|transport| transport.check(self.link))
     }
 }
 
 impl Engine {
-    /// A call whose bytes are not counted as payload, and that has no events.
-    pub(crate) fn run_uncounted(
-        &mut self,
-        args: CollArgs<'_>,
-        drive_host: &mut dyn FnMut(),
-    ) -> Result<()> {
-        let mut counted = [Sent::default(); transport::Kind::ALL.len()];
-        counted.iter_mut().zip(&self.traffic).for_each(|(sent, traffic)| *sent = traffic.sent);
-        let observer = std::mem::take(&mut self.observer);
-        let outcome = self.run(args, drive_host);
-        self.observer = observer;
-        self.traffic.iter_mut().zip(counted).for_each(|(traffic, sent)| traffic.sent = sent);
-        outcome
-    }
-
-    /// Fails the team, on every rank with this cause, unless a block's two lengths agree.
-    pub(crate) fn compare(
-        &mut self,
-        sender: (usize, u64),
-        receiver: (usize, u64),
-        takes_less: bool,
-    ) -> Result<()> {
-        Cause::compare(sender, receiver, takes_less).map_err(|cause| {
-            self.fail(cause);
-            self.leave();
-            self.error()
-        })
+    /// Gives the team the name that reports and messages use.
+    pub(crate) fn set_name(&mut self, name: &str) {
+        name.clone_into(&mut self.group.name);
+        self.group.stats().inspect(|stats| stats.set_name(name));
     }
 
     /// Gives the team's error, if it has failed.
     pub(crate) fn check(&self) -> Result<()> {
-        if self.health.has_failed() { Err(self.error()) } else { Ok(()) }
+        self.health.error(&self.group).map_or(Ok(()), Err)
     }
 
-    pub(crate) fn has_network(&self) -> bool {
-        self.has_network
+    /// Who is to serve the next call of an MPI program.
+    pub(crate) fn select(&self, args: &CollArgs<'_>) -> Selection {
+        match self.group.selector.select(&self.group.roster, args) {
+            Selection::Rejoin if self.health.has_failed() => Selection::Sidestep,
+            Selection::Rejoin => {
+                self.group.context.history(|history| history.needs_all_links = true);
+                Selection::Rejoin
+            }
+            selection => selection,
+        }
     }
 
-    pub(crate) fn member(&self, rank: usize) -> &Member {
-        &self.members[rank]
+    /// Counts a call that goes to the host MPI as made, and tells the next rank.
+    ///
+    /// That choice rests on the block length. If the ranks' lengths differ, some would wait here and
+    /// the others in the host, so a rank that has stayed fails on reading the notice.
+    pub(super) fn fall_back(&mut self, block_len: usize) {
+        // Peers that have not heard of a failure go to the host all the same.
+        if self.health.has_failed() {
+            return;
+        }
+        let (op, rank) = (&mut self.ops[0], self.group.rank());
+        op.round.call.seq += 1;
+        op.finished = op.round.call.seq;
+        let next = (rank + 1) % self.group.size();
+        if let Some(endpoint) = op.round.endpoints.get(index_of(next, rank)) {
+            endpoint.outgoing.write(Slot::FALLBACK, FallbackNotice { block_len: block_len as u64 });
+            let rail = &mut self.group.rails[endpoint.rail];
+            endpoint.publish(rail, Slot::FALLBACK, size_of::<FallbackNotice>(), op.finished);
+        }
+    }
+
+    /// Whether peers may have left the call that has just failed to the host MPI. They have not if
+    /// it failed for an earlier one, which this rank left there itself.
+    pub(crate) fn may_be_split(&self) -> bool {
+        let round = &self.ops[0].round;
+        let mut closes = round.endpoints.iter().filter_map(|peer| peer.peer_close());
+        self.group.selector.ever_prefers_host()
+            && closes.all(|it| it.finished + 1 >= round.call.seq)
+    }
+
+    /// Starts a round trip on each network link, by which UCX has opened all of its sockets.
+    pub(crate) fn probe_links(&mut self) {
+        let open = self.ops[0].round.endpoints.iter().filter(|it| it.stage == Stage::Open);
+        for endpoint in open.filter(|endpoint| !endpoint.is_mapped) {
+            endpoint.probe(&mut self.group.rails[endpoint.rail], Purpose::Message);
+        }
+    }
+
+    /// The team's sinks, if any is on.
+    pub(crate) fn communicator(&self) -> Option<&Communicator> {
+        self.ops[0].round.events.communicator()
+    }
+
+    /// Numbers and announces a call whose bytes this engine does not move.
+    pub(crate) fn announce(&mut self, call: Collective) -> Option<Ticket> {
+        self.ops[0].round.events.announce(call)
+    }
+
+    /// The calls from here to [`end_steps`](Self::end_steps) are one of the program's, with `args`.
+    pub(crate) fn begin_steps(&mut self, args: &CollArgs<'_>) {
+        let op = &mut self.ops[0];
+        op.meter.begin_steps(
+            self.group.context.recorder(),
+            op.round.call.seq,
+            args.longest_block(),
+        );
+    }
+
+    pub(crate) fn end_steps(&mut self) {
+        let op = &mut self.ops[0];
+        op.meter.end_steps(op.round.call.seq);
+        op.end_measuring(&self.group);
     }
 
     /// Where `len` bytes of a peer's heap are in this process, if it shares memory with this rank.
@@ -73,12 +119,12 @@ impl Engine {
         peer: usize,
         key: &Key,
         (address, len): (u64, usize),
-    ) -> Option<(*mut u8, Lifeline)> {
-        let endpoint = &self.wiring.endpoints[index_of(peer, self.rank())];
+    ) -> Option<(*mut u8, Liveness)> {
+        let endpoint = &self.ops[0].round.endpoints[index_of(peer, self.group.rank())];
         let link = endpoint.is_mapped.then(|| endpoint.wire().link)?;
-        let interface = self.wiring.rails[endpoint.rail].interface.clone();
-        let import = interface.with(|interface| interface.import(link, key)).ok()?;
-        interface.unimport(import.id);
-        Some((import.mapping?.translate(address, len)?, Lifeline { interface, link }))
+        let interface = endpoint.mailbox.interface().clone();
+        let import = interface.with(|transport| transport.import(link, key)).ok()?;
+        endpoint.unimport(import.id);
+        Some((import.mapping?.translate(address, len)?, Liveness { interface, link }))
     }
 }

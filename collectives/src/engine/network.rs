@@ -1,120 +1,121 @@
 //! Drives the rails that post: completions feed flow control, which hands out the next turns.
 
+use sidestep_transport::Completion;
 use sidestep_transport::flow::Nanos;
-use sidestep_transport::{Completion, Direction};
 
-use super::Engine;
-use super::failure::Cause;
-use crate::protocol::rail::{Posted, Purpose};
-use crate::protocol::wiring::index_of;
+use super::group::Group;
+use super::op::Op;
+use crate::protocol::{Cause, Posted, Purpose, Rail};
 
 /// Bounds what is posted between two polls when nothing else does.
 const SEGMENTS_PER_POLL: usize = 64;
 
-impl Engine {
+#[derive(Default)]
+pub(super) struct Network {
+    completions: Vec<Completion>,
+    /// The op that had the last turn. The others come first for the next.
+    last_served: usize,
+}
+
+impl Network {
     /// Says whether anything completed or was posted.
-    pub(crate) unsafe fn drive_network(&mut self) -> Result<bool, Cause> {
-        let mut changed = false;
-        for rail in 0..self.wiring.rails.len() {
-            if self.wiring.rails[rail].interface.is_mapped() {
+    pub(super) fn drive(&mut self, group: &mut Group, ops: &mut [Op]) -> Result<bool, Cause> {
+        let mut has_moved = false;
+        for rail in 0..group.rails.len() {
+            if group.rails[rail].is_mapped() {
                 continue;
             }
-            let mut completions = std::mem::take(&mut self.completions);
-            self.wiring.rails[rail].poll(&mut completions);
-            changed |= !completions.is_empty();
-            let now = self.context.now();
+            group.rails[rail].poll(&mut self.completions);
+            has_moved |= !self.completions.is_empty();
+            let now = group.context.now();
             // Every completion is retired, or winding down would wait for it.
             let mut outcome = Ok(());
-            for completion in completions.drain(..) {
-                outcome = outcome.and(self.complete(rail, completion, now));
+            for completion in self.completions.drain(..) {
+                let posted = group.rails[rail].retire(&completion);
+                outcome = outcome.and(complete(
+                    group,
+                    &mut ops[posted.tag.index()],
+                    posted,
+                    completion,
+                    now,
+                ));
             }
-            self.completions = completions;
             outcome?;
-            self.watch_for_loss(rail, now);
-            // SAFETY: the caller's promise.
-            changed |= unsafe { self.post_segments(rail, now) };
+            watch_for_loss(group, ops, rail, now);
+            has_moved |= self.post_segments(group, ops, rail, now);
         }
-        Ok(changed)
+        Ok(has_moved)
     }
 
-    fn complete(&mut self, rail: usize, completion: Completion, now: Nanos) -> Result<(), Cause> {
-        let Posted { peer, purpose } = self.wiring.rails[rail].retire(&completion);
-        let index = index_of(peer, self.call.rank);
-        if let Purpose::Segment { sent_at, .. } = purpose
-            && self.traffic[rail].pacer.is_paced()
-        {
-            self.meter.round_trip(index, now - sent_at);
-        }
-        let (pair, mut site) = self.site(index);
-        if let Err(cause) = completion.result {
-            // A peer that has finished the call got everything, and only its answer was lost.
-            if site.endpoint.farewell().is_none_or(|last| last.finished < site.call.number) {
-                return Err(Cause::lost(site.endpoint, cause));
-            }
-        }
-        let direction = match purpose {
-            Purpose::Message => {
-                // The header is a pair's first message, and an eager block has gone with it.
-                if pair.send.len() <= site.endpoint.eager_limit {
-                    site.step_ended(Direction::Put);
-                }
-                return Ok(());
-            }
-            Purpose::Probe { direction, sent_at } => {
-                site.pacer.flow.probed(now - sent_at);
-                direction
-            }
-            Purpose::Segment { direction, segment, bounce, .. } => {
-                site.step_ended(direction);
-                if site.pacer.is_paced() {
-                    site.pacer.flow.acked(segment, now);
-                }
-                if let Some(bounce) = bounce {
-                    site.supplies.free_bounce(bounce);
-                }
-                direction
-            }
-        };
-        if let Some(mover) = pair.mover(direction) {
-            mover.in_flight -= 1;
-            mover.signal_end_if_due(&mut site);
-        }
-        Ok(())
-    }
-
-    fn watch_for_loss(&mut self, rail: usize, now: Nanos) {
-        let flow = &mut self.traffic[rail].pacer.flow;
-        let interface = &self.wiring.rails[rail].interface;
-        if flow.take_suspicion() && interface.with(|transport| transport.has_seen_loss()) {
-            flow.lost();
-        }
-        while let Some(index) = self.traffic[rail].pacer.flow.overdue(now) {
-            let (pair, mut site) = self.site(index);
-            for direction in [Direction::Put, Direction::Get] {
-                if let Some(mover) = pair.mover(direction).filter(|mover| mover.in_flight > 0) {
-                    mover.probe(&mut site);
-                    break;
-                }
-            }
-        }
-    }
-
-    unsafe fn post_segments(&mut self, rail: usize, now: Nanos) -> bool {
-        let mut posted = false;
+    fn post_segments(
+        &mut self,
+        group: &mut Group,
+        ops: &mut [Op],
+        rail: usize,
+        now: Nanos,
+    ) -> bool {
+        let mut has_posted = false;
         for _ in 0..SEGMENTS_PER_POLL {
-            let Some(turn) = self.traffic[rail].pacer.flow.next(now) else { break };
-            let (pair, mut site) = self.site(turn.peer);
-            let Some(mover) = pair.movable(site.endpoint) else { continue };
-            // SAFETY: the caller's promise.
-            let had_buffer = unsafe { mover.post_segment(&mut site, turn, now) };
-            if pair.movable(site.endpoint).is_some() {
-                site.pacer.ready(turn.peer);
+            let Some(turn) = group.rails[rail].flow.next(now) else { break };
+            let mut order = (self.last_served + 1..ops.len()).chain(0..=self.last_served);
+            let Some(nth) = order.find(|&nth| wants_turn(&mut ops[nth], turn.peer)) else {
+                continue;
+            };
+            let (pair, mut cx) = ops[nth].round.pair(turn.peer, &mut group.rails);
+            let had_buffer = pair.post_segment(&mut cx, turn, now);
+            if ops.iter_mut().any(|op| wants_turn(op, turn.peer)) {
+                group.rails[rail].flow.ready(turn.peer);
             }
+            self.last_served = nth;
             if !had_buffer {
                 break;
             }
-            posted = true;
+            (ops[nth].has_moved, has_posted) = (true, true);
         }
-        posted
+        has_posted
+    }
+}
+
+fn wants_turn(op: &mut Op, index: usize) -> bool {
+    op.round.pairs[index].wants_turn(&op.round.endpoints[index])
+}
+
+fn complete(
+    group: &mut Group,
+    op: &mut Op,
+    Posted { index, purpose, .. }: Posted,
+    completion: Completion,
+    now: Nanos,
+) -> Result<(), Cause> {
+    let is_paced = group.rails[op.round.endpoints[index].rail].flow.is_paced();
+    if let Purpose::Segment { sent_at, .. } = purpose
+        && let Some(peer) = group.stats().filter(|_| is_paced).and_then(|it| it.peers.get(index))
+    {
+        peer.round_trips.add(1);
+        peer.round_trip_time.add((now - sent_at).0);
+    }
+    op.has_moved = true;
+    let (pair, mut cx) = op.round.pair(index, &mut group.rails);
+    // A peer that has finished the call got everything, and only its answer was lost.
+    if let Err(cause) = completion.result
+        && cx.endpoint.peer_close().is_none_or(|close| close.finished < cx.call.seq)
+    {
+        return Err(cx.endpoint.cause_of_loss(cause));
+    }
+    pair.complete(&mut cx, purpose, now);
+    Ok(())
+}
+
+fn watch_for_loss(group: &mut Group, ops: &mut [Op], rail: usize, now: Nanos) {
+    let Rail { flow, interface, .. } = &mut group.rails[rail];
+    if flow.take_suspicion() && interface.with(|transport| transport.has_seen_loss()) {
+        flow.lost();
+    }
+    while let Some(index) = group.rails[rail].flow.overdue(now) {
+        // The tags share the link, so one probe serves them all.
+        let _ = ops.iter_mut().any(|op| {
+            let (pair, mut cx) = op.round.pair(index, &mut group.rails);
+            pair.probe_tail(&mut cx)
+        });
     }
 }

@@ -1,45 +1,40 @@
 //! The block that a rank sends to itself.
 
-use super::failure::Cause;
-use super::{Call, Placement};
-use crate::args::{Block, Stores};
+use crate::args::{Block, CollArgs, Form, Placement, Stores};
+use crate::protocol::Cause;
 
-pub(crate) struct Own {
+pub(super) struct Own {
     send: Block,
     recv: Block,
     copied: usize,
 }
 
 impl Own {
-    pub(crate) const NONE: Self = Self { send: Block::EMPTY, recv: Block::EMPTY, copied: 0 };
+    pub(super) const NONE: Self = Self { send: Block::EMPTY, recv: Block::EMPTY, copied: 0 };
 
+    /// It must be copied, or dropped, before the call ends.
     #[inline(always)]
-    pub(crate) fn new(
-        &Call { rank, placement, takes_less, .. }: &Call,
-        (send, recv): (Block, Block),
-    ) -> Result<Self, Cause> {
+    pub(super) fn new(args: &CollArgs<'_>, rank: usize) -> Result<Self, Cause> {
+        let ((send, recv), takes_less) = (args.pair(rank), args.form() == Form::AtMost);
         Cause::compare((rank, send.len() as u64), (rank, recv.len() as u64), takes_less)?;
-        let copied = if placement == Placement::InPlace { send.len() } else { 0 };
+        let copied = if args.placement() == Placement::InPlace { send.len() } else { 0 };
         Ok(Self { send, recv, copied })
     }
 
     #[inline(always)]
-    pub(crate) fn left(&self) -> usize {
+    pub(super) fn left(&self) -> usize {
         self.send.len() - self.copied
     }
 
     /// Copies up to `most` more bytes, and says whether any were left.
-    ///
-    /// # Safety
-    /// The blocks must be valid.
     #[inline(always)]
-    pub(crate) unsafe fn copy(&mut self, most: usize, stores: Stores) -> bool {
+    pub(super) fn copy(&mut self, most: usize, stores: Stores) -> bool {
         let piece = self.copied..self.copied + most.min(self.left());
         if piece.is_empty() {
             return false;
         }
         self.copied = piece.end;
-        // SAFETY: the caller's promise, and `recv` is no shorter than `send`.
+        // SAFETY: both blocks are those of an open call, and `recv` is no shorter than `send`.
         unsafe { self.send.copy_to(&self.recv, piece, stores) };
         true
     }

@@ -1,32 +1,42 @@
-//! One team's requests in flight. Any thread may drive them, one at a time.
+//! An engine that threads share, with the calls that wait for their tags. Any thread may drive them,
+//! one at a time.
 
 use std::collections::VecDeque;
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::Duration;
 
 use sidestep_transport::flow::Nanos;
+use sidestep_util::{ForkCheck, lock};
 
-use super::Persistent;
+use super::op::Options;
+use super::team::Engine;
 use super::thread::ProgressThread;
-use crate::engine::{AbortOnUnwind, Engine, Pause, Progress, Spin};
+use super::wait::{AbortOnUnwind, Backoff, LOOKS_PER_HOST_CALL, Pause, wait};
+use crate::args::StoredArgs;
+use crate::protocol::{Cause, Tag};
 use crate::{Error, Result};
 
-/// As in a blocking call.
-const WAITER_SPIN: Nanos = Nanos::micros(50);
-const IDLE_LOOKS_PER_HELP: u32 = 8;
-/// Stands for whichever request is the last.
-pub(crate) const ALL: u64 = u64::MAX;
+/// A tag's calls are numbered from 1, and end in order.
+#[derive(Clone, Copy)]
+pub(super) struct RequestId {
+    tag: Tag,
+    number: u64,
+}
 
-pub(crate) struct Queue {
+impl RequestId {
+    /// Stands for whichever of the program's calls is the last.
+    pub(super) const LAST: Self = Self { tag: Tag::DEFAULT, number: u64::MAX };
+}
+
+pub(super) struct Queue {
     state: Mutex<State>,
     /// Threads that wait for the lock. Whoever drives makes way for them, as the lock is not fair.
     contenders: AtomicU32,
     has_jobs: AtomicBool,
-    /// Drives the host MPI and the other teams.
-    idle: fn(),
-    pid: u32,
+    pub fork: ForkCheck,
     pub thread: ProgressThread,
 }
 
@@ -34,26 +44,25 @@ pub(crate) struct Queue {
 struct State {
     /// Here at least while there are jobs.
     engine: Option<Box<Engine>>,
-    jobs: VecDeque<Job>,
-    /// Requests are numbered from 1, and end in order.
-    ended: u64,
-    /// The first request that failed. A team stays failed, so the later ones fail alike.
-    failure: Option<(u64, Error)>,
-    next_check: Option<Nanos>,
+    /// By tag.
+    backlogs: Vec<Backlog>,
     idle_looks: u32,
 }
 
-struct Job {
-    entry: Entry,
-    afterwards: Afterwards,
+#[derive(Default)]
+struct Backlog {
+    jobs: VecDeque<(Job, Afterwards)>,
+    ended: u64,
+    /// The first request that failed. A team stays failed, so the later ones fail alike.
+    failure: Option<(u64, Error)>,
 }
 
-pub(crate) enum Entry {
-    /// The engine's open call.
+pub(super) enum Job {
+    /// The tag's open call.
     Open,
-    Waiting(Persistent),
+    Waiting(StoredArgs, Options),
     /// A call that was not made, for its bad arguments.
-    Refusal(Error),
+    Refusal(Cause),
 }
 
 /// What follows a job's end. It runs other people's code, and so never under the lock.
@@ -70,7 +79,7 @@ impl Drop for Afterwards {
     }
 }
 
-pub(crate) struct Locked<'a> {
+pub(super) struct Locked<'a> {
     queue: &'a Queue,
     state: MutexGuard<'a, State>,
     /// Dropped after the guard.
@@ -78,93 +87,77 @@ pub(crate) struct Locked<'a> {
 }
 
 impl Queue {
-    pub(crate) fn new(has_thread: bool, idle: fn()) -> Result<Arc<Self>> {
-        let queue = Arc::new(Self {
-            state: Mutex::default(),
+    pub(super) fn new(has_thread: bool) -> Self {
+        Self {
+            state: Mutex::new(State { backlogs: vec![Backlog::default()], ..State::default() }),
             contenders: AtomicU32::new(0),
             has_jobs: AtomicBool::new(false),
-            idle,
-            pid: std::process::id(),
+            fork: ForkCheck::new(),
             thread: ProgressThread::new(has_thread),
-        });
-        if has_thread {
-            ProgressThread::start(&queue)?;
         }
-        Ok(queue)
     }
 
     /// Waits for one step of the engine at most.
-    pub(crate) fn lock(&self) -> Locked<'_> {
+    pub(super) fn lock(&self) -> Locked<'_> {
         self.try_lock().unwrap_or_else(|| {
             self.contenders.fetch_add(1, Relaxed);
-            let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+            let state = lock(&self.state);
             self.contenders.fetch_sub(1, Relaxed);
             Locked { queue: self, state, due: Vec::new() }
         })
     }
 
-    pub(crate) fn try_lock(&self) -> Option<Locked<'_>> {
+    pub(super) fn try_lock(&self) -> Option<Locked<'_>> {
         let state = (!self.is_contended()).then(|| self.state.try_lock().ok())??;
         Some(Locked { queue: self, state, due: Vec::new() })
     }
 
-    pub(crate) fn has_jobs(&self) -> bool {
+    pub(super) fn has_jobs(&self) -> bool {
         self.has_jobs.load(Relaxed)
     }
 
-    /// Whether this process is a fork of the one whose requests these are.
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.pid != std::process::id()
-    }
-
     /// Does what can be done now, and gives the request's outcome if it is over.
-    pub(crate) fn look(&self, number: u64, spin: Spin) -> Option<Result<()>> {
+    pub(super) fn test(&self, id: RequestId, drive_host: fn()) -> Option<Result<()>> {
         let mut locked = self.lock();
-        locked.drive(number, spin);
-        let outcome = locked.outcome(number);
+        locked.drive(Some(id), &mut Backoff::polling(Nanos(0)));
+        let outcome = locked.outcome(id);
         locked.state.idle_looks = locked.state.idle_looks.wrapping_add(1);
-        let helps = locked.state.idle_looks.is_multiple_of(IDLE_LOOKS_PER_HELP);
+        let is_due = locked.state.idle_looks.is_multiple_of(LOOKS_PER_HOST_CALL);
         drop(locked);
-        if outcome.is_none() && helps {
-            (self.idle)();
+        if outcome.is_none() && is_due {
+            drive_host();
         }
         outcome
     }
 
-    pub(crate) fn wait(&self, number: u64) -> Result<()> {
-        let (mut spin, mut first_yield) = (Spin::from_now(WAITER_SPIN), None);
-        loop {
-            if let Some(outcome) = self.look(number, spin) {
-                return outcome;
-            }
-            spin = Spin::after_progress(WAITER_SPIN);
-            let pause = self.lock().state.engine.as_ref().map(|it| it.pause(&mut first_yield));
-            pause.unwrap_or(Pause::Yield).take();
-        }
+    pub(super) fn wait(&self, id: RequestId, drive_host: &mut dyn FnMut()) -> Result<()> {
+        let mut backoff = Backoff::WAITING;
+        wait(drive_host, || {
+            let mut locked = self.lock();
+            let (_, pause) = locked.drive(Some(id), &mut backoff);
+            locked.outcome(id).map_or(Continue(pause), Break)
+        })
     }
 
-    #[cold]
-    pub(crate) fn take_engine_back(&self) -> Box<Engine> {
-        // The engine remembers a failure.
-        let _ = self.wait(ALL);
-        self.lock().take_idle_engine().expect("only the team adds jobs or takes the engine")
-    }
-
-    /// Fails the requests that still need a peer, and drops the engine if it is here.
-    pub(crate) fn close(&self) {
+    /// Fails the calls that still need a peer, and gives the engine if it is here.
+    pub(super) fn close(&self, drive_host: &mut dyn FnMut()) -> Option<Box<Engine>> {
         self.thread.stop();
         let mut locked = self.lock();
-        while locked.drive(ALL, Spin::NONE) {}
-        if !locked.state.jobs.is_empty() {
-            let error = Error::InvalidArgument("the team was dropped during this call".into());
-            let first = locked.state.ended + 1;
-            locked.state.failure.get_or_insert((first, error));
-            locked.engine().give_up();
+        while locked.drive(None, &mut Backoff::polling(Nanos(0))).0 {}
+        if self.has_jobs() {
+            for backlog in locked.state.backlogs.iter_mut().filter(|it| !it.jobs.is_empty()) {
+                backlog.failure.get_or_insert((backlog.ended + 1, dropped()));
+            }
+            let rank = locked.engine().group.rank();
+            locked.engine().fail(Cause::Left { rank });
         }
         drop(locked);
-        let _ = self.wait(ALL);
-        let engine = self.lock().take_idle_engine();
-        drop(engine);
+        let mut backoff = Backoff::WAITING;
+        wait(drive_host, || {
+            let mut locked = self.lock();
+            let (_, pause) = locked.drive(None, &mut backoff);
+            if self.has_jobs() { Continue(pause) } else { Break(locked.state.engine.take()) }
+        })
     }
 
     fn is_contended(&self) -> bool {
@@ -173,119 +166,129 @@ impl Queue {
 }
 
 impl Locked<'_> {
-    pub(crate) fn engine(&mut self) -> &mut Engine {
-        self.state.engine.as_mut().expect("the engine has been lent")
+    pub(super) fn engine(&mut self) -> &mut Engine {
+        self.state.engine.as_mut().expect("the queue has the engine")
     }
 
     /// For how long a full budget of segments keeps the network busy, once that is known.
-    pub(crate) fn queued_time(&self) -> Option<Duration> {
-        Some(Duration::from_nanos(self.state.engine.as_ref()?.flow()?.estimate()?.0))
+    pub(super) fn queued_time(&self) -> Option<Duration> {
+        Some(Duration::from_nanos(self.state.engine.as_ref()?.group.network_flow()?.estimate()?.0))
     }
 
-    pub(crate) fn take_idle_engine(&mut self) -> Option<Box<Engine>> {
-        self.state.jobs.is_empty().then(|| self.state.engine.take())?
+    /// Gives the engine up, unless it has a call, or another tag's holder may start one.
+    pub(super) fn take_idle_engine(&mut self) -> Option<Box<Engine>> {
+        let is_idle = !self.queue.has_jobs();
+        self.state.engine.take_if(|engine| is_idle && engine.ops.len() == 1)
     }
 
-    /// Takes an engine over in the middle of a call, and gives that request's number.
-    pub(crate) fn adopt(&mut self, engine: Box<Engine>) -> u64 {
+    pub(super) fn adopt(&mut self, engine: Box<Engine>) {
         self.state.engine = Some(engine);
-        self.push(Entry::Open)
     }
 
-    pub(crate) fn push(&mut self, entry: Entry) -> u64 {
-        self.state.jobs.push_back(Job { entry, afterwards: Afterwards::default() });
+    /// Starts `job`, or queues it behind those of its tag.
+    pub(super) fn push(&mut self, tag: Tag, job: Job) -> RequestId {
+        let State { engine, backlogs, .. } = &mut *self.state;
+        backlogs.resize_with(backlogs.len().max(tag.index() + 1), Backlog::default);
+        let backlog = &mut backlogs[tag.index()];
+        let id = RequestId { tag, number: backlog.ended + backlog.jobs.len() as u64 + 1 };
+        if engine.is_none() {
+            backlog.ended += 1;
+            backlog.failure.get_or_insert((id.number, dropped()));
+            return id;
+        }
+        backlog.jobs.push_back((job, Afterwards::default()));
         self.queue.has_jobs.store(true, Relaxed);
-        self.state.ended + self.state.jobs.len() as u64
+        let guard = AbortOnUnwind;
+        self.retire(tag);
+        std::mem::forget(guard);
+        id
     }
 
-    pub(crate) fn outcome(&self, number: u64) -> Option<Result<()>> {
-        self.is_over(number).then(|| match &self.state.failure {
-            Some((first, error)) if *first <= number => Err(error.clone()),
+    pub(super) fn outcome(&self, id: RequestId) -> Option<Result<()>> {
+        self.is_over(id).then(|| match &self.state.backlogs[id.tag.index()].failure {
+            Some((first, error)) if *first <= id.number => Err(error.clone()),
             _ => Ok(()),
         })
     }
 
     /// Wakes `waker`, and no earlier one, at the end of a request that is not over.
-    pub(crate) fn wake_at_end(&mut self, number: u64, waker: Waker) {
-        let earlier = self.job(number).afterwards.waker.replace(waker);
-        let waker = &self.job(number).afterwards.waker;
+    pub(super) fn wake_at_end(&mut self, id: RequestId, waker: Waker) {
+        let earlier = self.afterwards(id).waker.replace(waker);
+        let waker = &self.afterwards(id).waker;
         if earlier.as_ref().zip(waker.as_ref()).is_some_and(|(a, b)| !a.will_wake(b)) {
             self.due.push(Afterwards { waker: earlier, orphans: None });
         }
     }
 
     /// Drops `orphans` at the end of a request that is not over.
-    pub(crate) fn keep_until_end(&mut self, number: u64, orphans: Box<dyn Send>) {
-        self.job(number).afterwards.orphans = Some(orphans);
+    pub(super) fn keep_until_end(&mut self, id: RequestId, orphans: Box<dyn Send>) {
+        self.afterwards(id).orphans = Some(orphans);
     }
 
-    /// Steps until request `number` is over, nothing has moved for the length of `spin`, or others
-    /// need the lock released. Says whether anything moved.
-    pub(crate) fn drive(&mut self, number: u64, mut spin: Spin) -> bool {
-        let guard = AbortOnUnwind;
-        let mut has_moved = false;
-        while !self.is_over(number) {
-            let is_idle = !self.step();
-            has_moved |= !is_idle;
-            let must_yield = self.queue.is_contended() || !self.due.is_empty();
-            if is_idle && (must_yield || !spin.goes_on(self.engine())) {
-                let State { engine, next_check, .. } = &mut *self.state;
-                engine.iter_mut().for_each(|engine| engine.watch_peers(next_check));
-                break;
-            } else if must_yield {
-                break;
-            } else if !is_idle {
-                spin.restart();
+    /// Steps until a request is over, or all are; until it is time for a system call; or until others
+    /// need the lock released. Says whether anything moved, and how to pause.
+    pub(super) fn drive(
+        &mut self,
+        until: Option<RequestId>,
+        backoff: &mut Backoff,
+    ) -> (bool, Pause) {
+        let (guard, mut has_ever_moved, mut pause) = (AbortOnUnwind, false, Pause::None);
+        while self.queue.has_jobs() && !until.is_some_and(|id| self.is_over(id)) {
+            let has_moved = self.engine().progress();
+            if has_moved {
+                (0..self.state.backlogs.len()).for_each(|tag| self.retire(Tag(tag as u8)));
+            }
+            has_ever_moved |= has_moved;
+            pause = backoff.after(has_moved, self.engine());
+            match pause {
+                Pause::Yield | Pause::Nap => break,
+                _ if self.queue.is_contended() || !self.due.is_empty() => {
+                    pause = Pause::Yield;
+                    break;
+                }
+                Pause::Spin => std::hint::spin_loop(),
+                Pause::None => {}
             }
         }
         std::mem::forget(guard);
-        has_moved
+        (has_ever_moved, pause)
     }
 
-    fn is_over(&self, number: u64) -> bool {
-        number <= self.state.ended || self.state.jobs.is_empty()
+    fn is_over(&self, id: RequestId) -> bool {
+        let backlog = &self.state.backlogs[id.tag.index()];
+        id.number <= backlog.ended || backlog.jobs.is_empty()
     }
 
-    fn job(&mut self, number: u64) -> &mut Job {
-        let place = number - self.state.ended - 1;
-        &mut self.state.jobs[place as usize]
+    fn afterwards(&mut self, id: RequestId) -> &mut Afterwards {
+        let backlog = &mut self.state.backlogs[id.tag.index()];
+        &mut backlog.jobs[(id.number - backlog.ended - 1) as usize].1
     }
 
-    /// Advances the open call, and when that ends opens the next. Says whether anything moved.
-    fn step(&mut self) -> bool {
-        let mut progress = self.engine().progress();
-        loop {
-            match progress {
-                Ok(Progress::Idle) => return false,
-                Ok(Progress::Busy) => return true,
-                Ok(Progress::Done) => self.end_first(None),
-                Err(error) => self.end_first(Some(error)),
+    /// Starts the tag's first job if it has not started, and ends it if it is over; and so on.
+    fn retire(&mut self, tag: Tag) {
+        let State { engine: Some(engine), backlogs, .. } = &mut *self.state else { return };
+        let backlog = &mut backlogs[tag.index()];
+        while let Some((job, _)) = backlog.jobs.front_mut() {
+            match std::mem::replace(job, Job::Open) {
+                Job::Open => {}
+                Job::Waiting(args, options) => drop(engine.start(tag, args.get(), options)),
+                Job::Refusal(cause) => engine.refuse(tag, cause),
             }
-            let Some(next) = self.state.jobs.front_mut() else { return true };
-            progress = match std::mem::replace(&mut next.entry, Entry::Open) {
-                Entry::Waiting(call) => Ok(self
-                    .engine()
-                    .with_registrations(&call.registrations, |it| it.start(call.args.get()))),
-                Entry::Refusal(error) => Err(self.engine().refuse(error)),
-                Entry::Open => unreachable!("only the first job is open"),
-            };
+            let Some(outcome) = engine.test(tag) else { return };
+            backlog.ended += 1;
+            if let Err(error) = outcome {
+                backlog.failure.get_or_insert((backlog.ended, error));
+            }
+            let ended = backlog.jobs.pop_front().map(|(_, afterwards)| afterwards);
+            self.due.extend(ended.filter(|it| it.waker.is_some() || it.orphans.is_some()));
         }
-    }
-
-    fn end_first(&mut self, error: Option<Error>) {
-        let state = &mut *self.state;
-        state.ended += 1;
-        state.next_check = None;
-        if let Some(error) = error {
-            state.failure.get_or_insert((state.ended, error));
-        }
-        let Job { afterwards, .. } = state.jobs.pop_front().expect("a job was open");
-        if afterwards.waker.is_some() || afterwards.orphans.is_some() {
-            self.due.push(afterwards);
-        }
-        if state.jobs.is_empty() {
+        if backlogs.iter().all(|backlog| backlog.jobs.is_empty()) {
             self.queue.has_jobs.store(false, Relaxed);
             self.queue.thread.set_awaited(false);
         }
     }
+}
+
+fn dropped() -> Error {
+    Error::InvalidArgument("the team was dropped during this call".into())
 }

@@ -9,7 +9,7 @@ const KEPT: usize = 256 << 10;
 const PATIENCE: u8 = 16;
 
 #[derive(Default)]
-pub(crate) struct Scratch {
+pub(super) struct Scratch {
     buffer: Option<Buffer<u8>>,
     /// Ordinary memory, where a limit leaves no library memory. Only its capacity is used.
     ordinary: Vec<u8>,
@@ -20,7 +20,7 @@ pub(crate) struct Scratch {
 
 impl Scratch {
     /// Makes room for a call that needs `len` bytes. No round may be open.
-    pub(crate) fn fit(&mut self, context: &Context, len: usize) -> Result<()> {
+    pub(super) fn fit(&mut self, context: &Context, len: usize) -> Result<()> {
         let room = self.room;
         let is_roomy = room.is_some_and(|room| room > KEPT && room / 4 >= len);
         self.roomy_calls = if is_roomy { self.roomy_calls + 1 } else { 0 };
@@ -38,12 +38,12 @@ impl Scratch {
         Ok(())
     }
 
-    pub(crate) fn at(&self, offset: usize) -> *mut u8 {
+    pub(super) fn at(&self, offset: usize) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.start + offset)
     }
 
     /// Leaves it to a peer that may still write there.
-    pub(crate) fn leak(&mut self) {
+    pub(super) fn leak(&mut self) {
         let Self { buffer, ordinary, .. } = std::mem::take(self);
         buffer.into_iter().for_each(Buffer::leak);
         std::mem::forget(ordinary);

@@ -7,108 +7,107 @@
 //!
 //! It uses no floating point, as guarding the program's traps and flags would add a tenth.
 
-use super::failure::Cause;
+use super::group::Group;
 use super::own::Own;
-use super::wait::{Pause, YIELDS_PER_HOST_CALL};
-use super::{Engine, Oversubscription, Progress};
-use crate::args::{Block, Stores};
+use super::round::Round;
+use crate::args::{Block, CollArgs, Stores};
+use crate::observe::Meter;
+use crate::protocol::Cause;
 use crate::protocol::mailbox::{Header, Notes};
+use crate::select::Oversubscription;
 
 /// How often a call looks for headers before it counts as waiting: a few microseconds.
 const LOOKS: u32 = 256;
+/// Where ranks share cores: as often as a waiting rank yields before it drives the host MPI.
+const YIELDS: u32 = 8;
 /// The most payload per peer whose lines are claimed ahead for the next call.
 const CLAIMED: usize = 1024;
 
-/// Whether the caller has anything else to do until the call is over.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Caller {
-    Blocks,
-    GoesOn,
-}
+/// Makes the call, and says whether that ended it. If not, the late peers are pending in `round`.
+#[inline(always)]
+pub(super) fn exchange(
+    group: &mut Group,
+    Round { call, endpoints, pairs, pending, .. }: &mut Round,
+    meter: &mut Meter,
+    args: &CollArgs<'_>,
+    (is_blocking, is_payload): (bool, bool),
+) -> Result<bool, Cause> {
+    let (call, endpoints) = (*call, &mut endpoints[..]);
+    let peers = endpoints.len();
+    let notes = Notes { takes_less: call.takes_less, ..Notes::default() };
+    let header_for = |(send, recv): (Block, Block)| Header::new(send.len(), recv.len(), notes);
+    let mut own = Own::new(args, call.rank)?;
+    // From the next rank on, so that the ranks do not all start on the same peer.
+    let index_at = |nth: usize| {
+        let index = call.rank + nth;
+        if index < peers { index } else { index - peers }
+    };
 
-impl Engine {
-    #[inline(always)]
-    pub(crate) unsafe fn enter_short(
-        &mut self,
-        caller: Caller,
-        mut blocks: impl FnMut(usize) -> (Block, Block),
-    ) -> Result<Progress, Cause> {
-        let (call, endpoints) = (self.call, &mut self.wiring.endpoints[..]);
-        let peers = endpoints.len();
-        let notes = Notes { takes_less: call.takes_less, ..Notes::default() };
-        let header_for = |(send, recv): (Block, Block)| Header::new(send.len(), recv.len(), notes);
-        let mut own = Own::new(&call, blocks(call.rank))?;
-        // From the next rank on, so that the ranks do not all start on the same peer.
-        let index_at = |nth: usize| {
-            let index = call.rank + nth;
-            if index < peers { index } else { index - peers }
-        };
-
-        let is_crowded = self.oversubscription == Oversubscription::SharedCores;
-        if is_crowded {
-            // Each peer's area is on a page of its own. This way the misses overlap.
-            for endpoint in &*endpoints {
-                let slot = endpoint.next_header_slot();
-                endpoint.outgoing.claim(slot, 0);
-                endpoint.incoming.warm(slot);
-            }
+    let is_crowded = group.oversubscription == Oversubscription::SharedCores;
+    if is_crowded {
+        // Each peer's area is on a page of its own. This way the misses overlap.
+        for endpoint in &*endpoints {
+            let slot = endpoint.next_header_slot();
+            endpoint.outgoing.claim(slot, 0);
+            endpoint.incoming.warm(slot);
         }
-        let mut sent = 0;
-        for nth in 0..peers {
-            let endpoint = &mut endpoints[index_at(nth)];
-            let pair = blocks(endpoint.peer);
-            // SAFETY: the caller's promise.
-            let (slot, len) = unsafe { endpoint.write_header(header_for(pair), pair.0) };
-            endpoint.outgoing.show(slot, endpoint.turn);
-            sent += len;
-        }
-        if let Some(traffic) = self.traffic.first_mut() {
-            traffic.sent.eager += sent as u64;
-        }
-        // SAFETY: the caller's promise.
-        unsafe { own.copy(usize::MAX, Stores::Cached) };
-
-        let mut looks = match caller {
-            _ if !is_crowded => LOOKS,
-            Caller::Blocks if !self.meter.times_peers() => YIELDS_PER_HOST_CALL,
-            _ => 0,
-        };
-        let mut progress = Progress::Done;
-        for index in (0..peers).rev().map(index_at) {
-            let pair = blocks(self.wiring.endpoints[index].peer);
-            loop {
-                let endpoint = &self.wiring.endpoints[index];
-                let mut recv = pair.1;
-                if endpoint.read_header((call.rank, header_for(pair)), &mut recv)?.is_some() {
-                    // SAFETY: the call is short. In place, the block has gone out with our header.
-                    unsafe { endpoint.read_payload(&recv) };
-                    if !is_crowded {
-                        let payload = match pair.0.len() {
-                            len @ ..=CLAIMED => len,
-                            _ if endpoint.slot_filler.streams() => 0,
-                            _ => CLAIMED,
-                        };
-                        endpoint.outgoing.claim(endpoint.next_header_slot(), payload);
-                    }
-                    break;
-                } else if looks == 0 {
-                    self.pairs[index].resume(pair, header_for(pair));
-                    self.pending.push_back(index);
-                    progress = Progress::Busy;
-                    break;
-                }
-                looks -= 1;
-                if is_crowded {
-                    self.measure_look();
-                    Pause::Yield.take();
-                } else {
-                    std::hint::spin_loop();
-                }
-            }
-        }
-        if progress == Progress::Done {
-            self.finished = call.number;
-        }
-        Ok(progress)
     }
+    let mut sent = 0;
+    for nth in 0..peers {
+        let endpoint = &mut endpoints[index_at(nth)];
+        let pair = args.pair(endpoint.peer);
+        // SAFETY: the blocks of `CollArgs` are valid until the call ends.
+        let (slot, len) = unsafe { endpoint.write_header(header_for(pair), pair.0) };
+        endpoint.outgoing.show(slot, endpoint.turn);
+        sent += len;
+    }
+    if is_payload && let Some(rail) = group.rails.first_mut() {
+        rail.sent.eager += sent as u64;
+    }
+    own.copy(usize::MAX, Stores::Cached);
+
+    let mut looks = match is_blocking {
+        _ if !is_crowded => LOOKS,
+        true if !meter.times_peers() => YIELDS,
+        _ => 0,
+    };
+    let mut is_done = true;
+    for index in (0..peers).rev().map(index_at) {
+        let endpoint = &endpoints[index];
+        let pair = args.pair(endpoint.peer);
+        loop {
+            let mut recv = pair.1;
+            if endpoint.read_header((call.rank, header_for(pair)), &mut recv)?.is_some() {
+                // SAFETY: the call is short. In place, the block has gone out with our header.
+                unsafe { endpoint.read_payload(&recv) };
+                if !is_crowded {
+                    let payload = match pair.0.len() {
+                        len @ ..=CLAIMED => len,
+                        _ if endpoint.slot_stores.streams() => 0,
+                        _ => CLAIMED,
+                    };
+                    endpoint.outgoing.claim(endpoint.next_header_slot(), payload);
+                }
+                break;
+            } else if looks == 0 {
+                // SAFETY: the blocks of `CollArgs` are valid until the call ends.
+                unsafe { pairs[index].load(pair, (pair.0.len(), pair.1.len())) };
+                pairs[index].resume(header_for(pair));
+                pending.push_back(index);
+                is_done = false;
+                break;
+            }
+            looks -= 1;
+            if is_crowded {
+                if meter.is_on() {
+                    meter.look(call.seq, std::iter::empty(), |_| false);
+                }
+                // Unlike the standard library's, this leads through no other page of code.
+                rustix::thread::sched_yield();
+            } else {
+                std::hint::spin_loop();
+            }
+        }
+    }
+    Ok(is_done)
 }

@@ -1,23 +1,20 @@
 //! What a simulation needs beyond `progress`: cheap steps, and a view of what they cost.
 
-use sidestep_transport::Kind;
 use sidestep_transport::flow::Flow;
 
-use super::failure::Cause;
-use super::{Engine, Progress, Shuffled};
-use crate::Result;
-use crate::protocol::wiring::index_of;
+use super::relay::Shuffled;
+use super::team::Engine;
+use crate::protocol::{Cause, index_of};
 
 impl Engine {
-    /// Like [`progress`](Self::progress), for a caller that knows which peers have written or
-    /// completed something since the last step. Its cost does not grow with the other peers.
+    /// Like [`progress`](Self::progress) on the default tag, for a caller that knows which peers
+    /// have written or completed something since the last step. Its cost does not grow with the others.
     ///
-    /// It misses a pair that waits for another pair, as staged ones do for a lane.
-    pub(crate) fn progress_with(&mut self, peers: &[usize]) -> Result<Progress> {
+    /// It misses a pair that waits for another pair, as staged ones do for a ring.
+    pub(crate) fn progress_with(&mut self, peers: &[usize]) -> bool {
         if !self.health.has_failed() {
-            // SAFETY: `start` has the promise for the blocks.
-            match unsafe { self.advance_with(peers) } {
-                Ok(()) if !self.pending.is_empty() => return Ok(Progress::Idle),
+            match self.advance_with(peers) {
+                Ok(()) if !self.ops[0].round.pending.is_empty() => return false,
                 Ok(()) => {}
                 Err(cause) => self.fail(cause),
             }
@@ -26,27 +23,24 @@ impl Engine {
     }
 
     pub(crate) fn shuffled(&self) -> Shuffled {
-        self.rounds.shuffled
+        self.ops[0].relay.shuffled
     }
 
-    /// The flow control of the rail between nodes.
     pub(crate) fn flow(&self) -> Option<&Flow> {
-        let rail = self.wiring.rails.iter().position(|rail| rail.interface.kind != Kind::Shm)?;
-        Some(&self.traffic[rail].pacer.flow)
+        self.group.network_flow()
     }
 
-    unsafe fn advance_with(&mut self, peers: &[usize]) -> std::result::Result<(), Cause> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.drive_network()?;
-            for &peer in peers {
-                let (pair, mut site) = self.site(index_of(peer, self.call.rank));
-                while pair.advance(&mut site)? {}
-            }
-            while self.drive_network()? {}
+    fn advance_with(&mut self, peers: &[usize]) -> Result<(), Cause> {
+        let Self { group, ops, network, .. } = self;
+        network.drive(group, ops)?;
+        for &peer in peers {
+            let (pair, mut cx) = ops[0].round.pair(index_of(peer, group.rank()), &mut group.rails);
+            while pair.advance(&mut cx)? {}
         }
-        while self.pending.front().is_some_and(|&index| self.pairs[index].is_done()) {
-            self.pending.pop_front();
+        while network.drive(group, ops)? {}
+        let round = &mut ops[0].round;
+        while round.pending.front().is_some_and(|&index| round.pairs[index].is_done()) {
+            round.pending.pop_front();
         }
         Ok(())
     }

@@ -4,12 +4,55 @@ use std::time::Duration;
 
 use sidestep_transport::flow::Nanos;
 
-use super::{Engine, Form, Placement, Progress};
-use crate::args::{Blocks, CollArgs};
+use super::{Engine, EngineHandle, Options};
+use crate::args::{Blocks, CollArgs, Form, Placement};
+use crate::protocol::Tag;
 use crate::{Algorithm, Context, Error, Settings, Transports, setup};
 
-fn settle(engine: &mut Engine) {
-    while engine.progress().unwrap() == Progress::Busy {}
+/// Adds a tag to every rank of a team.
+pub(crate) fn add_tag(engines: &mut [Engine]) {
+    let invited: Vec<_> = engines.iter_mut().map(|it| it.invite_to_tag().unwrap()).collect();
+    for (rank, engine) in engines.iter_mut().enumerate() {
+        let letters: Vec<_> = invited.iter().map(|(_, letters)| letters[rank].clone()).collect();
+        engine.accept_tag(invited[rank].0, &letters).unwrap();
+    }
+    engines.iter_mut().for_each(|engine| engine.open_tag(invited[0].0));
+}
+
+/// Asks after the peers at once.
+pub(crate) fn check_peers(engine: &mut Engine) {
+    engine.ops.iter_mut().for_each(|op| op.stall.next_check = Some(Nanos(0)));
+    engine.watch_peers(engine.group.context.now());
+}
+
+#[test]
+fn a_thread_calls_on_its_own_tag_while_the_team_waits_for_a_late_rank() {
+    const LEN: usize = 300 << 10;
+    let contexts = [(); 2].map(|()| Context::new(Settings::default()));
+    let swap = |rank: u8, run: &mut dyn FnMut(CollArgs<'_>) -> crate::Result<()>| {
+        let mut data = vec![rank; 2 * LEN];
+        let blocks = Blocks::dense(data.as_mut_ptr(), LEN);
+        // SAFETY: the data outlasts the call, which blocks.
+        run(unsafe { CollArgs::new(Form::Even, Placement::InPlace, blocks, blocks) }).unwrap();
+        assert!(data.iter().enumerate().all(|(at, &it)| usize::from(it) == at / LEN));
+    };
+    let rank = |engine: Engine| {
+        let mut team = EngineHandle::new(Box::new(engine));
+        let (rank, tag) = (team.rank as u8, team.open_tag(&mut || {}).unwrap());
+        std::thread::scope(|scope| {
+            let beside = scope.spawn(|| (0..5).for_each(|_| swap(rank, &mut |args| tag.run(args))));
+            // Rank 0 is in its call all the while that rank 1 waits for the thread.
+            if rank == 1 {
+                beside.join().unwrap();
+            }
+            swap(rank, &mut |args| team.run(args, &mut || {}));
+        });
+        assert_eq!(team.peek(Engine::counters).bytes_by_transport["shm"], 6 * LEN as u64);
+        drop(team);
+        assert!(tag.run(CollArgs::EMPTY).unwrap_err().to_string().contains("dropped"));
+    };
+    let engines = setup::join_all(&contexts, std::thread::yield_now).unwrap();
+    std::thread::scope(|scope| engines.into_iter().for_each(|it| drop(scope.spawn(|| rank(it)))));
 }
 
 #[test]
@@ -23,21 +66,26 @@ fn a_relayed_call_times_out_on_a_frozen_peer_and_leaves_it_the_scratch() {
     for (engine, data) in engines.iter_mut().zip(&mut data) {
         let blocks = Blocks::dense(data.as_mut_ptr(), LEN);
         // SAFETY: the data outlives the engines.
-        engine.start(unsafe { CollArgs::new(Form::Even, Placement::InPlace, blocks, blocks) });
-        settle(engine);
+        let args = unsafe { CollArgs::new(Form::Even, Placement::InPlace, blocks, blocks) };
+        engine.start(Tag::DEFAULT, args, Options::default());
+        while engine.progress() {}
     }
 
     // Rank 0 has frozen, and has yet to read what rank 1 offers.
     let mut waiter = engines.pop().unwrap();
-    let scratch = waiter.rounds.scratch.at(0);
+    let scratch = waiter.ops[0].relay.scratch.at(0);
     let error = (0..20).find_map(|second| {
-        waiter.check_stall(&[0], Nanos::millis(1000 * second));
-        waiter.progress().err()
+        waiter.watch_peers(Nanos::millis(1000 * second));
+        waiter.progress();
+        waiter.test(Tag::DEFAULT)?.err()
     });
     assert!(matches!(error, Some(Error::TimedOut { .. })), "{error:?}");
     drop(waiter);
     // SAFETY: rank 0 is never stepped again.
-    assert!(unsafe { contexts[1].release(scratch) }, "the scratch was freed under its reader");
+    assert!(
+        unsafe { contexts[1].registry().release(scratch) },
+        "the scratch was freed under its reader"
+    );
 }
 
 #[test]
@@ -46,8 +94,8 @@ fn a_connection_that_fails_on_demand_names_the_pair_and_the_remedy() {
     let context = |rank| settings().node(Some(format!("node-{rank}"))).build().unwrap();
     let contexts = [0, 1, 2, 3].map(context).map(Context::new);
     let mut engines = setup::join_all(&contexts, std::thread::yield_now).unwrap();
-    engines[0].wiring.invite_len = Some(8);
-    let outcome = engines[0].run(CollArgs::EMPTY, &mut || {});
+    engines[0].ops[0].invite_len = Some(8);
+    let outcome = EngineHandle::new(Box::new(engines.remove(0))).run(CollArgs::EMPTY, &mut || {});
     let error = outcome.unwrap_err().to_string();
     let words = ["cannot reach rank 2 ", "by ucx", "SIDESTEP_PRECONNECT=4"];
     assert!(words.iter().all(|it| error.contains(it)), "{error}");

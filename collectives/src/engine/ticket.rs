@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use super::queue::Queue;
-use super::thread::ProgressThread;
-use crate::engine::Spin;
+use super::drivers::start_thread;
+use super::queue::{Queue, RequestId};
 use crate::{Error, Result};
 
 /// A call that has been started. Dropping this neither waits for the call nor stops it.
@@ -14,7 +13,8 @@ pub struct Ticket(State);
 enum State {
     Done,
     Failed(Box<Error>),
-    Queued(Arc<Queue>, u64),
+    /// With what its waiter calls to keep a host MPI moving.
+    Queued(Arc<Queue>, RequestId, fn()),
 }
 
 impl Ticket {
@@ -25,26 +25,27 @@ impl Ticket {
         Self(State::Failed(Box::new(error)))
     }
 
-    pub(crate) fn queued(queue: &Arc<Queue>, number: u64) -> Self {
+    pub(super) fn queued(queue: &Arc<Queue>, id: RequestId, drive_host: fn()) -> Self {
         queue.thread.notice_job();
-        Self(State::Queued(queue.clone(), number))
+        Self(State::Queued(queue.clone(), id, drive_host))
     }
 
     /// Does what can be done without waiting, and gives the outcome if the call is over.
     #[inline]
     pub fn test(&mut self) -> Option<Result<()>> {
-        self.settle(|queue, number| queue.look(number, Spin::NONE))
+        self.settle(|queue, id, drive_host| queue.test(id, drive_host))
     }
 
     /// Waits for the outcome.
     #[inline]
     pub fn wait(&mut self) -> Result<()> {
-        self.settle(|queue, number| Some(queue.wait(number))).expect("waiting ends with an outcome")
+        self.settle(|queue, id, mut idle| Some(queue.wait(id, &mut idle)))
+            .expect("waiting ends with an outcome")
     }
 
     /// Like [`wait`](Self::wait), but a forked child leaves its parent's call alone.
     pub fn see_out(&mut self) -> Result<()> {
-        if matches!(&self.0, State::Queued(queue, _) if queue.is_inherited()) {
+        if matches!(&self.0, State::Queued(queue, ..) if queue.fork.is_child()) {
             return Err(Error::InvalidArgument("the request is the parent process's".into()));
         }
         self.wait()
@@ -52,17 +53,17 @@ impl Ticket {
 
     /// Leaves the work to the progress thread, so that no executor is held up by a long copy.
     pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
-        let outcome = self.settle(|queue, number| {
+        let outcome = self.settle(|queue, id, drive_host| {
             let waker = waker.clone();
-            if ProgressThread::start(queue).is_err() {
+            if start_thread(queue).is_err() {
                 // The executor stands in for the thread.
                 waker.wake();
-                return queue.look(number, Spin::NONE);
+                return queue.test(id, drive_host);
             }
             let mut locked = queue.lock();
-            let outcome = locked.outcome(number);
+            let outcome = locked.outcome(id);
             if outcome.is_none() {
-                locked.wake_at_end(number, waker);
+                locked.wake_at_end(id, waker);
                 queue.thread.set_awaited(true);
             }
             outcome
@@ -72,27 +73,27 @@ impl Ticket {
 
     /// Drops `buffers` once the call is over, without waiting for that.
     pub(crate) fn abandon(&self, buffers: impl Send + 'static) {
-        let State::Queued(queue, number) = &self.0 else { return };
-        if queue.is_inherited() {
+        let State::Queued(queue, id, _) = &self.0 else { return };
+        if queue.fork.is_child() {
             // The lock may have been held at the fork.
             return std::mem::forget(buffers);
         }
         let mut locked = queue.lock();
-        if locked.outcome(*number).is_none() {
-            locked.keep_until_end(*number, Box::new(buffers));
+        if locked.outcome(*id).is_none() {
+            locked.keep_until_end(*id, Box::new(buffers));
         }
     }
 
     #[inline]
     fn settle(
         &mut self,
-        ask: impl FnOnce(&Arc<Queue>, u64) -> Option<Result<()>>,
+        ask: impl FnOnce(&Arc<Queue>, RequestId, fn()) -> Option<Result<()>>,
     ) -> Option<Result<()>> {
         match &self.0 {
             State::Done => Some(Ok(())),
             State::Failed(error) => Some(Err(Error::clone(error))),
-            State::Queued(queue, number) => {
-                let outcome = ask(queue, *number)?;
+            State::Queued(queue, id, drive_host) => {
+                let outcome = ask(queue, *id, *drive_host)?;
                 *self = outcome.clone().map_or_else(Self::failed, |()| Self::DONE);
                 Some(outcome)
             }

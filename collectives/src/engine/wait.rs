@@ -1,42 +1,130 @@
-//! The blocking call: progress, and what to do between looks.
+//! Waiting: the one loop, and what it does between looks.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
 use sidestep_transport::flow::Nanos;
+use sidestep_util::QuietFloats;
 
-use super::short::Caller;
-use super::{Engine, Oversubscription, Progress};
+use super::failure::FLUSH_PATIENCE;
+use super::op::Options;
+use super::team::Engine;
 use crate::Result;
 use crate::args::CollArgs;
+use crate::protocol::Tag;
+use crate::select::Oversubscription;
 
-/// How long a rank with a core of its own waits without a system call.
-const SPIN: Nanos = Nanos::micros(50);
-const LOOKS_PER_CLOCK_READ: u32 = 64;
 /// The host MPI may yield too, so driving it at every look would double the context switches.
-pub(crate) const YIELDS_PER_HOST_CALL: u32 = 8;
+pub(super) const LOOKS_PER_HOST_CALL: u32 = 8;
 const NAP: Duration = Duration::from_micros(100);
 const LONG_BESIDE_NAP: Nanos = Nanos::millis(5);
-const CHECK_INTERVAL: Nanos = Nanos::millis(50);
 
-/// How a waiting rank gives way to others.
-pub(crate) enum Pause {
+/// What comes before the next look.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pause {
+    /// Something has moved.
+    None,
+    Spin,
     Yield,
     Nap,
 }
 
-impl Pause {
-    #[inline(always)]
-    pub(crate) fn take(self) {
-        match self {
+/// Looks until `look` has the answer. `drive_host` is called now and then once the spinning is over.
+#[inline(always)]
+pub(super) fn wait<T>(
+    drive_host: &mut dyn FnMut(),
+    mut look: impl FnMut() -> ControlFlow<T, Pause>,
+) -> T {
+    let mut idle_looks = 0u32;
+    loop {
+        let pause = match look() {
+            Break(answer) => return answer,
+            Continue(Pause::None) => continue,
+            Continue(pause) => pause,
+        };
+        idle_looks = idle_looks.saturating_add(1);
+        if pause != Pause::Spin && idle_looks >= LOOKS_PER_HOST_CALL {
+            idle_looks = 0;
+            drive_host();
+        }
+        match pause {
+            Pause::None | Pause::Spin => std::hint::spin_loop(),
             // Unlike the standard library's, this leads through no other page of code.
-            Self::Yield => rustix::thread::sched_yield(),
-            Self::Nap => std::thread::sleep(NAP),
+            Pause::Yield => rustix::thread::sched_yield(),
+            Pause::Nap => std::thread::sleep(NAP),
         }
     }
 }
 
+/// Chooses the pauses of one who drives an engine, and has it watch its peers meanwhile.
+pub(super) struct Backoff {
+    /// How long a rank with a core of its own goes on looking without a system call.
+    spin: Nanos,
+    is_spinning: bool,
+    /// A power of two.
+    looks_per_clock_read: u32,
+    looks: u32,
+    idle_since: Option<Nanos>,
+    first_yield: Option<Nanos>,
+}
+
+impl Backoff {
+    /// For one who has nothing else to do.
+    pub(super) const WAITING: Self = Self {
+        is_spinning: true,
+        looks_per_clock_read: 64,
+        looks: 0,
+        ..Self::polling(Nanos::micros(50))
+    };
+
+    /// For one who leaves once nothing moves, or has not for `spin`.
+    pub(super) const fn polling(spin: Nanos) -> Self {
+        // The first idle look may be the only one, so it reads the clock.
+        Self {
+            spin,
+            is_spinning: false,
+            looks_per_clock_read: 1,
+            looks: u32::MAX,
+            idle_since: None,
+            first_yield: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn after(&mut self, has_moved: bool, engine: &mut Engine) -> Pause {
+        if has_moved {
+            (self.is_spinning, self.idle_since) = (self.spin > Nanos(0), None);
+            return Pause::None;
+        }
+        self.looks = self.looks.wrapping_add(1);
+        let has_own_core = engine.group.oversubscription == Oversubscription::OwnCores;
+        if self.is_spinning && has_own_core {
+            if self.looks & (self.looks_per_clock_read - 1) == 0 {
+                let now = engine.group.context.now();
+                self.is_spinning = now - *self.idle_since.get_or_insert(now) < self.spin;
+                engine.watch_peers(now);
+            }
+            return Pause::Spin;
+        }
+        if self.looks.is_multiple_of(LOOKS_PER_HOST_CALL) {
+            engine.watch_peers(engine.group.context.now());
+        }
+        // Ranks that only yield look busy to the kernel, which then moves no work to their core. So
+        // they nap, where that is short beside both the call and what the network has queued.
+        if engine.group.has_network && !has_own_core {
+            let (now, flow) = (engine.group.context.now(), engine.group.network_flow());
+            if now - *self.first_yield.get_or_insert(now) >= LONG_BESIDE_NAP
+                && flow.and_then(|flow| flow.estimate()) >= Some(LONG_BESIDE_NAP)
+            {
+                return Pause::Nap;
+            }
+        }
+        Pause::Yield
+    }
+}
+
 /// Unwinding would hand a buffer back to its owner while peers may still write to it.
-pub(crate) struct AbortOnUnwind;
+pub(super) struct AbortOnUnwind;
 
 impl Drop for AbortOnUnwind {
     fn drop(&mut self) {
@@ -44,74 +132,58 @@ impl Drop for AbortOnUnwind {
     }
 }
 
-impl Engine {
-    /// Runs a whole call. `drive_host` is called now and then once the spin is over.
-    #[inline(always)]
-    pub(crate) fn run(&mut self, args: CollArgs<'_>, drive_host: &mut dyn FnMut()) -> Result<()> {
-        let (form, placement, blocks) = (args.form(), args.placement(), |peer| args.pair(peer));
-        let guard = AbortOnUnwind;
-        // SAFETY: the caller's promise, and `wait` sees the call out.
-        let outcome = match unsafe { self.begin(form, (placement, Caller::Blocks), blocks) } {
-            Progress::Done => Ok(()),
-            _ => self.wait(drive_host),
-        };
-        std::mem::forget(guard);
-        outcome
-    }
+/// Makes a whole call on the default tag.
+#[inline(always)]
+pub(super) fn run(
+    engine: &mut Engine,
+    args: CollArgs<'_>,
+    is_internal: bool,
+    drive_host: &mut dyn FnMut(),
+) -> Result<()> {
+    let (guard, options) = (AbortOnUnwind, Options { is_internal, is_blocking: true, pin: None });
+    let outcome =
+        if engine.start(Tag::DEFAULT, args, options) { Ok(()) } else { finish(engine, drive_host) };
+    std::mem::forget(guard);
+    outcome
+}
 
-    #[inline(never)]
-    fn wait(&mut self, drive_host: &mut dyn FnMut()) -> Result<()> {
-        let _quiet = sidestep_util::QuietFloats::enter();
-        let mut looks = 0u32;
-        let (mut idle_since, mut first_yield) = (None, None);
-        let mut is_spinning = self.oversubscription == Oversubscription::OwnCores;
-        let mut next_check = None;
-        loop {
-            match self.progress()? {
-                Progress::Done => return Ok(()),
-                Progress::Busy => {
-                    idle_since = None;
-                    is_spinning = self.oversubscription == Oversubscription::OwnCores;
-                    continue;
-                }
-                Progress::Idle => looks = looks.wrapping_add(1),
-            }
-            if is_spinning {
-                if looks.is_multiple_of(LOOKS_PER_CLOCK_READ) {
-                    let now = self.context.now();
-                    is_spinning = now - *idle_since.get_or_insert(now) < SPIN;
-                    self.check_peers_when_due(&mut next_check, now);
-                }
-                std::hint::spin_loop();
-                continue;
-            }
-            if looks.is_multiple_of(YIELDS_PER_HOST_CALL) {
-                self.check_peers_when_due(&mut next_check, self.context.now());
-                drive_host();
-            }
-            self.pause(&mut first_yield).take();
+/// Waits for the outcome of the default tag's open call.
+#[inline(never)]
+pub(super) fn finish(engine: &mut Engine, drive_host: &mut dyn FnMut()) -> Result<()> {
+    let (_quiet, mut backoff) = (QuietFloats::enter(), Backoff::WAITING);
+    wait(drive_host, || {
+        let has_moved = engine.progress();
+        match engine.test(Tag::DEFAULT) {
+            Some(outcome) => Break(outcome),
+            None => Continue(backoff.after(has_moved, engine)),
         }
-    }
+    })
+}
 
-    /// Ranks that only yield look busy to the kernel, which then moves no work to their core. So
-    /// they nap, where that is short beside both the call and what the network has queued.
-    pub(crate) fn pause(&self, first_yield: &mut Option<Nanos>) -> Pause {
-        if self.has_network && self.oversubscription == Oversubscription::SharedCores {
-            let now = self.context.now();
-            let mut estimates = self.traffic.iter().filter_map(|rail| rail.pacer.flow.estimate());
-            if now - *first_yield.get_or_insert(now) >= LONG_BESIDE_NAP
-                && estimates.any(|estimate| estimate >= LONG_BESIDE_NAP)
-            {
-                return Pause::Nap;
+/// Waits for the messages outside any call to leave. What an adapter has no room for moves only when
+/// it is polled, and this rank may never call again.
+pub(crate) fn flush(engine: &mut Engine) {
+    if engine.group.has_network {
+        let (_quiet, deadline) =
+            (QuietFloats::enter(), engine.group.context.now() + FLUSH_PATIENCE);
+        wait(&mut || {}, || {
+            match engine.poll_messages() || engine.group.context.now() >= deadline {
+                true => Break(()),
+                false => Continue(Pause::Yield),
             }
-        }
-        Pause::Yield
+        });
     }
+}
 
-    pub(crate) fn check_peers_when_due(&mut self, next_check: &mut Option<Nanos>, now: Nanos) {
-        if now >= *next_check.get_or_insert(now + CHECK_INTERVAL) {
-            *next_check = Some(now + CHECK_INTERVAL);
-            self.check_peers();
-        }
-    }
+/// Waits for something that needs no call of the engine's to advance.
+pub(crate) fn wait_until(
+    drive_host: &mut dyn FnMut(),
+    mut is_over: impl FnMut() -> Result<bool>,
+) -> Result<()> {
+    let mut pauses = (1..=LOOKS_PER_HOST_CALL).cycle();
+    wait(drive_host, || match is_over() {
+        Ok(false) if pauses.next() == Some(LOOKS_PER_HOST_CALL) => Continue(Pause::Yield),
+        Ok(false) => Continue(Pause::Spin),
+        outcome => Break(outcome.map(drop)),
+    })
 }

@@ -1,11 +1,11 @@
-//! What a context opens on first use, and may give back.
+//! What the registry opens on first use, and may give back.
 
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
 use sidestep_transport::Result;
 
 /// A failure is kept as a value is.
-pub(crate) struct Lazy<T>(RwLock<Option<Result<T>>>);
+pub(super) struct Lazy<T>(RwLock<Option<Result<T>>>);
 
 impl<T> Default for Lazy<T> {
     fn default() -> Self {
@@ -14,15 +14,15 @@ impl<T> Default for Lazy<T> {
 }
 
 impl<T: Clone> Lazy<T> {
-    pub(crate) fn get_or_init(&self, open: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn get_or_init(&self, open: impl FnOnce() -> Result<T>) -> Result<T> {
         self.get().map_or_else(|| self.write().get_or_insert_with(open).clone(), Ok)
     }
 
-    pub(crate) fn get(&self) -> Option<T> {
+    pub(super) fn get(&self) -> Option<T> {
         self.0.read().unwrap_or_else(PoisonError::into_inner).clone()?.ok()
     }
 
-    pub(crate) fn write(&self) -> RwLockWriteGuard<'_, Option<Result<T>>> {
+    pub(super) fn write(&self) -> RwLockWriteGuard<'_, Option<Result<T>>> {
         self.0.write().unwrap_or_else(PoisonError::into_inner)
     }
 }

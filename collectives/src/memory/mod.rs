@@ -1,12 +1,13 @@
-//! Interfaces, and the memory that is registered with them.
+//! The open transports, and the memory that is registered with them.
 
 mod interface;
-pub(crate) mod lazy;
-pub(crate) mod open;
+mod lazy;
+mod open;
+mod pool;
 mod region;
-mod registration;
+mod registry;
 
-pub(crate) use self::interface::{InboxId, Interface};
-pub(crate) use self::region::Region;
-pub use self::registration::Registered;
-pub(crate) use self::registration::Registration;
+pub(crate) use self::interface::{CqId, Interface};
+pub(crate) use self::pool::{Pool, RegisteredBuffer};
+pub(crate) use self::region::MemoryRegion;
+pub(crate) use self::registry::{Pin, PinId, Registry, Span};

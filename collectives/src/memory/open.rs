@@ -10,7 +10,7 @@ use sidestep_util::log;
 
 use crate::Settings;
 
-pub(crate) fn open(
+pub(super) fn open(
     kind: Kind,
     settings: &Settings,
     heap: &Arc<Heap>,

@@ -34,6 +34,15 @@ pub struct Counters {
     pub skips_by_peer: BTreeMap<usize, u64>,
 }
 
+/// Payload bytes sent on one rail, by path, each counted as it is handed over.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Sent<T = u64> {
+    pub eager: T,
+    pub staged: T,
+    pub direct: T,
+    pub attached: T,
+}
+
 impl Counters {
     /// Adds `other`'s counts to these.
     pub fn add(&mut self, other: &Self) {
@@ -49,9 +58,8 @@ impl Counters {
         add_by_key(&mut self.skips_by_peer, &other.skips_by_peer);
     }
 
-    /// Adds one rail's eager, staged, direct and attached bytes.
-    pub(crate) fn add_sent(&mut self, kind: Kind, uses_tcp: bool, by_path: [u64; 4]) {
-        let [eager, staged, direct, attached] = by_path;
+    pub(crate) fn add_sent(&mut self, kind: Kind, uses_tcp: bool, sent: Sent) {
+        let Sent { eager, staged, direct, attached } = sent;
         self.bytes_attached += attached;
         for (path, bytes) in [("eager", eager), ("staged", staged), ("direct", direct + attached)] {
             *self.bytes_by_path.entry(path).or_default() += bytes;

@@ -12,14 +12,12 @@ use slab::Slab;
 use super::format::{Identity, Report, State, Waiting};
 use super::process::CoreWait;
 use super::stats::Stats;
-use super::writer::Writer;
+use super::writer::{PendingWrite, Writer};
 use crate::{Counters, Settings};
 
 const MOST_ERRORS: usize = 8;
 /// Beyond this a report lists a sample, or a job's reports would grow with the square of its ranks.
 const MOST_PEERS: usize = 512;
-/// How long an open call waits for the file system.
-const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A rank's place in its job.
 pub struct Place {
@@ -35,16 +33,16 @@ pub struct Place {
     pub outlasts_teams: bool,
 }
 
-/// The books of one context.
+/// The statistics of one context.
 pub struct Recorder {
     directory: Option<PathBuf>,
     interval: Option<Duration>,
-    books: Arc<Mutex<Books>>,
+    totals: Arc<Mutex<Totals>>,
     writer: OnceLock<Option<Writer>>,
 }
 
 #[derive(Default)]
-struct Books {
+struct Totals {
     /// All but the live teams.
     past: Report,
     /// Likewise.
@@ -79,7 +77,7 @@ impl Recorder {
         Self {
             directory: settings.report().map(Into::into),
             interval: settings.report_interval(),
-            books: Arc::default(),
+            totals: Arc::default(),
             writer: OnceLock::new(),
         }
     }
@@ -88,44 +86,44 @@ impl Recorder {
     pub fn begin(&self, place: Place) {
         self.writer.get_or_init(|| {
             let Place { rank, size, job, folder, outlasts_teams } = place;
-            let mut books = lock(&self.books);
-            books.past.identity = Identity::new(rank, size, job);
-            (books.start, books.outlasts_teams) = (Some(Instant::now()), outlasts_teams);
-            drop(books);
+            let mut totals = lock(&self.totals);
+            totals.past.identity = Identity::new(rank, size, job);
+            (totals.start, totals.outlasts_teams) = (Some(Instant::now()), outlasts_teams);
+            drop(totals);
 
-            let (mut directory, books) = (self.directory.clone()?, self.books.clone());
+            let (mut directory, totals) = (self.directory.clone()?, self.totals.clone());
             // In a shared directory, another user may have made that name a link.
             directory.extend(folder.filter(|it| !directory.join(it).is_symlink()));
-            Some(Writer::start(directory, self.interval, move || lock(&books).report()))
+            Some(Writer::start(directory, self.interval, move || lock(&totals).report()))
         });
     }
 
     /// What tells this job's files from those of others.
     pub(crate) fn job(&self) -> String {
-        let Identity { size, job, .. } = &lock(&self.books).past.identity;
+        let Identity { size, job, .. } = &lock(&self.totals).past.identity;
         format!("{} of {size} ranks", job.as_deref().unwrap_or("a job"))
     }
 
     /// Ends the run, and gives the report that it has written.
     pub fn finish(&self) -> Report {
         self.writer().inspect(|writer| writer.stop());
-        lock(&self.books).end.get_or_insert_with(Instant::now);
+        lock(&self.totals).end.get_or_insert_with(Instant::now);
         self.write();
-        lock(&self.books).report()
+        lock(&self.totals).report()
     }
 
     /// Counts a call that goes to the host MPI.
     pub fn pass(&self, reason: &str) {
-        let mut books = lock(&self.books);
-        let Report { calls_passed, passed_reasons, .. } = &mut books.past;
+        let mut totals = lock(&self.totals);
+        let Report { calls_passed, passed_reasons, .. } = &mut totals.past;
         *calls_passed += 1;
         match passed_reasons.get_mut(reason) {
             Some(calls) => *calls += 1,
             None => drop(passed_reasons.insert(reason.into(), 1)),
         }
         // A late attribute callback may call after the last report.
-        let is_after_end = books.end.is_some();
-        drop(books);
+        let is_after_end = totals.end.is_some();
+        drop(totals);
         if is_after_end {
             self.write();
         }
@@ -133,37 +131,40 @@ impl Recorder {
 
     /// Counts a call that had nothing to do, and so needed no team.
     pub fn take_empty(&self) {
-        lock(&self.books).past.calls_taken += 1;
+        lock(&self.totals).past.calls_taken += 1;
     }
 
     /// Keeps the first cause for which ranks could not set up, for the summary.
     pub(crate) fn note_obstacle(&self, cause: &dyn Display) {
-        lock(&self.books).past.obstacle.get_or_insert_with(|| cause.to_string());
+        lock(&self.totals).past.obstacle.get_or_insert_with(|| cause.to_string());
     }
 
     /// Adds the time of a call that the host MPI served.
     pub fn add_passed_time(&self, time: Duration) {
-        lock(&self.books).past.passed_seconds += time.as_secs_f64();
+        lock(&self.totals).past.passed_seconds += time.as_secs_f64();
     }
 
     /// Adds the time that a call spent on forming a team.
     pub fn add_setup_time(&self, time: Duration) {
-        lock(&self.books).past.setup_seconds += time.as_secs_f64();
+        lock(&self.totals).past.setup_seconds += time.as_secs_f64();
     }
 
     /// Writes a report with `error` at once, since the job may be about to be killed.
     pub fn fail(&self, error: &dyn Display) {
-        let (mut books, error) = (lock(&self.books), error.to_string());
-        let errors = &mut books.past.errors;
-        if errors.len() < MOST_ERRORS && !errors.contains(&error) {
-            errors.push(error);
-            drop(books);
-            self.write_in_call();
-        }
+        self.start_failing(error).and_then(|write| write.wait(Duration::MAX));
     }
 
-    pub(crate) fn write_in_call(&self) {
-        self.writer().inspect(|writer| writer.write_within(PATIENCE));
+    /// Like [`fail`](Self::fail), without waiting.
+    pub(crate) fn start_failing(&self, error: &dyn Display) -> Option<PendingWrite> {
+        let (mut totals, error) = (lock(&self.totals), error.to_string());
+        let errors = &mut totals.past.errors;
+        (errors.len() < MOST_ERRORS && !errors.contains(&error)).then(|| errors.push(error))?;
+        drop(totals);
+        self.start_write()
+    }
+
+    pub(crate) fn start_write(&self) -> Option<PendingWrite> {
+        self.writer()?.start_write()
     }
 
     fn write(&self) {
@@ -176,52 +177,52 @@ impl Recorder {
 
     /// The sum over the teams that have been dropped.
     pub(crate) fn counters(&self) -> Counters {
-        lock(&self.books).past.counters.clone()
+        lock(&self.totals).past.counters.clone()
     }
 
     pub(crate) fn count(&self, counters: &Counters) {
-        lock(&self.books).past.counters.add(counters);
+        lock(&self.totals).past.counters.add(counters);
     }
 
     /// Returns the key for [`close`](Self::close).
     pub(crate) fn open(&self, stats: Arc<Stats>) -> usize {
-        let mut books = lock(&self.books);
-        books.end = None;
-        books.live.insert(stats)
+        let mut totals = lock(&self.totals);
+        totals.end = None;
+        totals.live.insert(stats)
     }
 
     /// A team is gone, whose stats had `key` if it kept one.
     pub(crate) fn close(&self, key: Option<usize>, counters: &Counters) {
-        let mut books = lock(&self.books);
-        books.past.counters.add(counters);
-        let Some(stats) = key.map(|key| books.live.remove(key)) else { return };
-        stats.add_to(&mut books.past);
-        books.times.add(&stats);
-        if books.live.is_empty() && !books.outlasts_teams {
-            books.end = Some(Instant::now());
-            drop(books);
+        let mut totals = lock(&self.totals);
+        totals.past.counters.add(counters);
+        let Some(stats) = key.map(|key| totals.live.remove(key)) else { return };
+        stats.add_to(&mut totals.past);
+        totals.times.add(&stats);
+        if totals.live.is_empty() && !totals.outlasts_teams {
+            totals.end = Some(Instant::now());
+            drop(totals);
             self.write();
         }
     }
 
     /// A team's first call begins, on this thread.
     pub(crate) fn first_call(&self, now: Nanos) {
-        let mut books = lock(&self.books);
-        if books.first_call.is_none() {
-            books.first_call = Some(now);
-            books.core_wait = self.directory.as_ref().and_then(|_| CoreWait::start());
+        let mut totals = lock(&self.totals);
+        if totals.first_call.is_none() {
+            totals.first_call = Some(now);
+            totals.core_wait = self.directory.as_ref().and_then(|_| CoreWait::start());
         }
     }
 
     /// Replaces the wait for a team to form that has `key`, and returns its new key.
-    pub(super) fn joining(&self, key: Option<usize>, waiting: Option<Waiting>) -> Option<usize> {
-        let joining = &mut lock(&self.books).joining;
+    pub(crate) fn joining(&self, key: Option<usize>, waiting: Option<Waiting>) -> Option<usize> {
+        let joining = &mut lock(&self.totals).joining;
         key.map(|key| joining.remove(key));
         waiting.map(|waiting| joining.insert(waiting))
     }
 }
 
-impl Books {
+impl Totals {
     fn report(&mut self) -> Report {
         let (mut report, mut times) = (self.past.clone(), self.times);
         for (_, stats) in &self.live {

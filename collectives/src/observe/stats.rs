@@ -7,8 +7,8 @@ use sidestep_transport::Kind;
 use sidestep_transport::flow::{Nanos, PeerStats};
 use sidestep_util::lock;
 
+use super::counters::{Counters, Sent};
 use super::format::{Communicator, Peer, Report, Size, Waiting, row};
-use crate::Counters;
 
 /// A program may make any number of communicators. Those with further names are counted as unnamed.
 const MOST_COMMUNICATORS: usize = 64;
@@ -67,8 +67,7 @@ pub(crate) struct RailTotals {
     pub kind: Kind,
     pub uses_tcp: bool,
     pub device: String,
-    /// Eager, staged, direct and attached.
-    pub sent: [Figure; 4],
+    pub sent: Sent<Figure>,
 }
 
 #[derive(Default)]
@@ -122,7 +121,9 @@ impl Stats {
     pub(super) fn counters(&self) -> Counters {
         let mut counters = Counters::default();
         for RailTotals { kind, uses_tcp, sent, .. } in &self.rails {
-            counters.add_sent(*kind, *uses_tcp, sent.each_ref().map(Figure::get));
+            let [eager, staged, direct, attached] =
+                [&sent.eager, &sent.staged, &sent.direct, &sent.attached].map(Figure::get);
+            counters.add_sent(*kind, *uses_tcp, Sent { eager, staged, direct, attached });
         }
         self.peers.iter().for_each(|peer| counters.add_flow(peer.world_rank, peer.flow()));
         counters
@@ -159,6 +160,15 @@ impl Stats {
         }
         let new = Communicator { name, size: self.size, ..Communicator::default() };
         row(rows, new, |row| (row.name.clone(), row.size))
+    }
+}
+
+impl RailTotals {
+    pub(crate) fn set_sent(&self, Sent { eager, staged, direct, attached }: Sent) {
+        self.sent.eager.set(eager);
+        self.sent.staged.set(staged);
+        self.sent.direct.set(direct);
+        self.sent.attached.set(attached);
     }
 }
 

@@ -3,16 +3,13 @@
 use std::time::Duration;
 
 use sidestep_transport::flow::Nanos;
-use sidestep_util::warn;
 
-use super::format::Waiting;
-use crate::{Context, Error, Member, Result, Settings};
+use crate::Settings;
 
 /// From here on a wait is in the report.
 const NOTED_AFTER: Duration = Duration::from_millis(500);
 /// A longer time between two checks was not spent waiting: the job was suspended, say.
 const LONGEST_STEP: Duration = Duration::from_secs(1);
-const CHECK_INTERVAL: Nanos = Nanos::millis(50);
 
 /// What a wait calls for. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +29,9 @@ pub(crate) struct Watchdog {
 }
 
 impl Watchdog {
+    /// How often a waiting rank checks.
+    pub(crate) const INTERVAL: Nanos = Nanos::millis(50);
+
     /// Nothing has moved since the last check.
     pub(crate) fn check(&mut self, now: Nanos, settings: &Settings) -> Due {
         let last = self.last_check.replace(now).unwrap_or(now);
@@ -48,49 +48,6 @@ impl Watchdog {
             Due::Nothing
         }
     }
-}
-
-/// Waits until `have_come` says that all `size` ranks are in their first call on a communicator.
-///
-/// # Errors
-/// Those of `have_come`, and a time-out.
-pub fn await_joiners(
-    context: &Context,
-    (rank, size): (usize, usize),
-    (world_rank, communicator): (usize, &str),
-    have_come: &mut dyn FnMut() -> Result<bool>,
-) -> Result<()> {
-    let recorder = context.recorder();
-    let (mut watchdog, mut key, mut next_check) = (Watchdog::default(), None, Nanos(0));
-    let outcome = loop {
-        match have_come() {
-            Ok(false) => std::thread::yield_now(),
-            outcome => break outcome.map(drop),
-        }
-        let now = context.now();
-        if now < next_check {
-            continue;
-        }
-        next_check = now + CHECK_INTERVAL;
-        let due = watchdog.check(now, context.settings());
-        if due == Due::Nothing {
-            continue;
-        }
-        let (communicator, seconds) = (communicator.into(), watchdog.waited.as_secs_f64());
-        let waiting = Waiting { communicator, size, call: 1, seconds, ..Waiting::default() };
-        let account = format!("{} {waiting}", Member::local(rank, world_rank));
-        key = recorder.joining(key, Some(waiting));
-        match due {
-            Due::TimeOut => return Err(Error::TimedOut { peers: Vec::new(), account }),
-            Due::Warning => {
-                recorder.write_in_call();
-                warn(account);
-            }
-            Due::Note | Due::Nothing => {}
-        }
-    };
-    recorder.joining(key, None);
-    outcome
 }
 
 #[cfg(test)]

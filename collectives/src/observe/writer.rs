@@ -1,10 +1,10 @@
 //! Writes a rank's report when told to, and from time to time on a thread of its own.
 
 use std::path::PathBuf;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sidestep_util::{ForkCheck, lock, spawn_unshared, warn};
 
@@ -13,12 +13,12 @@ use super::format::{Report, State};
 
 /// The pause doubles from this, so that a job that dies early also leaves a recent report.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
+/// How long a failing call waits for the file system.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Writer {
     shared: Arc<Shared>,
     thread: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
-    /// A write that a call has stopped waiting for.
-    overdue: Mutex<Option<JoinHandle<()>>>,
     /// A forked child has neither the thread nor a claim to the file.
     fork: ForkCheck,
 }
@@ -27,6 +27,16 @@ struct Shared {
     report: Box<dyn Fn() -> Report + Send + Sync>,
     /// With whether the last write failed.
     file: Mutex<(ReportFile, bool)>,
+    /// The end of a write that a call has stopped waiting for.
+    overdue: Mutex<Option<Receiver<()>>>,
+}
+
+/// A report that a thread of its own is writing.
+pub(crate) struct PendingWrite {
+    shared: Arc<Shared>,
+    /// Its sender goes with the thread.
+    end: Receiver<()>,
+    deadline: Instant,
 }
 
 impl Writer {
@@ -39,7 +49,7 @@ impl Writer {
         // The program may change its directory later.
         let directory = std::path::absolute(&directory).unwrap_or(directory);
         let file = Mutex::new((ReportFile::new(directory), false));
-        let shared = Arc::new(Shared { report: Box::new(report), file });
+        let shared = Arc::new(Shared { report: Box::new(report), file, overdue: Mutex::default() });
         shared.write();
 
         let ((stop, stopped), theirs) = (mpsc::channel(), shared.clone());
@@ -60,7 +70,7 @@ impl Writer {
                 None
             });
         let thread = Mutex::new(thread.map(|thread| (stop, thread)));
-        Self { shared, thread, overdue: Mutex::default(), fork: ForkCheck::new() }
+        Self { shared, thread, fork: ForkCheck::new() }
     }
 
     pub(super) fn write(&self) {
@@ -70,29 +80,18 @@ impl Writer {
     }
 
     /// For a call that is stuck or failing, which a file system that hangs must not hold.
-    pub(super) fn write_within(&self, timeout: Duration) {
-        if self.fork.is_child() {
-            return;
+    pub(super) fn start_write(&self) -> Option<PendingWrite> {
+        let is_running = |end: &Receiver<()>| end.try_recv() == Err(TryRecvError::Empty);
+        if self.fork.is_child() || lock(&self.shared.overdue).as_ref().is_some_and(is_running) {
+            return None;
         }
-        let mut overdue = lock(&self.overdue);
-        if overdue.as_ref().is_some_and(|write| !write.is_finished()) {
-            return;
-        }
-        let ((done, outcome), shared) = (mpsc::channel::<()>(), self.shared.clone());
+        let ((running, end), shared) = (mpsc::channel(), self.shared.clone());
         let write = move || {
             shared.write();
-            drop(done);
+            drop(running);
         };
-        let Ok(write) = spawn_unshared("sidestep-report", write) else {
-            return self.shared.write();
-        };
-        if outcome.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
-            warn(format_args!(
-                "the report (SIDESTEP_REPORT) was not written within {timeout:?}, and the call \
-                 goes on without it"
-            ));
-            *overdue = Some(write);
-        }
+        spawn_unshared("sidestep-report", write).inspect_err(|_| self.shared.write()).ok()?;
+        Some(PendingWrite { shared: self.shared.clone(), end, deadline: Instant::now() + PATIENCE })
     }
 
     /// Ends the periodic writes.
@@ -109,6 +108,26 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         self.stop();
+    }
+}
+
+impl PendingWrite {
+    /// Waits for at most `most`, and gives itself back if it is still worth waiting for.
+    pub(crate) fn wait(self, most: Duration) -> Option<Self> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        self.end
+            .recv_timeout(most.min(left))
+            .err()
+            .filter(|it| *it == RecvTimeoutError::Timeout)?;
+        if most < left {
+            return Some(self);
+        }
+        warn(format_args!(
+            "the report (SIDESTEP_REPORT) was not written within {PATIENCE:?}, and the call goes \
+             on without it"
+        ));
+        *lock(&self.shared.overdue) = Some(self.end);
+        None
     }
 }
 
@@ -153,12 +172,13 @@ mod tests {
             Report { calls_taken: writes.fetch_add(1, Ordering::Relaxed) + 1, ..Report::default() }
         });
         let closed = lock(&gate);
-        writer.write_within(Duration::from_millis(1));
-        writer.write_within(Duration::from_secs(3600));
+        let write = writer.start_write().unwrap().wait(Duration::ZERO).expect("it is in time");
+        assert!(PendingWrite { deadline: Instant::now(), ..write }.wait(Duration::MAX).is_none());
+        assert!(writer.start_write().is_none());
         drop(closed);
-        lock(&writer.overdue).take().unwrap().join().unwrap();
+        lock(&writer.shared.overdue).take().unwrap().recv().unwrap_err();
 
-        writer.write_within(Duration::from_secs(3600));
+        writer.start_write().unwrap().wait(Duration::MAX);
         let text = std::fs::read_to_string(folder.path().join("rank-0.json")).unwrap();
         assert!(text.contains("\"calls_taken\": 3,"), "{text}");
     }

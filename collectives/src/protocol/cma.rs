@@ -1,9 +1,9 @@
 //! One copy between ordinary buffers on a node: the sender's header says where its block is, and
 //! the receiver reads it by cross-memory attach.
 //!
-//! The receiver may grant a ring instead, at any point, so no refusal is an error. A read cannot
-//! harm the sender either, so a call that fails does not wait for its readers: they look for its
-//! farewell after each read, as the readers of a seqlock look at its count.
+//! The receiver may send a CTS for a ring instead, at any point, so no refusal is an error. A read
+//! cannot harm the sender either, so a call that fails does not wait for its readers: they look for its
+//! close message after each read, as the readers of a seqlock look at its count.
 
 use std::sync::Once;
 use std::sync::atomic::{Ordering, fence};
@@ -11,9 +11,8 @@ use std::sync::atomic::{Ordering, fence};
 use sidestep_transport::Direction;
 use sidestep_transport::shm::{Process, Refusal, Stamp};
 
+use super::call::PairContext;
 use super::mailbox::{Header, Message, Slot};
-use super::pair::Site;
-use crate::CmaMode;
 use crate::args::Block;
 use crate::select::cma::{Leg, Take};
 
@@ -22,135 +21,126 @@ const LONGEST_READ: usize = 1 << 20;
 /// What a trial reads of a block. A longer one is then staged from its start.
 const SAMPLE: usize = 256 << 10;
 
-/// What takes the place of the payload after a header that [lends](Header::LENDS).
+/// What takes the place of the payload after a header with [`Header::CMA`].
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Loan {
+struct CmaAddress {
     address: u64,
     stamp: Stamp,
 }
 
-impl Message for Loan {}
+impl Message for CmaAddress {}
 
-/// Writes a loan of `send` for the header that this rank is about to send, if it can be lent.
-pub(crate) fn lend(site: &Site<'_>, send: &Block) -> bool {
-    let is_allowed = site.endpoint.is_mapped && site.context.settings().cma() != CmaMode::Off;
+/// Puts the address of `send` after the header that is about to go, if the peer could read it.
+pub(super) fn advertise(cx: &PairContext<'_>, send: &Block) -> bool {
+    let is_allowed = cx.endpoint.is_mapped && !cx.staging.trial.is_off;
     let Some(start) = send.as_contiguous().filter(|_| is_allowed) else { return false };
     let Some(stamp) = Stamp::own() else { return false };
-    let loan = Loan { address: start.expose_provenance() as u64, stamp };
-    site.endpoint.outgoing.write_after::<Header, _>(site.endpoint.next_header_slot(), loan);
+    let address = CmaAddress { address: start.expose_provenance() as u64, stamp };
+    cx.endpoint.outgoing.write_after::<Header, _>(cx.endpoint.next_header_slot(), address);
     true
 }
 
-/// Keeps the program's next writes to a lent block behind the farewell that this rank has said.
-pub(crate) fn revoke() {
+/// Keeps the program's next writes to an advertised block behind this rank's close message.
+pub(super) fn revoke() {
     fence(Ordering::Release);
 }
 
 /// What this rank knows of one peer's ordinary memory.
 #[derive(Clone, Copy, Default)]
-pub(crate) enum Lender {
+pub(super) enum PeerProcess {
     #[default]
     Unknown,
     At(Process),
     OutOfReach,
 }
 
-/// A lent block that is being read.
-pub(crate) struct Borrowing {
+/// A sender's block that is being read.
+pub(super) struct CmaRead {
     process: Process,
-    read: usize,
+    done: usize,
     /// Short of the block's end, if this is only a sample.
     until: usize,
 }
 
 /// What came of one read.
-pub(crate) enum Reading {
+pub(super) enum Reading {
     Unfinished,
     Finished,
     /// The whole block must come another way, although reads of so many bytes were begun.
     Declined(usize),
 }
 
-impl Lender {
-    /// Takes up the peer's loan, unless `recv` is better staged.
-    pub(crate) fn borrow(&mut self, site: &mut Site<'_>, recv: &Block) -> Option<Borrowing> {
-        let mode = site.context.settings().cma();
+impl PeerProcess {
+    /// Starts to read the peer's block, unless `recv` is better staged.
+    pub(super) fn start(&mut self, cx: &mut PairContext<'_>, recv: &Block) -> Option<CmaRead> {
         // The kernel is slow to scatter, and staging unpacks at no further cost.
-        if mode == CmaMode::Off || recv.as_contiguous().is_none() {
+        if cx.staging.trial.is_off || recv.as_contiguous().is_none() {
             return None;
         }
         if let Self::Unknown = self {
-            match site
-                .rail
-                .interface
-                .with(|interface| interface.neighbour(site.endpoint.wire().link))
-            {
+            match cx.rail.interface.with(|transport| transport.neighbour(cx.endpoint.wire().link)) {
                 Some(process) => *self = Self::At(process),
-                None => self.give_up(site, &"the peer is in another pid namespace"),
+                None => self.give_up(cx, &"the peer is in another pid namespace"),
             }
         }
         let Self::At(process) = *self else { return None };
-        let take = match mode {
-            CmaMode::On => Take::All,
-            _ => site.supplies.heat.take(recv),
-        };
-        let until = match take {
+        let until = match cx.staging.trial.take(recv) {
             Take::Nothing => return None,
             Take::Sample => recv.len().min(SAMPLE),
             Take::All => recv.len(),
         };
-        if mode == CmaMode::Auto && !site.supplies.heat.may_attach() {
+        if !cx.staging.trial.may_attach() {
             *self = Self::OutOfReach;
             return None;
         }
-        Some(Borrowing { process, read: 0, until })
+        Some(CmaRead { process, done: 0, until })
     }
 
     /// Reads the next piece of `recv`, and tells the peer after the last.
     ///
     /// # Safety
-    /// `recv` must be valid, and the block for which `borrowing` was made in this turn.
-    pub(crate) unsafe fn read(
+    /// `recv` must be valid, and the block for which `read` was made in this turn.
+    pub(super) unsafe fn read(
         &mut self,
-        site: &mut Site<'_>,
+        cx: &mut PairContext<'_>,
         recv: &Block,
-        borrowing: &mut Borrowing,
+        read: &mut CmaRead,
     ) -> Reading {
-        let Borrowing { process, read: start, until } = *borrowing;
+        let CmaRead { process, done: start, until } = *read;
         let Some(to) = recv.as_contiguous() else { return Reading::Declined(0) };
-        let slot = site.endpoint.header_slot(site.endpoint.turn);
-        let Loan { address, stamp } = site.endpoint.incoming.read_after::<Header, _>(slot);
+        let slot = cx.endpoint.header_slot(cx.endpoint.turn);
+        let CmaAddress { address, stamp } = cx.endpoint.incoming.read_after::<Header, _>(slot);
         let len = LONGEST_READ.min(until - start);
 
-        let began = site.supplies.heat.start(recv);
-        site.step_began(Direction::Get, len);
+        let began = cx.staging.trial.start(recv);
+        cx.step_began(Direction::Get, len);
         // SAFETY: the piece lies within `recv`.
         let outcome = unsafe { process.read(stamp, address + start as u64, to.add(start), len) };
-        site.step_ended(Direction::Get);
+        cx.step_ended(Direction::Get);
         match &outcome {
-            Ok(()) => site.supplies.heat.stop(began, Leg::Attach, len),
-            Err(Refusal::Memory) => site.supplies.heat.forfeit(began),
-            Err(Refusal::Process(cause)) => self.give_up(site, cause),
+            Ok(()) => cx.staging.trial.stop(began, Leg::Attach, len),
+            Err(Refusal::Memory) => cx.staging.trial.forfeit(began),
+            Err(Refusal::Process(cause)) => self.give_up(cx, cause),
         }
         fence(Ordering::Acquire);
-        if outcome.is_err() || site.endpoint.farewell().is_some() {
+        if outcome.is_err() || cx.endpoint.peer_close().is_some() {
             return Reading::Declined(start + len);
         }
 
-        borrowing.read += len;
-        if borrowing.read == recv.len() {
-            site.endpoint.publish(site.rail, Slot::READ, 0, site.endpoint.turn);
+        read.done += len;
+        if read.done == recv.len() {
+            cx.signal(Slot::READ, cx.endpoint.turn);
             return Reading::Finished;
         }
-        if borrowing.read == until { Reading::Declined(until) } else { Reading::Unfinished }
+        if read.done == until { Reading::Declined(until) } else { Reading::Unfinished }
     }
 
     #[cold]
-    fn give_up(&mut self, site: &Site<'_>, cause: &dyn std::fmt::Display) {
+    fn give_up(&mut self, cx: &PairContext<'_>, cause: &dyn std::fmt::Display) {
         static NOTICE: Once = Once::new();
         *self = Self::OutOfReach;
-        if site.context.settings().cma() == CmaMode::On {
+        if cx.staging.trial.is_forced {
             NOTICE.call_once(|| {
                 sidestep_util::warn(format_args!(
                     "SIDESTEP_CMA is on, but a peer's memory cannot be read, so its blocks are \

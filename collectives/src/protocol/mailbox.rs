@@ -62,12 +62,12 @@ pub(crate) struct Notes {
 }
 
 impl Header {
-    /// The sender would rather have its block read.
-    pub(crate) const OFFERS: u64 = 1 << 62;
+    /// The sender would rather have its block read, and sends an RTS if the peer [can](Self::READS).
+    pub(crate) const RTS: u64 = 1 << 62;
     /// The sender can read the block that it expects.
     pub(crate) const READS: u64 = 1 << 61;
     /// The sender's block may be read by cross-memory attach.
-    pub(crate) const LENDS: u64 = 1 << 60;
+    pub(crate) const CMA: u64 = 1 << 60;
     /// The sender expects at most the length that it gives.
     const TAKES_LESS: u64 = 1 << 59;
     pub(crate) const MAX_LEN: u64 = (1 << 56) - 1;
@@ -117,7 +117,7 @@ impl Header {
 /// Memory that a peer may use for one block: chunk `i` is at `address + i % chunks * chunk_len`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Window {
+pub(crate) struct RemoteBuffer {
     pub address: u64,
     pub chunk_len: u64,
     pub chunks: u16,
@@ -129,7 +129,7 @@ pub(crate) struct Window {
     pub key_len: u16,
 }
 
-impl Window {
+impl RemoteBuffer {
     /// The user's own block, as one chunk.
     pub(crate) fn direct(start: *mut u8, len: usize) -> Self {
         Self { is_staged: 0, ..Self::ring(start, len, 1) }
@@ -147,13 +147,13 @@ impl Window {
     }
 }
 
-/// Which of a turn's grants is meant. A sender that cannot map one refuses it, and gets another.
+/// Which of a turn's CTS messages is meant. A sender that cannot map one refuses it, and gets another.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Grant {
+pub(crate) struct Cts {
     refused: u8,
 }
 
-impl Grant {
+impl Cts {
     pub(crate) fn next(self) -> Self {
         Self { refused: self.refused + 1 }
     }
@@ -170,11 +170,11 @@ impl Grant {
     }
 }
 
-/// The last thing that a rank ever writes to a peer in this team.
+/// The last thing that a rank ever writes to a peer in this team, on each tag.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Farewell {
-    /// The last call that it finished.
+pub(crate) struct Close {
+    /// The tag's last call that it finished.
     pub finished: u64,
     pub cause: [u64; 5],
 }
@@ -182,14 +182,14 @@ pub(crate) struct Farewell {
 /// Its writer has left a call to the host MPI.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Aside {
+pub(crate) struct FallbackNotice {
     pub block_len: u64,
 }
 
 #[repr(C)]
-struct WindowSlot {
+struct BufferSlot {
     signal: u64,
-    window: Window,
+    buffer: RemoteBuffer,
     key: [u8; Key::CAPACITY],
 }
 
@@ -198,13 +198,13 @@ struct WindowSlot {
 struct Control {
     filled: [u64; MAX_CHUNKS],
     freed: [u64; MAX_CHUNKS],
-    grant: WindowSlot,
-    aside_signal: u64,
-    aside: Aside,
-    offer: WindowSlot,
+    cts: BufferSlot,
+    fallback_signal: u64,
+    fallback: FallbackNotice,
+    rts: BufferSlot,
     read: u64,
-    farewell_signal: u64,
-    farewell: Farewell,
+    close_signal: u64,
+    close: Close,
 }
 
 // One more line would pin a third page for each team of four under a low locked-memory limit.
@@ -215,18 +215,18 @@ const _: () = assert!(size_of::<Control>() == 11 * LINE);
 pub(crate) struct Slot(pub usize);
 
 impl Slot {
-    /// The receiver's window for the writer's peer to fill. Its signal is a [`Grant`]'s.
-    pub(crate) const GRANT: Self = Self(offset_of!(Control, grant));
-    /// The sender's window for its peer to read. Its signal is the turn.
-    pub(crate) const OFFER: Self = Self(offset_of!(Control, offer));
-    /// The offered block has been read. Its signal is the turn.
+    /// Clear to send: the receiver's buffer, for the sender to fill. Its signal is a [`Cts`]'s.
+    pub(crate) const CTS: Self = Self(offset_of!(Control, cts));
+    /// Ready to send: the sender's buffer, for the receiver to read. Its signal is the turn.
+    pub(crate) const RTS: Self = Self(offset_of!(Control, rts));
+    /// The sender's block has been read. Its signal is the turn.
     pub(crate) const READ: Self = Self(offset_of!(Control, read));
     /// Its signal is the call's number.
-    pub(crate) const ASIDE: Self = Self(offset_of!(Control, aside_signal));
+    pub(crate) const FALLBACK: Self = Self(offset_of!(Control, fallback_signal));
     /// Its signal is 1.
-    pub(crate) const FAREWELL: Self = Self(offset_of!(Control, farewell_signal));
+    pub(crate) const CLOSE: Self = Self(offset_of!(Control, close_signal));
 
-    /// A granted chunk holds its bytes. The signal counts the pair's chunks, over all calls.
+    /// A chunk of a CTS holds its bytes. The signal counts the pair's chunks, over all calls.
     pub(crate) fn filled(chunk: usize) -> Self {
         Self(offset_of!(Control, filled) + chunk % MAX_CHUNKS * SIGNAL)
     }
@@ -238,7 +238,7 @@ impl Slot {
 
     /// Two suffice: a rank cannot finish a turn before its peer has entered it.
     #[inline]
-    pub(crate) fn header(turn: u64, eager_limit: usize) -> Self {
+    pub(super) fn header(turn: u64, eager_limit: usize) -> Self {
         Self(size_of::<Control>() + (turn % 2) as usize * header_slot_len(eager_limit))
     }
 }
@@ -358,6 +358,6 @@ type Word<'a> = &'a AtomicU64;
 /// Plain words, for which any bits are a value.
 pub(crate) trait Message: Copy {}
 impl Message for Header {}
-impl Message for Window {}
-impl Message for Farewell {}
-impl Message for Aside {}
+impl Message for RemoteBuffer {}
+impl Message for Close {}
+impl Message for FallbackNotice {}

@@ -1,18 +1,25 @@
-//! The protocol between two ranks.
+//! What two ranks say to each other in one round of a call, and how the bytes then move.
+//!
+//! `pair` is the state machine. It speaks through an `endpoint`, whose messages `mailbox` lays out,
+//! and has `transfer` copy or post the long blocks.
 
-pub(crate) mod cma;
-mod eager;
-pub(crate) mod endpoint;
+mod call;
+mod close;
+mod cma;
+mod endpoint;
 pub(crate) mod mailbox;
-pub(crate) mod pacer;
-pub(crate) mod pair;
-pub(crate) mod rail;
-pub(crate) mod ring;
-pub(crate) mod staging;
-pub(crate) mod transfer;
-pub(crate) mod wiring;
+mod pair;
+mod rail;
+mod ring;
+mod staging;
+mod transfer;
+mod wireup;
 
-pub(crate) use self::endpoint::{EagerLimits, Endpoint, Invite, Stage};
-pub(crate) use self::mailbox::Area;
-pub(crate) use self::rail::Rail;
-pub(crate) use self::wiring::Wiring;
+pub(crate) use self::call::{Call, PairContext};
+pub(crate) use self::close::Cause;
+pub(crate) use self::endpoint::{EagerLimits, Endpoint, Invite, Stage, index_of};
+pub(crate) use self::pair::Pair;
+pub(crate) use self::rail::{Posted, Purpose, Rail, Tag};
+pub(crate) use self::staging::Staging;
+pub(crate) use self::transfer::LONGEST_COPY;
+pub(crate) use self::wireup::Wireup;

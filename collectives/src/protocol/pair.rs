@@ -1,101 +1,73 @@
 //! The protocol between this rank and one peer in one round.
 //!
 //! Both send a header on entering. A block within the eager limit travels with it. For a longer
-//! one, once each has the other's header, one side exposes a window and the other moves the bytes:
-//! the receiver reads the sender's buffer if both headers allow it, and otherwise the sender
-//! writes into the receiver's buffer, or into a ring that the receiver drains. A header may also
-//! lend its block, which the receiver then reads without a window, if it likes: see `loan`.
+//! one, once each has the other's header, one side exposes a buffer and the other moves the bytes:
 //!
-//! A window that cannot be mapped is refused. The receiver then grants a ring in place of a buffer,
+//! - If both headers allow it, the sender sends an RTS and the receiver gets its block.
+//! - If the sender's header has its block's address, the receiver may read that: see `cma`.
+//! - Otherwise the receiver sends a CTS, and the sender puts into the receiver's block, or into a
+//!   ring that the receiver drains.
+//!
+//! A buffer that cannot be mapped is refused. The receiver then offers a ring in place of a block,
 //! and the header slot in place of a ring.
 
-use sidestep_transport::{self as transport, Direction, Key, Kind, MemoryHandle};
+use sidestep_transport::flow::{Nanos, Turn};
+use sidestep_transport::{self as transport, Direction, Kind, MemoryHandle};
 
-use super::cma::{self, Borrowing, Lender, Reading};
-use super::endpoint::Endpoint;
-use super::mailbox::{Grant, Header, Notes, Slot, Window};
-use super::pacer::Pacer;
-use super::rail::Rail;
-use super::ring::Lane;
-use super::staging::{Supplies, in_heap};
-use super::transfer::Mover;
-use crate::Context;
-use crate::args::Block;
-use crate::engine::failure::Cause;
-use crate::engine::observer::Observer;
-use crate::engine::{Call, Placement};
+use super::call::PairContext;
+use super::close::Cause;
+use super::cma::{self, CmaRead, PeerProcess, Reading};
+use super::endpoint::{Endpoint, Place};
+use super::mailbox::{Cts, Header, Notes, RemoteBuffer, Slot};
+use super::rail::Purpose;
+use super::ring::Ring;
+use super::staging::Staging;
+use super::transfer::Transfer;
+use crate::args::{Block, Placement};
 use crate::select::cma::Leg;
-
-/// What a pair works with.
-pub(crate) struct Site<'a> {
-    pub context: &'a Context,
-    pub call: &'a Call,
-    /// The pair's place among the endpoints.
-    pub index: usize,
-    pub endpoint: &'a mut Endpoint,
-    pub rail: &'a mut Rail,
-    pub supplies: &'a mut Supplies,
-    pub pacer: &'a mut Pacer,
-    pub sent: &'a mut Sent,
-    pub observer: &'a mut Observer,
-}
-
-/// Payload bytes sent, by path, each counted as it is handed over.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Sent {
-    pub eager: u64,
-    pub staged: u64,
-    pub direct: u64,
-    pub attached: u64,
-}
-
-impl Sent {
-    pub(crate) fn by_path(self) -> [u64; 4] {
-        [self.eager, self.staged, self.direct, self.attached]
-    }
-}
 
 enum Outbound {
     Done,
-    AwaitsGrant(Grant),
-    /// The peer either reads the block by cross-memory attach, or grants.
-    Lent,
-    Offered,
-    Writing(Mover),
+    AwaitsCts(Cts),
+    /// The peer either reads the block by cross-memory attach, or sends a CTS.
+    AwaitsCmaRead,
+    AwaitsRead,
+    Writing(Transfer),
 }
 
 enum Inbound {
     Done,
     /// The payload is in the peer's header slot.
     Eager,
-    AwaitsOffer,
-    Reading(Mover),
-    Borrowing(Borrowing),
-    NeedsLane,
+    AwaitsRts,
+    Reading(Transfer),
+    Attaching(CmaRead),
+    NeedsRing,
     /// The peer writes the user's buffer.
-    Granted,
+    AwaitsPut,
     /// The peer fills a ring, of which `drained` chunks have been copied out.
     Staged {
-        lane: Lane,
+        ring: Ring,
         drained: usize,
     },
 }
 
 pub(crate) struct Pair {
-    pub send: Block,
-    pub recv: Block,
+    /// Both are valid until the pair is done or abandoned: see [`load`](Self::load).
+    send: Block,
+    recv: Block,
     /// The lengths of the user's blocks, which are not `send` and `recv` in a relayed call.
-    pub stated: (usize, usize),
+    stated: (usize, usize),
     /// This rank's header, until the peer's has come.
     unanswered: Option<Header>,
     outbound: Outbound,
     inbound: Inbound,
-    /// The one that `inbound` has made, or will make.
-    grant: Grant,
-    lender: Lender,
+    /// The one that `inbound` has sent, or will send.
+    cts: Cts,
+    process: PeerProcess,
     /// The bytes of `recv` that telemetry has heard of, from reads that were given up.
     reported: usize,
-    /// Granted chunks in all earlier calls, which makes every chunk's signal a new value.
+    /// The chunks of every CTS in all earlier calls, which makes every chunk's signal a new value.
     chunks_written: u64,
     chunks_received: u64,
 }
@@ -109,12 +81,26 @@ impl Pair {
             unanswered: None,
             outbound: Outbound::Done,
             inbound: Inbound::Done,
-            grant: Grant::default(),
-            lender: Lender::Unknown,
+            cts: Cts::default(),
+            process: PeerProcess::Unknown,
             reported: 0,
             chunks_written: 0,
             chunks_received: 0,
         }
+    }
+
+    /// Gives it the blocks of its next round. `stated` are the lengths of the user's.
+    ///
+    /// # Safety
+    /// The blocks must be valid, and the pair's own, until it is done or abandoned.
+    #[inline]
+    pub(crate) unsafe fn load(&mut self, blocks: (Block, Block), stated: (usize, usize)) {
+        ((self.send, self.recv), self.stated) = (blocks, stated);
+    }
+
+    /// The bytes that it sends and receives in this round.
+    pub(crate) fn lengths(&self) -> [usize; 2] {
+        [self.send.len(), self.recv.len()]
     }
 
     pub(crate) fn awaits_header(&self) -> bool {
@@ -137,79 +123,122 @@ impl Pair {
     }
 
     /// Sends the header.
-    ///
-    /// # Safety
-    /// The blocks must be valid, here and in every later method, until the call ends.
-    pub(crate) unsafe fn enter(&mut self, site: &mut Site<'_>) {
-        let is_short = self.send.len().max(self.recv.len()) <= site.endpoint.eager_limit;
-        let flags = if is_short { 0 } else { self.flags(site) };
+    pub(crate) fn enter(&mut self, cx: &mut PairContext<'_>) {
+        let is_short = self.send.len().max(self.recv.len()) <= cx.endpoint.eager_limit;
+        let flags = if is_short { 0 } else { self.flags(cx) };
         let notes = Notes {
-            scheme: site.call.scheme,
-            takes_less: site.call.takes_less,
+            scheme: cx.call.scheme,
+            takes_less: cx.call.takes_less,
             flags,
-            ceiling: site.pacer.announcement,
+            ceiling: cx.staging.ceiling,
         };
         let header = Header::new(self.stated.0, self.stated.1, notes);
-        if self.send.len() <= site.endpoint.eager_limit {
-            site.step_began(Direction::Put, self.send.len());
+        if self.send.len() <= cx.endpoint.eager_limit {
+            cx.step_began(Direction::Put, self.send.len());
         }
-        // SAFETY: the caller's promise.
-        let (slot, eager) = unsafe { site.endpoint.write_header(header, self.send) };
-        site.endpoint.publish(site.rail, slot, size_of::<Header>() + eager, site.endpoint.turn);
-        if site.endpoint.is_mapped {
-            site.step_ended(Direction::Put);
+        // SAFETY: `send` is valid until the pair is done.
+        let (slot, eager) = unsafe { cx.endpoint.write_header(header, self.send) };
+        cx.endpoint.publish(cx.rail, slot, size_of::<Header>() + eager, cx.endpoint.turn);
+        if cx.endpoint.is_mapped {
+            cx.step_ended(Direction::Put);
         }
-        site.sent.eager += eager as u64;
+        cx.count(|sent| &mut sent.eager, eager);
         self.unanswered = Some(header);
     }
 
-    /// Takes over a pair of short blocks, whose `header` has gone out.
-    pub(crate) fn resume(&mut self, blocks: (Block, Block), header: Header) {
-        (self.send, self.recv) = blocks;
+    /// Takes over loaded blocks that are short, and whose `header` has gone out.
+    pub(crate) fn resume(&mut self, header: Header) {
         self.unanswered = Some(header);
     }
 
     /// Does what can be done now, and says whether that was anything.
     #[inline]
-    pub(crate) unsafe fn advance(&mut self, site: &mut Site<'_>) -> Result<bool, Cause> {
+    pub(crate) fn advance(&mut self, cx: &mut PairContext<'_>) -> Result<bool, Cause> {
         let mut changed = false;
         if let Some(ours) = self.unanswered {
-            let theirs = site.endpoint.read_header((site.call.rank, ours), &mut self.recv)?;
+            let theirs = cx.endpoint.read_header((cx.call.rank, ours), &mut self.recv)?;
             let Some(theirs) = theirs else { return Ok(false) };
             self.unanswered = None;
             if let Some(ceiling) = theirs.ceiling() {
-                site.pacer.flow.heed(ceiling);
+                cx.rail.flow.heed(ceiling);
             }
-            if self.send.len() > site.endpoint.eager_limit {
-                self.open_outbound(site, ours, theirs);
+            if self.send.len() > cx.endpoint.eager_limit {
+                self.open_outbound(cx, ours, theirs);
             }
-            if self.recv.len() > site.endpoint.eager_limit {
-                self.open_inbound(site, ours, theirs);
+            if self.recv.len() > cx.endpoint.eager_limit {
+                self.open_inbound(cx, ours, theirs);
             } else {
                 self.inbound = Inbound::Eager;
             }
             changed = true;
         }
         if !self.is_done() {
-            // SAFETY: the caller's promise.
-            changed |= unsafe { self.receive(site)? | self.transmit(site)? };
+            changed |= self.receive(cx)? | self.transmit(cx)?;
         }
         Ok(changed)
     }
 
-    pub(crate) fn mover(&mut self, direction: Direction) -> Option<&mut Mover> {
+    /// Whether a transfer has bytes left, and room for them.
+    pub(crate) fn wants_turn(&mut self, endpoint: &Endpoint) -> bool {
+        self.movable(endpoint).is_some()
+    }
+
+    /// Uses a turn that flow control has given. Says whether there was a buffer for the segment.
+    pub(crate) fn post_segment(
+        &mut self,
+        cx: &mut PairContext<'_>,
+        turn: Turn,
+        now: Nanos,
+    ) -> bool {
+        self.movable(cx.endpoint).is_some_and(|transfer| transfer.post_segment(cx, turn, now))
+    }
+
+    /// One of its operations on a network has completed.
+    pub(crate) fn complete(&mut self, cx: &mut PairContext<'_>, purpose: Purpose, now: Nanos) {
+        let direction = match purpose {
+            // The header is a pair's first message, and an eager block has gone with it.
+            Purpose::Message if self.send.len() <= cx.endpoint.eager_limit => {
+                return cx.step_ended(Direction::Put);
+            }
+            Purpose::Message => return,
+            Purpose::Probe { direction, sent_at } => {
+                cx.rail.flow.probed(now - sent_at);
+                direction
+            }
+            Purpose::Segment { direction, segment, bounce, .. } => {
+                cx.step_ended(direction);
+                if cx.rail.flow.is_paced() {
+                    cx.rail.flow.acked(segment, now);
+                }
+                bounce.into_iter().for_each(|bounce| cx.staging.free_bounce(bounce));
+                direction
+            }
+        };
+        if let Some(transfer) = self.transfer(direction) {
+            transfer.in_flight -= 1;
+            transfer.signal_end_if_due(cx);
+        }
+    }
+
+    /// Sends a tail-loss probe after the segments in flight. Says whether there were any.
+    pub(crate) fn probe_tail(&mut self, cx: &mut PairContext<'_>) -> bool {
+        [Direction::Put, Direction::Get].into_iter().any(|direction| {
+            self.transfer(direction).filter(|it| it.in_flight > 0).map(|it| it.probe(cx)).is_some()
+        })
+    }
+
+    fn transfer(&mut self, direction: Direction) -> Option<&mut Transfer> {
         match (direction, &mut self.outbound, &mut self.inbound) {
-            (Direction::Put, Outbound::Writing(mover), _)
-            | (Direction::Get, _, Inbound::Reading(mover)) => Some(mover),
+            (Direction::Put, Outbound::Writing(transfer), _)
+            | (Direction::Get, _, Inbound::Reading(transfer)) => Some(transfer),
             _ => None,
         }
     }
 
-    /// A mover that has bytes left, and room for them.
-    pub(crate) fn movable(&mut self, endpoint: &Endpoint) -> Option<&mut Mover> {
+    fn movable(&mut self, endpoint: &Endpoint) -> Option<&mut Transfer> {
         match (&mut self.outbound, &mut self.inbound) {
-            (Outbound::Writing(mover), _) if mover.can_move(endpoint) => Some(mover),
-            (_, Inbound::Reading(mover)) if mover.can_move(endpoint) => Some(mover),
+            (Outbound::Writing(transfer), _) if transfer.can_move(endpoint) => Some(transfer),
+            (_, Inbound::Reading(transfer)) if transfer.can_move(endpoint) => Some(transfer),
             _ => None,
         }
     }
@@ -217,26 +246,26 @@ impl Pair {
     /// Whether the peer may yet touch memory that this rank has exposed to it.
     pub(crate) fn is_exposed(&self, endpoint: &Endpoint) -> bool {
         let last_chunk = match self.inbound {
-            Inbound::Granted => Some(0),
-            Inbound::Staged { lane, .. } => Some((self.recv.len() - 1) / lane.chunk_len),
+            Inbound::AwaitsPut => Some(0),
+            Inbound::Staged { ring, .. } => Some((self.recv.len() - 1) / ring.chunk_len),
             _ => None,
         };
         last_chunk.is_some_and(|chunk| !self.is_filled(endpoint, chunk))
-            || matches!(self.outbound, Outbound::Offered)
+            || matches!(self.outbound, Outbound::AwaitsRead)
                 && !endpoint.incoming.shows(Slot::READ, endpoint.turn)
     }
 
     /// Whether all that the peer may touch is a ring of the library's.
-    pub(crate) fn lends_only_a_ring(&self) -> bool {
+    pub(crate) fn exposes_only_a_ring(&self) -> bool {
         matches!(self.inbound, Inbound::Staged { .. })
-            && !matches!(self.outbound, Outbound::Offered)
+            && !matches!(self.outbound, Outbound::AwaitsRead)
     }
 
     /// Gives the call up. Nothing of this pair may be in flight.
-    pub(crate) fn abandon(&mut self, site: &Site<'_>) {
+    pub(crate) fn abandon(&mut self, cx: &PairContext<'_>) {
         for direction in [Direction::Put, Direction::Get] {
-            if let Some(mover) = self.mover(direction) {
-                mover.close(site);
+            if let Some(transfer) = self.transfer(direction) {
+                transfer.close(cx);
             }
         }
         cma::revoke();
@@ -244,110 +273,112 @@ impl Pair {
     }
 
     /// What the header says of the ways that long blocks could take.
-    fn flags(&self, site: &Site<'_>) -> u64 {
+    fn flags(&self, cx: &PairContext<'_>) -> u64 {
         // Reading wins within a machine, as the bytes land in the cache that will use them.
-        let prefers_reads = match site.call.direction {
+        let prefers_reads = match cx.call.direction {
             Some(direction) => direction == Direction::Get,
-            None => site.rail.interface.kind == Kind::Shm,
+            None => cx.rail.interface.kind == Kind::Shm,
         };
-        if !prefers_reads || site.call.placement == Placement::InPlace {
+        if !prefers_reads || cx.call.placement == Placement::InPlace {
             return 0;
         }
-        let offers = exposable(site.endpoint, &self.send, site.supplies, Side::Send);
-        let reads = site.endpoint.is_mapped || site.supplies.exported_recv(&self.recv).is_some();
-        let sending = match offers {
-            Some(_) => Header::OFFERS,
-            None if self.send.len() > site.endpoint.eager_limit && cma::lend(site, &self.send) => {
-                Header::LENDS
+        let place = self.exposable(cx.endpoint, cx.staging, Direction::Put);
+        let reads = cx.endpoint.is_mapped || cx.staging.incoming.registered(&self.recv).is_some();
+        let sending = match place {
+            Some(_) => Header::RTS,
+            None if self.send.len() > cx.endpoint.eager_limit && cma::advertise(cx, &self.send) => {
+                Header::CMA
             }
             None => 0,
         };
         sending | (Header::READS * u64::from(reads))
     }
 
-    fn open_outbound(&mut self, site: &mut Site<'_>, ours: Header, theirs: Header) {
-        self.outbound = if ours.has(Header::LENDS) {
-            Outbound::Lent
+    fn open_outbound(&mut self, cx: &mut PairContext<'_>, ours: Header, theirs: Header) {
+        self.outbound = if ours.has(Header::CMA) {
+            Outbound::AwaitsCmaRead
         } else {
-            Outbound::AwaitsGrant(Grant::default())
+            Outbound::AwaitsCts(Cts::default())
         };
-        if ours.has(Header::OFFERS)
+        if ours.has(Header::RTS)
             && theirs.has(Header::READS)
-            && let Some(place) = exposable(site.endpoint, &self.send, site.supplies, Side::Send)
+            && let Some(place) = self.exposable(cx.endpoint, cx.staging, Direction::Put)
         {
-            site.endpoint.expose_block(site.rail, Slot::OFFER, &self.send, place);
-            site.step_began(Direction::Put, self.send.len());
-            self.outbound = Outbound::Offered;
+            cx.endpoint.expose_block(cx.rail, Slot::RTS, self.send.len(), place);
+            cx.step_began(Direction::Put, self.send.len());
+            self.outbound = Outbound::AwaitsRead;
         }
     }
 
-    fn open_inbound(&mut self, site: &mut Site<'_>, ours: Header, theirs: Header) {
+    fn open_inbound(&mut self, cx: &mut PairContext<'_>, ours: Header, theirs: Header) {
         let reads = ours.has(Header::READS);
-        self.grant = Grant::default();
-        let direct = exposable(site.endpoint, &self.recv, site.supplies, Side::Recv)
-            .filter(|_| site.call.placement == Placement::Separate);
+        self.cts = Cts::default();
+        let direct = self
+            .exposable(cx.endpoint, cx.staging, Direction::Get)
+            .filter(|_| cx.call.placement == Placement::Separate);
         self.inbound = match direct {
-            _ if reads && theirs.has(Header::OFFERS) => Inbound::AwaitsOffer,
+            _ if reads && theirs.has(Header::RTS) => Inbound::AwaitsRts,
             Some(place) => {
-                site.endpoint.expose_block(site.rail, Slot::GRANT, &self.recv, place);
-                site.step_began(Direction::Get, self.recv.len());
-                Inbound::Granted
+                cx.endpoint.expose_block(cx.rail, Slot::CTS, self.recv.len(), place);
+                cx.step_began(Direction::Get, self.recv.len());
+                Inbound::AwaitsPut
             }
-            None if reads && theirs.has(Header::LENDS) => {
-                self.lender.borrow(site, &self.recv).map_or(Inbound::NeedsLane, Inbound::Borrowing)
+            None if reads && theirs.has(Header::CMA) => {
+                self.process.start(cx, &self.recv).map_or(Inbound::NeedsRing, Inbound::Attaching)
             }
-            None => Inbound::NeedsLane,
+            None => Inbound::NeedsRing,
         };
     }
 
-    unsafe fn transmit(&mut self, site: &mut Site<'_>) -> Result<bool, Cause> {
+    fn transmit(&mut self, cx: &mut PairContext<'_>) -> Result<bool, Cause> {
         match &mut self.outbound {
             Outbound::Done => return Ok(false),
-            Outbound::Lent if site.endpoint.incoming.shows(Slot::READ, site.endpoint.turn) => {
-                site.step_began(Direction::Put, self.send.len());
-                site.step_ended(Direction::Put);
-                site.sent.attached += self.send.len() as u64;
+            Outbound::AwaitsCmaRead if cx.has_signal(Slot::READ) => {
+                cx.step_began(Direction::Put, self.send.len());
+                cx.step_ended(Direction::Put);
+                cx.count(|sent| &mut sent.attached, self.send.len());
                 self.outbound = Outbound::Done;
             }
-            Outbound::Lent => return self.take_up(site, Grant::default()),
-            &mut Outbound::AwaitsGrant(grant) => return self.take_up(site, grant),
-            Outbound::Offered => {
-                let shows = |slot| site.endpoint.incoming.shows(slot, site.endpoint.turn);
-                if shows(Slot::READ) {
-                    site.sent.direct += self.send.len() as u64;
+            Outbound::AwaitsCmaRead => return self.start_put(cx, Cts::default()),
+            &mut Outbound::AwaitsCts(cts) => return self.start_put(cx, cts),
+            Outbound::AwaitsRead => {
+                if cx.has_signal(Slot::READ) {
+                    cx.count(|sent| &mut sent.direct, self.send.len());
                     self.outbound = Outbound::Done;
-                } else if shows(Slot::GRANT) {
-                    self.outbound = Outbound::AwaitsGrant(Grant::default());
+                } else if cx.has_signal(Slot::CTS) {
+                    self.outbound = Outbound::AwaitsCts(Cts::default());
                 } else {
                     return Ok(false);
                 }
-                site.step_ended(Direction::Put);
+                cx.step_ended(Direction::Put);
             }
-            Outbound::Writing(mover) => {
-                // SAFETY: the caller's promise.
-                let changed = unsafe { mover.advance(site) };
-                if !mover.is_finished() {
+            Outbound::Writing(transfer) => {
+                let changed = transfer.advance(cx);
+                if !transfer.is_finished() {
                     return Ok(changed);
                 }
-                mover.close(site);
+                transfer.close(cx);
                 self.outbound = Outbound::Done;
             }
         }
         Ok(true)
     }
 
-    /// Starts to write through `grant` if that has come, or refuses it.
-    fn take_up(&mut self, site: &mut Site<'_>, grant: Grant) -> Result<bool, Cause> {
-        let (turn, first_signal) = (site.endpoint.turn, self.chunks_written + 1);
-        match Mover::start(site, (Direction::Put, grant.signal(turn)), self.send, first_signal) {
+    /// Starts to write through `cts` if that has come, or refuses it.
+    fn start_put(&mut self, cx: &mut PairContext<'_>, cts: Cts) -> Result<bool, Cause> {
+        let (turn, first_signal) = (cx.endpoint.turn, self.chunks_written + 1);
+        // SAFETY: the transfer ends before the pair is done, and `abandon` closes it.
+        match unsafe {
+            Transfer::start(cx, (Direction::Put, cts.signal(turn)), self.send, first_signal)
+        } {
             Ok(None) => return Ok(false),
-            Ok(Some(mover)) => {
-                self.chunks_written += mover.chunks_in_all();
-                self.outbound = Outbound::Writing(mover);
+            Ok(Some(transfer)) => {
+                self.chunks_written += transfer.chunks_in_all();
+                self.outbound = Outbound::Writing(transfer);
             }
-            Err(transport::Error::System { .. }) if site.endpoint.is_mapped => {
-                site.endpoint.publish(site.rail, Slot::filled(0), 0, grant.refusal(turn));
-                self.outbound = Outbound::AwaitsGrant(grant.next());
+            Err(transport::Error::System { .. }) if cx.endpoint.is_mapped => {
+                cx.signal(Slot::filled(0), cts.refusal(turn));
+                self.outbound = Outbound::AwaitsCts(cts.next());
             }
             Err(cause) => return Err(cause.into()),
         }
@@ -356,129 +387,129 @@ impl Pair {
 
     fn is_refused(&self, endpoint: &Endpoint) -> bool {
         endpoint.is_mapped
-            && endpoint.incoming.shows(Slot::filled(0), self.grant.refusal(endpoint.turn))
+            && endpoint.incoming.shows(Slot::filled(0), self.cts.refusal(endpoint.turn))
     }
 
-    fn grant_ring(&mut self, site: &mut Site<'_>, lane: Lane) {
-        let (start, export) = ring(site.endpoint, site.rail, site.supplies, lane);
-        let (window, key) = (Window::ring(start, lane.chunk_len, lane.chunks), export.key);
-        let signal = self.grant.signal(site.endpoint.turn);
-        site.endpoint.expose(site.rail, (Slot::GRANT, signal), window, &key);
-        self.inbound = Inbound::Staged { lane, drained: 0 };
+    fn send_ring_cts(&mut self, cx: &mut PairContext<'_>, ring: Ring) {
+        let (start, &MemoryHandle { key, .. }) = locate(cx, ring);
+        let buffer = RemoteBuffer::ring(start, ring.chunk_len, ring.chunks);
+        let signal = self.cts.signal(cx.endpoint.turn);
+        cx.endpoint.expose(cx.rail, (Slot::CTS, signal), buffer, &key);
+        self.inbound = Inbound::Staged { ring, drained: 0 };
     }
 
-    unsafe fn receive(&mut self, site: &mut Site<'_>) -> Result<bool, Cause> {
+    fn receive(&mut self, cx: &mut PairContext<'_>) -> Result<bool, Cause> {
         match &mut self.inbound {
             Inbound::Done => return Ok(false),
             Inbound::Eager => {
                 // In place, a longer block may still have to leave.
-                if site.call.placement == Placement::InPlace
+                if cx.call.placement == Placement::InPlace
                     && !matches!(self.outbound, Outbound::Done)
                 {
                     return Ok(false);
                 }
-                site.step_began(Direction::Get, self.recv.len());
+                cx.step_began(Direction::Get, self.recv.len());
                 // SAFETY: `recv` is valid until the call ends, and is within the limit.
-                unsafe { site.endpoint.read_payload(&self.recv) };
-                site.step_ended(Direction::Get);
+                unsafe { cx.endpoint.read_payload(&self.recv) };
+                cx.step_ended(Direction::Get);
                 self.inbound = Inbound::Done;
             }
-            Inbound::AwaitsOffer => {
-                let turn = site.endpoint.turn;
-                self.inbound = match Mover::start(site, (Direction::Get, turn), self.recv, turn) {
-                    Ok(None) => return Ok(false),
-                    Ok(Some(mover)) => Inbound::Reading(mover),
-                    Err(transport::Error::System { .. }) if site.endpoint.is_mapped => {
-                        Inbound::NeedsLane
-                    }
-                    Err(cause) => return Err(cause.into()),
-                };
+            Inbound::AwaitsRts => {
+                let turn = cx.endpoint.turn;
+                // SAFETY: the transfer ends before the pair is done, and `abandon` closes it.
+                self.inbound =
+                    match unsafe { Transfer::start(cx, (Direction::Get, turn), self.recv, turn) } {
+                        Ok(None) => return Ok(false),
+                        Ok(Some(transfer)) => Inbound::Reading(transfer),
+                        Err(transport::Error::System { .. }) if cx.endpoint.is_mapped => {
+                            Inbound::NeedsRing
+                        }
+                        Err(cause) => return Err(cause.into()),
+                    };
             }
-            Inbound::Reading(mover) => {
-                // SAFETY: the caller's promise.
-                let changed = unsafe { mover.advance(site) };
-                if !mover.is_finished() {
+            Inbound::Reading(transfer) => {
+                let changed = transfer.advance(cx);
+                if !transfer.is_finished() {
                     return Ok(changed);
                 }
-                mover.close(site);
+                transfer.close(cx);
                 self.inbound = Inbound::Done;
             }
-            Inbound::Borrowing(borrowing) => {
-                // SAFETY: the caller's promise.
-                match unsafe { self.lender.read(site, &self.recv, borrowing) } {
+            Inbound::Attaching(read) => {
+                // SAFETY: `recv` is valid until the pair is done, and `read` was made for it.
+                match unsafe { self.process.read(cx, &self.recv, read) } {
                     Reading::Unfinished => {}
                     Reading::Finished => self.inbound = Inbound::Done,
                     Reading::Declined(begun) => {
-                        (self.reported, self.inbound) = (begun, Inbound::NeedsLane)
+                        (self.reported, self.inbound) = (begun, Inbound::NeedsRing)
                     }
                 }
             }
-            Inbound::NeedsLane if !site.supplies.has_staging() => {
-                self.grant_ring(site, Lane::in_slot(site.endpoint.limits.relayed));
+            Inbound::NeedsRing if !cx.staging.has_buffer() => {
+                self.send_ring_cts(cx, Ring::in_slot(cx.endpoint.limits.relayed));
             }
-            Inbound::NeedsLane => {
-                let Some(lane) = site.supplies.take_lane(site.index) else { return Ok(false) };
-                // SAFETY: the caller's promise.
+            Inbound::NeedsRing => {
+                let Some(ring) = cx.staging.take_ring(cx.endpoint.index) else { return Ok(false) };
+                // SAFETY: `recv` and its element are alive until the pair is done.
                 let origin = unsafe { self.recv.origin() };
-                let lane = if site.endpoint.is_mapped { lane.in_step_with(origin) } else { lane };
-                self.grant_ring(site, lane);
+                let ring = if cx.endpoint.is_mapped { ring.in_step_with(origin) } else { ring };
+                self.send_ring_cts(cx, ring);
             }
-            Inbound::Granted => {
-                if self.is_filled(site.endpoint, 0) {
+            Inbound::AwaitsPut => {
+                if self.is_filled(cx.endpoint, 0) {
                     self.chunks_received += 1;
                     self.inbound = Inbound::Done;
-                } else if self.is_refused(site.endpoint) {
-                    (self.grant, self.reported) = (self.grant.next(), self.recv.len());
-                    self.inbound = Inbound::NeedsLane;
+                } else if self.is_refused(cx.endpoint) {
+                    (self.cts, self.reported) = (self.cts.next(), self.recv.len());
+                    self.inbound = Inbound::NeedsRing;
                 } else {
                     return Ok(false);
                 }
-                site.step_ended(Direction::Get);
+                cx.step_ended(Direction::Get);
             }
-            &mut Inbound::Staged { lane, drained } => {
-                if drained == 0 && self.is_refused(site.endpoint) {
-                    site.supplies.free_lane(lane);
-                    self.grant = self.grant.next();
-                    self.grant_ring(site, Lane::in_slot(site.endpoint.limits.relayed));
+            &mut Inbound::Staged { ring, drained } => {
+                if drained == 0 && self.is_refused(cx.endpoint) {
+                    cx.staging.free_ring(ring);
+                    self.cts = self.cts.next();
+                    self.send_ring_cts(cx, Ring::in_slot(cx.endpoint.limits.relayed));
                     return Ok(true);
                 }
-                // SAFETY: the caller's promise.
-                return Ok(unsafe { self.drain(site, lane, drained) });
+                return Ok(self.drain(cx, ring, drained));
             }
         }
         Ok(true)
     }
 
     /// Copies `chunk` out of the ring, if it is there and its place is free.
-    unsafe fn drain(&mut self, site: &mut Site<'_>, lane: Lane, chunk: usize) -> bool {
-        let start = chunk * lane.chunk_len;
-        let end = self.recv.len().min(start + lane.chunk_len);
-        let is_unsent = site.call.placement == Placement::InPlace
+    fn drain(&mut self, cx: &mut PairContext<'_>, ring: Ring, chunk: usize) -> bool {
+        let start = chunk * ring.chunk_len;
+        let end = self.recv.len().min(start + ring.chunk_len);
+        let is_unsent = cx.call.placement == Placement::InPlace
             && match &self.outbound {
                 Outbound::Done => false,
-                Outbound::Writing(mover) => mover.moved < end,
-                Outbound::AwaitsGrant(_) | Outbound::Lent | Outbound::Offered => true,
+                Outbound::Writing(transfer) => transfer.moved < end,
+                Outbound::AwaitsCts(_) | Outbound::AwaitsCmaRead | Outbound::AwaitsRead => true,
             };
-        if is_unsent || !self.is_filled(site.endpoint, chunk) {
+        if is_unsent || !self.is_filled(cx.endpoint, chunk) {
             return false;
         }
-        let (from, _) = ring(site.endpoint, site.rail, site.supplies, lane);
-        let from = from.wrapping_add(chunk % lane.chunks * lane.chunk_len);
-        site.step_began(Direction::Get, end - self.reported.clamp(start, end));
-        let began = site.supplies.heat.start(&self.recv);
-        // SAFETY: the caller's promise; the peer leaves the chunk alone until it is freed.
-        unsafe { self.recv.unpack(start..end, from, site.call.stores) };
-        site.supplies.heat.stop(began, Leg::Drain, end - start);
-        site.step_ended(Direction::Get);
+        let (from, _) = locate(cx, ring);
+        let from = from.wrapping_add(chunk % ring.chunks * ring.chunk_len);
+        cx.step_began(Direction::Get, end - self.reported.clamp(start, end));
+        let began = cx.staging.trial.start(&self.recv);
+        // SAFETY: the range lies in `recv`, and the peer leaves the chunk alone until it is freed.
+        unsafe { self.recv.unpack(start..end, from, cx.call.stores) };
+        cx.staging.trial.stop(began, Leg::Drain, end - start);
+        cx.step_ended(Direction::Get);
 
-        self.inbound = Inbound::Staged { lane, drained: chunk + 1 };
+        self.inbound = Inbound::Staged { ring, drained: chunk + 1 };
         if end == self.recv.len() {
             self.chunks_received += chunk as u64 + 1;
             self.reported = 0;
-            site.supplies.free_lane(lane);
+            cx.staging.free_ring(ring);
             self.inbound = Inbound::Done;
-        } else if (chunk + lane.chunks) * lane.chunk_len < self.recv.len() {
-            site.endpoint.publish(site.rail, Slot::freed(chunk), 0, self.signal_of(chunk));
+        } else if (chunk + ring.chunks) * ring.chunk_len < self.recv.len() {
+            cx.signal(Slot::freed(chunk), self.signal_of(chunk));
         }
         true
     }
@@ -490,38 +521,39 @@ impl Pair {
     fn is_filled(&self, endpoint: &Endpoint, chunk: usize) -> bool {
         endpoint.incoming.shows(Slot::filled(chunk), self.signal_of(chunk))
     }
-}
 
-#[derive(Clone, Copy)]
-enum Side {
-    Send,
-    Recv,
-}
-
-/// The start of a lane, and the export that holds it.
-fn ring<'a>(
-    endpoint: &Endpoint,
-    rail: &'a Rail,
-    supplies: &'a Supplies,
-    lane: Lane,
-) -> (*mut u8, &'a MemoryHandle) {
-    match lane.is_in_slot() {
-        true => (endpoint.payload_room(endpoint.incoming), rail.mailbox.export()),
-        false => supplies.staged(lane.offset),
+    /// Where the peer could reach the block that goes in `direction`, if it can do so directly.
+    #[inline]
+    fn exposable<'a>(
+        &self,
+        endpoint: &'a Endpoint,
+        staging: &'a Staging,
+        direction: Direction,
+    ) -> Option<Place<'a>> {
+        let (block, demand) = match direction {
+            Direction::Put => (&self.send, &staging.outgoing),
+            Direction::Get => (&self.recv, &staging.incoming),
+        };
+        if !endpoint.is_mapped {
+            return demand.registered(block).map(|(start, it)| Place {
+                start,
+                grid: None,
+                key: &it.key,
+            });
+        }
+        // SAFETY: the block's element is alive until the pair is done.
+        let (start, grid, span) = match unsafe { block.as_grid() } {
+            Some((start, grid)) => (start, Some(grid), grid.span(block.len())?),
+            None => (block.as_contiguous()?, None, block.len()),
+        };
+        Some(Place { start, grid, key: endpoint.mailbox.heap().key(start, span)? })
     }
 }
 
-/// The start and key of a user's block, if the peer can reach it directly.
-fn exposable<'a>(
-    endpoint: &'a Endpoint,
-    block: &Block,
-    supplies: &'a Supplies,
-    side: Side,
-) -> Option<(*mut u8, &'a Key)> {
-    let (start, export) = match side {
-        _ if endpoint.is_mapped => return in_heap(&endpoint.heap, block),
-        Side::Send => supplies.exported_send(block)?,
-        Side::Recv => supplies.exported_recv(block)?,
-    };
-    Some((start, &export.key))
+/// The start of a ring, and its registration.
+fn locate<'a>(cx: &'a PairContext<'_>, ring: Ring) -> (*mut u8, &'a MemoryHandle) {
+    match ring.is_in_slot() {
+        true => (cx.endpoint.payload_room(cx.endpoint.incoming), cx.endpoint.mailbox.handle()),
+        false => cx.staging.at(ring.offset),
+    }
 }

@@ -1,32 +1,55 @@
-//! One transport as one team uses it: its mailbox, and the operations in flight.
+//! One interface as one team uses it: its flow control, and the operations in flight.
 
 use std::sync::Arc;
 
-use sidestep_transport::flow::{Nanos, Segment};
-use sidestep_transport::{
-    self as transport, Await, Completion, Direction, Operation, Payload, Signal,
-};
+use sidestep_transport::flow::{Config, Flow, Mode, Nanos, Segment};
+use sidestep_transport::{self as transport, Completion, Direction, Kind, Operation, Token};
 use slab::Slab;
 
-use super::endpoint::Endpoint;
-use super::mailbox::{SIGNAL, Slot};
-use crate::memory::{InboxId, Interface, Region};
+use crate::memory::{CqId, Interface, Pool};
+use crate::observe::{Clock, Sent};
+use crate::{FlowMode, Settings};
+
+/// A message and its answer through two kernels, against a descriptor for the adapter.
+const TCP_OPERATION: Nanos = Nanos::micros(32);
+const FABRIC_OPERATION: Nanos = Nanos(20);
+
+/// Calls with one tag run in order, and tags advance independently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tag(pub u8);
+
+impl Tag {
+    /// Every team has it, and the program's calls use it.
+    pub(crate) const DEFAULT: Self = Self(0);
+    /// The most in a team. Each costs a mailbox.
+    pub(crate) const LIMIT: usize = 16;
+
+    #[inline(always)]
+    pub(crate) fn index(self) -> usize {
+        self.0.into()
+    }
+}
 
 pub(crate) struct Rail {
     pub interface: Arc<Interface>,
-    /// An area for each peer to write; on a network, also a copy of each area that this rank writes.
-    pub mailbox: Region,
+    pub pool: Arc<Pool>,
+    /// Shared by all tags, and off for shared memory. Its peers are the endpoints' indices.
+    pub flow: Flow,
+    pub sent: Sent,
     /// The team's ranks on this rank's adapter, itself included.
     pub adapter_sharers: u32,
     pub uses_tcp: bool,
-    inbox: InboxId,
-    pub(crate) in_flight: Slab<Posted>,
+    pub(super) clock: Clock,
+    cq: CqId,
+    in_flight: Slab<Posted>,
+    in_flight_by_tag: [u32; Tag::LIMIT],
 }
 
-/// An operation in flight.
+/// An operation in flight, to the endpoint of `tag` at `index`.
 #[derive(Clone, Copy)]
 pub(crate) struct Posted {
-    pub peer: usize,
+    pub tag: Tag,
+    pub index: usize,
     pub purpose: Purpose,
 }
 
@@ -38,81 +61,99 @@ pub(crate) enum Purpose {
 }
 
 impl Rail {
-    pub(crate) fn new(interface: Arc<Interface>, mailbox: Region) -> Self {
-        let inbox = interface.open_inbox();
+    /// A rail that can post messages, and no segment until [`pace`](Self::pace).
+    pub(crate) fn new(pool: Arc<Pool>, clock: Clock) -> Self {
+        let interface = pool.interface.clone();
         Self {
-            interface,
-            mailbox,
+            flow: Flow::new(Config::default(), interface.path(), 0),
+            sent: Sent::default(),
             adapter_sharers: 1,
             uses_tcp: false,
-            inbox,
+            clock,
+            cq: interface.open_cq(),
             in_flight: Slab::new(),
+            in_flight_by_tag: [0; Tag::LIMIT],
+            interface,
+            pool,
         }
+    }
+
+    /// Starts flow control, once set-up has found out what the links are.
+    pub(crate) fn pace(&mut self, settings: &Settings, peers: usize) {
+        let config = Config {
+            mode: match settings.flow() {
+                _ if self.interface.kind == Kind::Shm => Mode::Off,
+                FlowMode::Rtt => Mode::Rtt,
+                FlowMode::Tokens => Mode::Tokens,
+                FlowMode::Off => Mode::Off,
+            },
+            threshold_percent: settings.rtt_threshold_percent(),
+            max_skips: settings.max_skips(),
+            budget_percent: settings.percent_bw(),
+            adapter_sharers: self.adapter_sharers,
+            operation_cost: if self.uses_tcp { TCP_OPERATION } else { FABRIC_OPERATION },
+        };
+        self.flow =
+            Flow::new(config, self.interface.path(), if self.is_mapped() { 0 } else { peers });
+    }
+
+    #[inline]
+    pub(crate) fn is_mapped(&self) -> bool {
+        self.interface.is_mapped
+    }
+
+    /// # Safety
+    /// The operation's memory must be as [`post`](transport::Transport::post) needs it.
+    pub(super) unsafe fn post(
+        &mut self,
+        posted: Posted,
+        operation: impl FnOnce(Token) -> Operation,
+    ) {
+        self.in_flight_by_tag[posted.tag.index()] += 1;
+        let operation = operation(self.cq.token(self.in_flight.insert(posted)));
+        // SAFETY: the memory is as it needs, and the queue stays open until the rail has drained.
+        self.interface.with(|transport| unsafe { transport.post(operation) });
     }
 
     /// Appends the completions of this team's operations. [`retire`](Self::retire) each.
     pub(crate) fn poll(&self, completions: &mut Vec<Completion>) {
-        self.interface.poll(self.inbox, completions);
+        self.interface.poll(self.cq, completions);
     }
 
     pub(crate) fn retire(&mut self, completion: &Completion) -> Posted {
-        self.in_flight.remove(InboxId::operation(completion.token))
+        let posted = self.in_flight.remove(CqId::operation(completion.token));
+        self.in_flight_by_tag[posted.tag.index()] -= 1;
+        posted
     }
 
-    /// Polls only to learn which peers' operations ended how. Says whether none is left.
-    pub(crate) fn drain(&mut self, mut ended: impl FnMut(usize, transport::Result<()>)) -> bool {
+    #[inline]
+    pub(crate) fn has_in_flight(&self, tag: Tag) -> bool {
+        self.in_flight_by_tag[tag.index()] > 0
+    }
+
+    /// The endpoints of `tag` with something in flight, perhaps more than once.
+    pub(crate) fn awaited(&self, tag: Tag) -> impl Iterator<Item = usize> {
+        self.in_flight.iter().filter(move |(_, it)| it.tag == tag).map(|(_, it)| it.index)
+    }
+
+    /// Polls only to learn how each operation ended. Says whether none is left.
+    pub(crate) fn drain(&mut self, mut ended: impl FnMut(Posted, transport::Result<()>)) -> bool {
         let mut completions = Vec::new();
         self.poll(&mut completions);
         for completion in completions {
-            ended(self.retire(&completion).peer, completion.result);
+            ended(self.retire(&completion), completion.result);
         }
         self.in_flight.is_empty()
     }
 
-    /// Tries the path to a peer with an empty put.
-    pub(crate) fn knock(&mut self, endpoint: &Endpoint) {
-        self.probe(endpoint, Purpose::Message);
-    }
-
-    pub(crate) fn probe(&mut self, endpoint: &Endpoint, purpose: Purpose) {
-        let nothing = self.copy_of(endpoint, Slot::READ, 0);
-        // SAFETY: it moves no bytes.
-        unsafe { self.post(endpoint, purpose, Some(nothing), None, Await::Remote) }
-    }
-
-    /// # Safety
-    /// As for [`Transport::post`](transport::Transport::post).
-    pub(crate) unsafe fn post(
-        &mut self,
-        endpoint: &Endpoint,
-        purpose: Purpose,
-        payload: Option<Payload>,
-        signal: Option<Signal>,
-        completion: Await,
-    ) {
-        let token =
-            self.inbox.token(self.in_flight.insert(Posted { peer: endpoint.peer, purpose }));
-        let operation =
-            Operation { link: endpoint.wire().link, payload, signal, completion, token };
-        // SAFETY: the caller's promise.
-        unsafe { self.interface.post(operation) }
-    }
-
-    /// The put that takes a slot's body from this rank's copy to the peer.
-    pub(crate) fn copy_of(&self, endpoint: &Endpoint, slot: Slot, len: usize) -> Payload {
-        Payload {
-            direction: Direction::Put,
-            local: self.mailbox.export().id,
-            local_address: endpoint.outgoing.body(slot),
-            remote: endpoint.wire().remote,
-            remote_address: endpoint.wire().address + (slot.0 + SIGNAL) as u64,
-            len,
-        }
+    /// Discards what has completed on any of `rails`. Says whether nothing is left.
+    pub(crate) fn drain_all(rails: &mut [Self]) -> bool {
+        rails.iter_mut().fold(true, |is_drained, rail| rail.drain(|_, _| {}) & is_drained)
     }
 }
 
 impl Drop for Rail {
     fn drop(&mut self) {
-        self.interface.close_inbox(self.inbox);
+        self.interface.close_cq(self.cq);
     }
 }

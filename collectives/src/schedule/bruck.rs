@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::estimate::Load;
-use super::{Builder, Nodes, Schedule, Source};
+use super::nodes::Nodes;
+use super::rounds::{Builder, Load, Schedule, Source};
 
 /// Posting and noticing 16 messages takes about as long as one more round would.
 const LARGEST_RADIX: usize = 17;

@@ -2,7 +2,10 @@
 //!
 //! Only the ratios matter. docs/architecture.md gives the source of each cost.
 
-use super::{Nodes, Partners, Relaying, bruck, longest_slice, node, slots};
+use super::nodes::Nodes;
+use super::relaying::{Partners, Relaying};
+use super::rounds::{Load, longest_slice};
+use super::{bruck, node, slots};
 
 /// Times are in nanoseconds.
 const POST: f64 = 135.0;
@@ -14,20 +17,6 @@ const COPY_PER_BYTE: f64 = 1.0 / 7.34;
 const WIRE_PER_BYTE: f64 = 1.0 / 25.0;
 /// A message's headers and its acknowledgement, in bytes.
 const ENVELOPE: f64 = 204.0;
-
-/// One round, as its busiest rank sees it.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Load {
-    /// The blocks that it gathers first.
-    pub gathered: usize,
-    /// Its peers on its node, and elsewhere.
-    pub near: f64,
-    pub far: f64,
-    /// The messages that its node sends.
-    pub crossing: f64,
-    /// The blocks in each message.
-    pub blocks: f64,
-}
 
 /// One way for one team.
 pub(crate) struct Estimate {

@@ -5,29 +5,31 @@
 
 use std::collections::BTreeSet;
 
-use super::estimate::Load;
-use super::{Builder, Nodes, Schedule, Source};
+use super::nodes::Nodes;
+use super::rounds::{Builder, Load, Schedule, Source};
 
 pub(super) fn schedule(rank: usize, nodes: &Nodes) -> Schedule {
     let (home, size) = (nodes.around(rank), nodes.ranks());
     let neighbours = || home.iter().copied().enumerate().filter(|&(_, peer)| peer != rank);
     // For each rank of this node, the ranks elsewhere to whose nodes it is the envoy.
     let served: Vec<Vec<usize>> = (0..home.len())
-        .map(|seat| missions(nodes, nodes.of(rank), seat).flat_map(|node| nodes.members(node)))
+        .map(|local_rank| {
+            remote_nodes(nodes, nodes.of(rank), local_rank).flat_map(|node| nodes.members(node))
+        })
         .map(|ranks| ranks.copied().collect())
         .collect();
-    let own_seat = seat_of(rank, nodes);
+    let own_seat = local_rank_of(rank, nodes);
     let own = &served[own_seat];
     let (mut builder, mut arrivals) = (Builder::default(), Vec::with_capacity(size));
 
-    // `outbound[seat][n]` is the block from that seat's rank to `own[n]`.
+    // `outbound[local_rank][n]` is the block from that local_rank's rank to `own[n]`.
     let mut outbound = vec![Vec::new(); home.len()];
     outbound[own_seat] = own.iter().copied().map(Source::User).collect();
-    for (seat, peer) in neighbours() {
-        let sends = [&peer].into_iter().chain(&served[seat]).copied().map(Source::User);
+    for (local_rank, peer) in neighbours() {
+        let sends = [&peer].into_iter().chain(&served[local_rank]).copied().map(Source::User);
         let mut places = builder.transfer(peer, sends, 1 + own.len()).map(Source::Scratch);
         arrivals.extend(places.next().map(|place| (peer, place)));
-        outbound[seat] = places.collect();
+        outbound[local_rank] = places.collect();
     }
     let beside = BTreeSet::from([(rank + 1) % size, (rank + size - 1) % size]);
     for peer in beside.into_iter().filter(|&peer| nodes.of(peer) != nodes.of(rank)) {
@@ -35,7 +37,7 @@ pub(super) fn schedule(rank: usize, nodes: &Nodes) -> Schedule {
     }
     builder.end_round();
 
-    // `inbound[seat][n]` is the block from `own[n]` to that seat's rank.
+    // `inbound[local_rank][n]` is the block from `own[n]` to that local_rank's rank.
     let mut inbound = vec![Vec::new(); home.len()];
     let mut done = 0;
     for (node, envoy) in remote_peers(rank, nodes) {
@@ -48,9 +50,12 @@ pub(super) fn schedule(rank: usize, nodes: &Nodes) -> Schedule {
     builder.end_round();
 
     arrivals.extend(own.iter().copied().zip(inbound[own_seat].iter().copied()));
-    for (seat, peer) in neighbours().filter(|&(seat, _)| own.len() + served[seat].len() > 0) {
-        let places = builder.transfer(peer, inbound[seat].iter().copied(), served[seat].len());
-        arrivals.extend(served[seat].iter().copied().zip(places.map(Source::Scratch)));
+    for (local_rank, peer) in
+        neighbours().filter(|&(local_rank, _)| own.len() + served[local_rank].len() > 0)
+    {
+        let places =
+            builder.transfer(peer, inbound[local_rank].iter().copied(), served[local_rank].len());
+        arrivals.extend(served[local_rank].iter().copied().zip(places.map(Source::Scratch)));
     }
     builder.end_round();
 
@@ -60,8 +65,8 @@ pub(super) fn schedule(rank: usize, nodes: &Nodes) -> Schedule {
 /// Its rounds for the envoy that carries most.
 pub(super) fn loads(nodes: &Nodes) -> Vec<Load> {
     let (home, others) = (nodes.largest(), nodes.count() - 1);
-    let (missions, near) = (others.div_ceil(home), (home - 1) as f64);
-    let (gathered, blocks) = (missions * home * home, (missions * home) as f64);
+    let (remote_nodes, near) = (others.div_ceil(home), (home - 1) as f64);
+    let (gathered, blocks) = (remote_nodes * home * home, (remote_nodes * home) as f64);
     let handing = Load { gathered, near, blocks, ..Load::default() };
     // The envoy of the smallest node has the most peers.
     let (far, crossing) = (most_remote_peers(nodes) as f64, others as f64);
@@ -85,7 +90,7 @@ pub(super) fn most_scratch(nodes: &Nodes) -> usize {
 /// The nodes to which `rank` is the envoy, each with that node's envoy to this one.
 pub(super) fn remote_peers(rank: usize, nodes: &Nodes) -> impl Iterator<Item = (usize, usize)> {
     let (home, count) = (nodes.of(rank), nodes.count());
-    missions(nodes, home, seat_of(rank, nodes)).map(move |node| {
+    remote_nodes(nodes, home, local_rank_of(rank, nodes)).map(move |node| {
         let (there, turn) = (nodes.members(node), (home + count - node) % count - 1);
         (node, there[turn % there.len()])
     })
@@ -95,11 +100,13 @@ pub(super) fn most_remote_peers(nodes: &Nodes) -> usize {
     (nodes.count() - 1).div_ceil(nodes.smallest())
 }
 
-fn missions(nodes: &Nodes, home: usize, seat: usize) -> impl Iterator<Item = usize> {
+fn remote_nodes(nodes: &Nodes, home: usize, local_rank: usize) -> impl Iterator<Item = usize> {
     let count = nodes.count();
-    (1 + seat..count).step_by(nodes.members(home).len()).map(move |ahead| (home + ahead) % count)
+    (1 + local_rank..count)
+        .step_by(nodes.members(home).len())
+        .map(move |ahead| (home + ahead) % count)
 }
 
-fn seat_of(rank: usize, nodes: &Nodes) -> usize {
+fn local_rank_of(rank: usize, nodes: &Nodes) -> usize {
     nodes.around(rank).partition_point(|&other| other < rank)
 }

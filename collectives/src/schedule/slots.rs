@@ -1,7 +1,8 @@
 //! How long a payload may travel with its header. The limits shrink as the team grows, to bound
 //! the mailbox and, on a network, the bytes that go out ahead of flow control.
 
-use super::{Nodes, Partners};
+use super::nodes::Nodes;
+use super::relaying::Partners;
 
 /// A smaller team's slots hold a relayed message as they are.
 const MANY_RANKS: usize = 32;

@@ -1,10 +1,11 @@
 //! Runs every rank's schedule on labels in place of blocks.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::rounds::{SCRATCH, Transfer};
 use super::*;
 
 /// A block's sender and receiver.

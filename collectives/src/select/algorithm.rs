@@ -1,12 +1,14 @@
-//! Which algorithm a call takes. Only facts that all ranks share go in: the settings, the nodes,
-//! and the block length of a plain alltoall.
+//! Who serves a call, and by which algorithm. Only facts that all ranks share go in: the settings,
+//! the votes, and the block length of a plain alltoall.
 
 use std::ops::RangeInclusive;
 
 use sidestep_transport::Direction;
 
-use crate::schedule::estimate::Estimate;
-use crate::schedule::{Nodes, Relaying};
+use super::roster::Roster;
+use super::transports::Fallback;
+use crate::args::{CollArgs, Form};
+use crate::schedule::{Estimate, Nodes, Relaying};
 use crate::settings::Choice;
 use crate::{Algorithm, Settings};
 
@@ -23,6 +25,25 @@ pub(crate) enum Way {
     Relayed(Relaying),
 }
 
+impl Way {
+    /// Whether it needs links beyond those to each rank's partners.
+    pub(crate) fn needs_all_links(self, nodes: &Nodes) -> bool {
+        !matches!(self, Self::Relayed(relaying) if relaying.keeps_to_partners(nodes))
+    }
+}
+
+/// Who serves a call of an MPI program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Selection {
+    /// This team.
+    Sidestep,
+    /// The host MPI.
+    Host,
+    /// A new team, as this one lacks links. A failure to make them in the call would fail the
+    /// call, whereas one in set-up leaves it to the host MPI.
+    Rejoin,
+}
+
 pub(crate) struct Selector {
     /// What `SIDESTEP_BY_SIZE` says for this team. It wins over `steps`.
     ruled: Vec<(RangeInclusive<usize>, Way)>,
@@ -31,6 +52,10 @@ pub(crate) struct Selector {
     /// The way of longer ones, and of the v and w forms, whose lengths each rank knows only in part.
     rest: Option<Direction>,
     left_to_host: Vec<RangeInclusive<usize>>,
+    /// Set-up has left links out, and a host MPI could serve if they failed.
+    may_rejoin: bool,
+    /// Every call is this team's.
+    takes_all: bool,
 }
 
 impl Selector {
@@ -49,7 +74,50 @@ impl Selector {
                 }
             }
         }
-        Self { ruled, steps, rest, left_to_host }
+        Self {
+            ruled,
+            steps,
+            rest,
+            takes_all: left_to_host.is_empty(),
+            left_to_host,
+            may_rejoin: false,
+        }
+    }
+
+    /// For a team that has voted, and that `lacks_links` or has them all.
+    pub(crate) fn for_team(settings: &Settings, roster: &Roster, lacks_links: bool) -> Self {
+        let mut selector = Self::new(settings, &roster.nodes);
+        // The host's times on host memory say nothing where the ranks expect CUDA memory.
+        selector.left_to_host.retain(|_| !roster.has_cuda);
+        selector.may_rejoin = lacks_links && roster.fallback == Fallback::HostMpi;
+        selector.takes_all = !selector.may_rejoin && selector.left_to_host.is_empty();
+        selector
+    }
+
+    #[inline(always)]
+    pub(crate) fn takes_all(&self) -> bool {
+        self.takes_all
+    }
+
+    pub(crate) fn select(&self, roster: &Roster, args: &CollArgs<'_>) -> Selection {
+        let (send, recv) = args.pair(roster.rank);
+        let is_plain = args.form() == Form::Even && !roster.has_cuda;
+        if is_plain && self.prefers_host(send.len()) {
+            // This rank's own lengths differ, and the team can say so.
+            return if send.len() == recv.len() { Selection::Host } else { Selection::Sidestep };
+        }
+        let needs_links = || {
+            !is_plain || send.len() > 0 && self.for_even(send.len()).needs_all_links(&roster.nodes)
+        };
+        if self.may_rejoin && needs_links() { Selection::Rejoin } else { Selection::Sidestep }
+    }
+
+    #[inline(always)]
+    pub(crate) fn way(&self, args: &CollArgs<'_>, rank: usize) -> Way {
+        match args.form() {
+            Form::Even => self.for_even(args.pair(rank).0.len()),
+            Form::Listed | Form::AtMost => self.for_listed(),
+        }
     }
 
     #[inline(always)]
@@ -61,8 +129,7 @@ impl Selector {
         step.map_or(self.for_listed(), |(_, way)| *way)
     }
 
-    #[inline]
-    pub(crate) fn prefers_host(&self, block_len: usize) -> bool {
+    fn prefers_host(&self, block_len: usize) -> bool {
         self.left_to_host.iter().any(|lengths| lengths.contains(&block_len))
     }
 
@@ -71,7 +138,7 @@ impl Selector {
     }
 
     #[inline]
-    pub(crate) fn for_listed(&self) -> Way {
+    fn for_listed(&self) -> Way {
         Way::Direct(self.rest)
     }
 }

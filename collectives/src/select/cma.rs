@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use sidestep_transport::shm::is_filtered;
 
+use crate::CmaMode;
 use crate::args::Block;
 
 /// Each class of sizes is four times the last: up to 16 KiB, to 64 KiB, and so on past 4 MiB.
@@ -21,7 +22,7 @@ const TO_WIN: u32 = 90;
 /// At this share, a second round ends the trial.
 const HOPELESS: u32 = 150;
 /// A win lasts this many calls, so that a wrong one costs little. A loss is final.
-const REIGN: u16 = 64;
+const WIN_CALLS: u16 = 64;
 /// The blocks that one call samples.
 const SAMPLES: u8 = 3;
 const MOST_PIECES: usize = 15;
@@ -49,7 +50,7 @@ enum Way {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Standing {
+enum Verdict {
     Trying(Way),
     Chosen(Way),
 }
@@ -77,15 +78,15 @@ impl Record {
         outcome
     }
 
-    fn standing(self) -> Standing {
+    fn verdict(self) -> Verdict {
         let ([staged, attached], [staging, attaching]) = (self.calls, self.best.map(u32::from));
         let is_within = |percent| attaching * 100 <= staging * percent;
         match staged.min(attached) {
-            ROUNDS.. if is_within(TO_WIN) => Standing::Chosen(Way::Attach),
-            ROUNDS.. => Standing::Chosen(Way::Stage),
-            2.. if !is_within(HOPELESS) => Standing::Chosen(Way::Stage),
-            _ if attached < staged => Standing::Trying(Way::Attach),
-            _ => Standing::Trying(Way::Stage),
+            ROUNDS.. if is_within(TO_WIN) => Verdict::Chosen(Way::Attach),
+            ROUNDS.. => Verdict::Chosen(Way::Stage),
+            2.. if !is_within(HOPELESS) => Verdict::Chosen(Way::Stage),
+            _ if attached < staged => Verdict::Trying(Way::Attach),
+            _ => Verdict::Trying(Way::Stage),
         }
     }
 
@@ -96,18 +97,18 @@ impl Record {
     }
 
     /// What the next call does.
-    fn next_call(&mut self) -> Standing {
-        if self.standing() == Standing::Chosen(Way::Attach) {
+    fn next_call(&mut self) -> Verdict {
+        if self.verdict() == Verdict::Chosen(Way::Attach) {
             self.calls_since_win += 1;
-            if self.calls_since_win > REIGN {
+            if self.calls_since_win > WIN_CALLS {
                 *self = Self::default();
             }
         }
-        self.standing()
+        self.verdict()
     }
 }
 
-/// How much of a lent block to read.
+/// How much of a sender's block to read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Take {
     Nothing,
@@ -147,23 +148,26 @@ impl Pieces {
 
 /// One call's part in the trials. It times one class at most.
 #[derive(Default)]
-pub(crate) struct Heat {
+pub(crate) struct CmaTrial {
+    pub is_off: bool,
+    pub is_forced: bool,
     is_packed: bool,
     is_unfiltered: bool,
-    standings: [Option<Standing>; CLASSES],
+    verdicts: [Option<Verdict>; CLASSES],
     timed: Option<(usize, Way)>,
     samples: u8,
     legs: [Pieces; 3],
 }
 
-impl Heat {
-    pub(crate) fn new(ranks_per_core: u32) -> Self {
-        Self { is_packed: ranks_per_core >= PACKED, ..Self::default() }
+impl CmaTrial {
+    pub(crate) fn new(mode: CmaMode, ranks_per_core: u32) -> Self {
+        let (is_off, is_forced) = (mode == CmaMode::Off, mode == CmaMode::On);
+        Self { is_off, is_forced, is_packed: ranks_per_core >= PACKED, ..Self::default() }
     }
 
-    /// What this call reads of the lent block that goes to `recv`.
+    /// What this call reads of the sender's block that goes to `recv`.
     pub(crate) fn take(&mut self, recv: &Block) -> Take {
-        if self.is_packed {
+        if self.is_packed || self.is_forced {
             return Take::All;
         }
         if STAGED.load(Ordering::Relaxed) < WARM_UP {
@@ -172,10 +176,10 @@ impl Heat {
         }
         let class = class_of(recv.len());
         let next_call = || Record::update(class, Record::next_call);
-        match *self.standings[class].get_or_insert_with(next_call) {
-            Standing::Chosen(Way::Attach) => Take::All,
-            Standing::Chosen(Way::Stage) => Take::Nothing,
-            Standing::Trying(way) => {
+        match *self.verdicts[class].get_or_insert_with(next_call) {
+            Verdict::Chosen(Way::Attach) => Take::All,
+            Verdict::Chosen(Way::Stage) => Take::Nothing,
+            Verdict::Trying(way) => {
                 let timed = *self.timed.get_or_insert((class, way));
                 if timed != (class, Way::Attach) || self.samples == SAMPLES {
                     return Take::Nothing;
@@ -188,7 +192,7 @@ impl Heat {
 
     /// A seccomp filter may kill at a read instead of refusing it, and may come between two calls.
     pub(crate) fn may_attach(&mut self) -> bool {
-        self.is_unfiltered = self.is_unfiltered || !is_filtered();
+        self.is_unfiltered = self.is_unfiltered || self.is_forced || !is_filtered();
         self.is_unfiltered
     }
 
@@ -216,7 +220,7 @@ impl Heat {
 
     /// Hands in what the call has shown, and makes ready for the next.
     pub(crate) fn finish(&mut self) {
-        (self.standings, self.is_unfiltered) = Default::default();
+        (self.verdicts, self.is_unfiltered) = Default::default();
         let Some((class, way)) = self.timed else { return };
         (self.timed, self.samples) = (None, 0);
         let [fill, drain, attach] = std::mem::take(&mut self.legs).map(|mut leg| leg.median());
@@ -249,11 +253,11 @@ mod tests {
     fn ways(record: &mut Record, calls: usize, costs: [&[Cost]; 2]) -> String {
         let mut costs = costs.map(|costs| costs.iter().cycle());
         let call = |_| {
-            let standing = record.next_call();
-            if let Standing::Trying(way) = standing {
+            let verdict = record.next_call();
+            if let Verdict::Trying(way) = verdict {
                 record.note(way, *costs[way as usize].next().unwrap());
             }
-            let (Standing::Trying(way) | Standing::Chosen(way)) = standing;
+            let (Verdict::Trying(way) | Verdict::Chosen(way)) = verdict;
             ['s', 'a'][way as usize]
         };
         (0..calls).map(call).collect()
@@ -274,7 +278,7 @@ mod tests {
     #[test]
     fn a_win_is_tried_again_and_a_loss_is_not() {
         let mut record = Record::default();
-        ways(&mut record, 6 + usize::from(REIGN), [&[100], &[60]]);
+        ways(&mut record, 6 + usize::from(WIN_CALLS), [&[100], &[60]]);
         assert_eq!(ways(&mut record, 6, [&[100], &[200]]), "sasass");
         assert!(!ways(&mut record, 2000, [&[100], &[1]]).contains('a'));
     }
@@ -282,7 +286,7 @@ mod tests {
     #[test]
     fn packed_ranks_attach_from_the_first_call() {
         let block = Block::contiguous(std::ptr::null_mut(), 1 << 20);
-        assert_eq!(Heat::new(PACKED).take(&block), Take::All);
+        assert_eq!(CmaTrial::new(CmaMode::Auto, PACKED).take(&block), Take::All);
     }
 
     #[test]

@@ -1,7 +1,5 @@
 //! What follows from ranks sharing cores, and so caches.
 
-use crate::protocol::ring::SHORTEST_LANE;
-
 /// Whether the team's ranks on this machine have a core each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Oversubscription {
@@ -47,9 +45,9 @@ impl Oversubscription {
     }
 
     /// The least that a long block's ring holds. On a shared core each refill waits for a turn.
-    pub(crate) fn shortest_lane(self) -> usize {
+    pub(crate) fn shortest_ring(self) -> usize {
         match self {
-            Self::OwnCores => SHORTEST_LANE,
+            Self::OwnCores => 32 << 10,
             Self::SharedCores => 128 << 10,
         }
     }

@@ -2,8 +2,9 @@
 
 use sidestep_transport::ProcessId;
 
+use super::oversubscription::Oversubscription;
+use super::transports::Fallback;
 use crate::schedule::Nodes;
-use crate::select::Oversubscription;
 use crate::{Member, Reason};
 
 /// The ranks of a team, as one of them sees them.
@@ -23,10 +24,13 @@ pub(crate) struct Roster {
     pub machine_oversubscription: Oversubscription,
     /// The lowest locked-memory limit of any rank.
     pub least_memlock: Option<u64>,
-    /// Why some rank will not try RDMA again.
+    pub fallback: Fallback,
+    /// Why the host MPI is to serve, should the team need a network.
     pub rdma_objection: Option<Reason>,
     /// Some rank has had to leave a team for its lack of links.
     pub needs_all_links: bool,
+    /// Some rank of an MPI program had loaded CUDA, so in each call the ranks say where their blocks are.
+    pub has_cuda: bool,
 }
 
 impl Roster {

@@ -39,7 +39,7 @@ enum Step {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Filler {
+pub(crate) struct StoreTrial {
     verdict: Stores,
     /// The cost of ordinary stores behind it.
     cached: Cost,
@@ -47,7 +47,7 @@ pub(crate) struct Filler {
     step: Step,
 }
 
-impl Filler {
+impl StoreTrial {
     pub(crate) const NEW: Self =
         Self { verdict: Stores::Cached, cached: 0, checks_left: 0, step: Step::Check };
 
@@ -116,7 +116,7 @@ mod tests {
     const FAR: [Cost; 2] = [300, 40];
 
     /// How many of the next `fills` stream, given what ordinary and streaming stores cost.
-    fn streamed(filler: &mut Filler, fills: usize, costs: [Cost; 2]) -> usize {
+    fn streamed(filler: &mut StoreTrial, fills: usize, costs: [Cost; 2]) -> usize {
         let mut fill = || {
             let is_timed = !filler.rests();
             let streams = filler.stores(is_timed) == Stores::Streaming;
@@ -130,7 +130,7 @@ mod tests {
 
     #[test]
     fn it_follows_a_rank_that_moves_and_seldom_tries_the_loser() {
-        let mut filler = Filler::NEW;
+        let mut filler = StoreTrial::NEW;
         for _ in 0..3 {
             streamed(&mut filler, 51, NEAR);
             assert!(streamed(&mut filler, 1000, NEAR) <= 5);
@@ -141,7 +141,7 @@ mod tests {
 
     #[test]
     fn page_faults_at_first_do_not_decide() {
-        let mut filler = Filler::NEW;
+        let mut filler = StoreTrial::NEW;
         streamed(&mut filler, 48, FAR.map(|cost| cost + 1000));
         streamed(&mut filler, 19, FAR);
         assert!(filler.streams());
@@ -149,12 +149,12 @@ mod tests {
 
     #[test]
     fn one_interrupted_fill_is_outvoted_or_outlived() {
-        let mut filler = Filler::NEW;
+        let mut filler = StoreTrial::NEW;
         streamed(&mut filler, 1, [50_000, 70]);
         streamed(&mut filler, 2, NEAR);
         assert!(!filler.streams());
 
-        let mut filler = Filler::NEW;
+        let mut filler = StoreTrial::NEW;
         streamed(&mut filler, 3, [300, 50_000]);
         streamed(&mut filler, 220, FAR);
         assert!(filler.streams());

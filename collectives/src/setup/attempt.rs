@@ -1,20 +1,17 @@
 //! Tries one transport on the peers that have no endpoint yet.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sidestep_transport::{self as transport, Kind};
 
-use super::Fallback;
 use super::mailbox::eager_limits;
-use super::messages::{Approach, Obstacle, encode};
-use crate::memory::{Interface, Region};
-use crate::protocol::{Area, Endpoint, Rail, Stage};
+use super::messages::{Approach, encode};
+use crate::protocol::{Endpoint, Purpose, Rail, Stage, Tag};
 use crate::schedule::Partners;
-use crate::select::Roster;
+use crate::select::{Fallback, Obstacle, Roster};
 use crate::{Context, Reason};
 
-/// How long knocks may take where the host MPI could serve instead. An adapter retries for seconds.
+/// How long path probes may take where the host MPI could serve instead. An adapter retries for seconds.
 const PATIENCE: Duration = Duration::from_millis(600);
 /// Of a longer gap between two looks only this counts, as the whole machine may have been held up.
 const LONGEST_GAP: Duration = Duration::from_millis(20);
@@ -36,9 +33,9 @@ pub(super) struct Attempt {
     /// What has gone wrong on this rank, if no other transport is to be tried after it.
     pub obstacle: Option<Obstacle>,
     fallback: Fallback,
-    /// The last look at the knocks, and the patience that was left then.
+    /// The last look at the path probes, and the patience that was left then.
     looked: Option<(Instant, Duration)>,
-    /// In rank order. Declared first, as they point into the rail.
+    /// In rank order.
     trials: Vec<Trial>,
     rail: Outcome<Rail>,
 }
@@ -46,46 +43,40 @@ pub(super) struct Attempt {
 impl Attempt {
     /// Gives each of `peers` an endpoint, on what would be the team's rail number `rail_index`.
     pub(super) fn new(
-        (context, fallback): (&Context, Fallback),
+        context: &Context,
         (roster, partners): (&Roster, &Partners),
         (kind, rail_index): (Kind, usize),
         peers: &[usize],
     ) -> Self {
-        let limits = |peer| eager_limits(roster, partners, (kind, peers.len()), peer);
-        let area_len = |peer| Area::len(limits(peer).relayed);
-        let has_host = fallback == Fallback::HostMpi;
-        let room = || match has_host {
-            true => context.check_room(kind, peers.iter().map(|&peer| roster.ids[peer])),
-            false => Ok(()),
+        let (fallback, mut reason) = (roster.fallback, Reason::CannotSetUp);
+        let open = || {
+            if fallback == Fallback::HostMpi {
+                context.registry().check_room(kind, peers.iter().map(|&peer| roster.ids[peer]))?;
+            }
+            let pool = context.open(kind).inspect_err(|cause| {
+                if kind != Kind::Shm && matches!(cause, transport::Error::Unavailable(_)) {
+                    reason = Reason::OnlyTcp;
+                }
+            })?;
+            let rail = Rail::new(pool, context.platform().clock.clone());
+            let limits = |&peer| (peer, eager_limits(roster, partners, (kind, peers.len()), peer));
+            let endpoints = Endpoint::create(
+                (roster.rank, Tag::DEFAULT),
+                (rail_index, &rail),
+                peers.iter().map(limits),
+            )?;
+            Ok((rail, endpoints))
         };
-        let mut obstacle = None;
-        let rail = match peers.iter().map(|&peer| area_len(peer)).sum() {
-            0 => Err("not needed".into()),
-            len => {
-                let mut reason = Reason::CannotSetUp;
-                let rail = room().and_then(|()| {
-                    let interface = context.interface(kind).inspect_err(|cause| {
-                        if kind != Kind::Shm && matches!(cause, transport::Error::Unavailable(_)) {
-                            reason = Reason::OnlyTcp;
-                        }
-                    })?;
-                    new_rail(context, interface, len)
-                });
-                rail.map_err(|cause| {
-                    obstacle =
-                        as_obstacle(kind, fallback, &cause).map(|it| Obstacle { reason, ..it });
-                    cause.to_string()
-                })
+        let (rail, endpoints, obstacle) = match (!peers.is_empty()).then(open) {
+            None => (Err("not needed".into()), Vec::new(), None),
+            Some(Ok((rail, endpoints))) => (Ok(rail), endpoints, None),
+            Some(Err(cause)) => {
+                let obstacle =
+                    as_obstacle(kind, fallback, &cause).map(|it| Obstacle { reason, ..it });
+                (Err(cause.to_string()), Vec::new(), obstacle)
             }
         };
-        let (mut trials, mut offset) = (Vec::new(), 0);
-        if let Ok(rail) = &rail {
-            for &peer in peers {
-                let endpoint = Endpoint::new(peer, (rail_index, rail), offset, limits(peer));
-                trials.push(Trial { endpoint, link: None });
-                offset += area_len(peer);
-            }
-        }
+        let trials = endpoints.into_iter().map(|endpoint| Trial { endpoint, link: None }).collect();
         Self { kind, invite_len: 0, obstacle, fallback, looked: None, trials, rail }
     }
 
@@ -95,9 +86,9 @@ impl Attempt {
         let adapter = rail.ok().filter(|_| roster.on_machine[peer]);
         let index = self.index_of(peer);
         let invite = is_due.then(|| {
-            let (rail, index) = (rail.map_err(Clone::clone)?, index.ok_or("it is not tried")?);
+            let index = rail.map_err(Clone::clone).and(index.ok_or("it is not tried".into()))?;
             let Trial { endpoint, link } = &mut self.trials[index];
-            let invite = endpoint.invite(rail, roster.ids[peer]).map_err(|cause| {
+            let invite = endpoint.invite(roster.ids[peer]).map_err(|cause| {
                 self.obstacle =
                     self.obstacle.take().or(as_obstacle(self.kind, self.fallback, &cause));
                 cause.to_string()
@@ -129,7 +120,7 @@ impl Attempt {
                 Some(Err(cause)) => *link = Some(Err(format!("on its side, {cause}"))),
                 Some(Ok(invite)) => {
                     let connected = endpoint.connect(rail, roster.ids[endpoint.peer], invite);
-                    *link = Some(connected.map(drop).map_err(|cause| {
+                    *link = Some(connected.map_err(|cause| {
                         self.obstacle = as_obstacle(self.kind, self.fallback, &cause);
                         cause.to_string()
                     }));
@@ -139,19 +130,20 @@ impl Attempt {
     }
 
     /// Sends an empty put down every link.
-    pub(super) fn knock(&mut self) {
+    pub(super) fn probe(&mut self) {
         if let Ok(rail) = &mut self.rail {
             let linked = self.trials.iter().filter(|trial| matches!(trial.link, Some(Ok(_))));
-            linked.for_each(|trial| rail.knock(&trial.endpoint));
+            linked.for_each(|trial| trial.endpoint.probe(rail, Purpose::Message));
         }
         self.looked = (self.fallback == Fallback::HostMpi).then(|| (Instant::now(), PATIENCE));
     }
 
-    /// Whether every knock has been answered or has failed.
-    pub(super) fn has_knocked(&mut self) -> bool {
+    /// Whether every path probe has been answered or has failed.
+    pub(super) fn has_probed(&mut self) -> bool {
         let Ok(rail) = &mut self.rail else { return true };
-        let is_over = rail.drain(|peer, result| {
-            let index = self.trials.binary_search_by_key(&peer, |trial| trial.endpoint.peer);
+        let is_over = rail.drain(|posted, result| {
+            let index =
+                self.trials.binary_search_by_key(&posted.index, |trial| trial.endpoint.index);
             if let (Err(cause), Ok(index)) = (result, index) {
                 self.trials[index].link = Some(Err(cause.to_string()));
             }
@@ -196,12 +188,6 @@ impl Attempt {
     fn index_of(&self, peer: usize) -> Option<usize> {
         self.trials.binary_search_by_key(&peer, |trial| trial.endpoint.peer).ok()
     }
-}
-
-fn new_rail(context: &Context, interface: Arc<Interface>, areas: usize) -> transport::Result<Rail> {
-    let len = if interface.is_mapped() { areas } else { 2 * areas };
-    let mailbox = Region::new(&context.heap()?, &interface, len)?;
-    Ok(Rail::new(interface, mailbox))
 }
 
 /// A process that cannot afford shared memory cannot afford a network, and UCX would abort it.

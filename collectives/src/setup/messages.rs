@@ -3,50 +3,12 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Vote;
 use crate::protocol::Invite;
-use crate::{Error, Reason, Result};
+use crate::select::Obstacle;
+use crate::{Error, Result};
 
 /// Changes whenever these messages or the mailbox do. It is the first byte of every message.
-const PROTOCOL: u8 = 4;
-
-/// Who a rank is, and its vote.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Hello {
-    pub vote: Vote,
-    /// The variable and value of each setting that ranks must share.
-    pub shared: Vec<(String, String)>,
-    pub id: u128,
-    /// How many votes its process has held before.
-    pub serial: u64,
-    pub world_rank: usize,
-    pub host: String,
-    pub pid: u32,
-    /// Equal for ranks under one running kernel.
-    pub machine: String,
-    pub node: Option<String>,
-    /// A bit for each core that it may run on.
-    pub cores: Vec<u64>,
-    /// The bytes that it may pin, if there is a limit.
-    pub memlock: Option<u64>,
-    pub rdma_objection: Option<Reason>,
-    pub needs_all_links: bool,
-    pub obstacle: Option<Obstacle>,
-}
-
-/// What ends set-up on every rank, with no other transport tried.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Obstacle {
-    /// For a host MPI to take the calls.
-    pub reason: Reason,
-    pub cause: String,
-}
-
-impl Obstacle {
-    pub(super) fn new(cause: impl ToString) -> Self {
-        Self { reason: Reason::CannotSetUp, cause: cause.to_string() }
-    }
-}
+const PROTOCOL: u8 = 5;
 
 /// What a rank says to each other when they try a transport.
 #[derive(Serialize, Deserialize)]

@@ -5,9 +5,10 @@ use mpi::environment::{self, Threading};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Source};
 
-use super::{Bootstrap, Fallback, Vote};
+use super::join::Bootstrap;
 use crate::engine::Engine;
 use crate::observe::Place;
+use crate::select::Candidate;
 use crate::{Context, Error, Result};
 
 /// A probe that finds a message at once need not make progress. Every MPI has this tag.
@@ -46,7 +47,8 @@ pub(crate) fn join(comm: &impl Communicator, context: &Context) -> Result<Box<En
     let (world_rank, size) = (world.rank() as usize, world.size() as usize);
     let place = Place { rank: world_rank, size, job: None, folder: None, outlasts_teams: false };
     context.recorder().begin(place);
-    super::join(context, &mut MpiBootstrap(comm), world_rank, Vote::Join, Fallback::None)
+    let candidate = Candidate { world_rank, ..Candidate::default() };
+    super::join::join(context, &mut MpiBootstrap(comm), candidate, false)
 }
 
 /// Lets MPI move its other messages, where the thread level makes that safe on this thread.

@@ -8,7 +8,7 @@ use sidestep_transport::sim::{Landing, Random, UserMemory};
 use super::audit::Violation;
 use super::call::Call;
 use crate::args::Block;
-use crate::engine::Placement;
+use crate::args::Placement;
 
 /// Every block is a stretch of this, repeated. Its length is prime, so no segment's is a multiple.
 static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use sidestep_transport::flow::Nanos;
 
-use crate::engine::{Form, Placement};
+use crate::args::{Form, Placement};
 
 /// Calls that every rank makes one after another, with no barrier between them.
 pub(super) struct Program {
@@ -42,7 +42,7 @@ pub(super) struct Death {
 pub(super) struct Entry {
     /// Since its last call, or the program's start.
     pub pause: Nanos,
-    /// Its buffers cannot be exported.
+    /// Its buffers cannot be registered.
     pub is_refused: bool,
 }
 

@@ -10,7 +10,8 @@ use super::audit::{FlowAudit, Totals, Violation};
 use super::buffers::Buffers;
 use super::call::{Ending, Program};
 use crate::args::StoredArgs;
-use crate::engine::{Engine, Progress, Shuffled};
+use crate::engine::{Engine, Options, Shuffled};
+use crate::protocol::Tag;
 use crate::{Context, Counters, Error, Settings, setup};
 
 /// Up to this many ranks, a step looks at every peer, as a real rank does.
@@ -93,7 +94,7 @@ impl Cluster {
     ) -> Result<Self, Violation> {
         let network = Network::new(model.clone(), seed);
         let contexts: Vec<_> = (0..model.ranks)
-            .map(|rank| Context::simulated(settings, &network, rank, heap))
+            .map(|rank| super::context::context(settings, &network, rank, heap))
             .collect();
         let engines = setup::join_all(&contexts, || {}).map_err(Violation::Setup)?;
         network.start();
@@ -251,14 +252,15 @@ impl Cluster {
         *state = State::InCall;
         self.buffers.fill(call, number, rank);
         self.network.listen(rank, self.buffers.user_memory(call, rank));
-        let blocks = (0..engine.size()).map(|peer| self.buffers.blocks(call, rank, peer));
+        let blocks =
+            (0..engine.roster().members.len()).map(|peer| self.buffers.blocks(call, rank, peer));
         // SAFETY: the buffers outlast the engines, and each call has its own part of them.
         let args = unsafe { StoredArgs::listed(call.form, call.placement, blocks) };
-        let progress = engine.start(args.get());
+        let is_done = engine.start(Tag::DEFAULT, args.get(), Options::default());
         if self.is_mapped {
             self.network.wake_neighbours(rank);
         }
-        if progress == Progress::Done {
+        if is_done {
             return self.finish(program, rank);
         }
         self.step(program, rank, Look::AtAll)
@@ -293,23 +295,23 @@ impl Cluster {
             if let Some(outcome) = outcome {
                 break outcome;
             }
-            let progress =
+            let has_moved =
                 if looks_at_all { engine.progress() } else { engine.progress_with(&self.touched) };
             if let Some(flow) = engine.flow() {
                 audit.check_budget(rank, flow, self.network.awaited(rank))?;
                 audit.check_skips(rank, flow, context.settings().max_skips())?;
             }
-            if self.is_mapped && !matches!(progress, Ok(Progress::Idle)) {
+            if self.is_mapped && has_moved {
                 self.network.wake_neighbours(rank);
             }
             // A new round may have begun, and its peers may have written long ago.
             looks_at_all = true;
-            outcome = Some(progress).filter(|progress| !matches!(progress, Ok(Progress::Busy)));
+            outcome = Some(engine.test(Tag::DEFAULT)).filter(|it| it.is_some() || !has_moved);
         };
         match outcome {
-            Ok(Progress::Done) => return self.finish(program, rank),
-            Err(error) => return self.fail(program, rank, error),
-            Ok(_) => {}
+            Some(Ok(())) => return self.finish(program, rank),
+            Some(Err(error)) => return self.fail(program, rank, error),
+            None => {}
         }
         // A time that has passed belongs to a rank that is winding down, and sends no more.
         let due = engine.flow().and_then(Flow::wake_at).filter(|&time| time > self.clock.now());
@@ -362,13 +364,13 @@ impl Cluster {
     fn tick(&mut self, program: &Program) -> Result<(), Violation> {
         let now = self.now();
         self.network.set_alarm(now + TICK, Alarm::Tick.tag(0));
-        // A farewell that needs its target's CPU lands only when that rank is stepped.
+        // A close message that needs its target's CPU lands only when that rank is stepped.
         let is_leaving = self.running == 0 && program.ending == Ending::Leave;
         // Among many healthy ranks the checks would find nothing, and take most of the run.
         let checks = self.ranks.len() <= FEW_RANKS || !program.is_healthy() || is_leaving;
         for rank in (0..self.ranks.len()).filter(|_| checks) {
             if let Rank { engine: Some(engine), state: State::InCall, .. } = &mut self.ranks[rank] {
-                engine.check_peers();
+                engine.watch_peers(now);
             } else if self.running > 0 {
                 continue;
             }
@@ -406,11 +408,11 @@ impl Cluster {
 }
 
 impl Drop for Cluster {
-    /// Among the dead, the engines' farewells cost no packets.
+    /// Among the dead, the engines' close messages cost no packets.
     fn drop(&mut self) {
         (0..self.ranks.len()).for_each(|rank| self.network.kill(rank));
-        // All ranks share one heap, so a farewell must not be stored in a mailbox that has been
-        // freed. Nobody waits for the farewell of a rank that died.
+        // All ranks share one heap, so a close message must not be stored in a mailbox that has been
+        // freed. Nobody waits for the close message of a rank that died.
         self.ranks.sort_by_key(|rank| !matches!(rank.state, State::Dead));
         self.ranks.iter_mut().for_each(|rank| rank.engine = None);
     }

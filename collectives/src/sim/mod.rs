@@ -7,11 +7,14 @@ mod audit;
 mod buffers;
 mod call;
 mod cluster;
+mod context;
 mod scenario;
 mod sweep;
 #[cfg(test)]
 mod tests;
 
 pub use audit::Violation;
+#[cfg(test)]
+pub(crate) use context::context;
 pub use scenario::{Aftermath, Measurement, Scenario, measure};
 pub use sweep::{Cost, Sweep, automatic_choice};

@@ -10,7 +10,7 @@ use super::audit::Violation;
 use super::buffers::{Buffers, Payloads};
 use super::call::{Call, Death, Ending, Entry, Program};
 use super::cluster::{Cluster, State};
-use crate::engine::{Form, Placement};
+use crate::args::{Form, Placement};
 use crate::{Error, Settings};
 
 /// A network, and the calls to time on it.

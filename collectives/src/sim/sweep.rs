@@ -8,7 +8,7 @@ use super::audit::Violation;
 use super::call::{Ending, Program};
 use super::cluster::Cluster;
 use super::scenario::Scenario;
-use crate::engine::Form;
+use crate::args::Form;
 use crate::schedule::{Nodes, Relaying};
 use crate::select::{Selector, Way};
 use crate::{Algorithm, Settings};

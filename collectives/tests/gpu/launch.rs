@@ -7,7 +7,7 @@ use std::process::{self, Child, Command};
 use std::time::{Duration, Instant};
 use std::{env, panic, thread};
 
-use sidestep::raw::{self, Bootstrap, Vote};
+use sidestep::raw::{self, Bootstrap, Candidate};
 use sidestep::{Context, Settings, Team, Transports};
 
 use crate::rank::{Body, Rank};
@@ -151,7 +151,12 @@ pub(crate) struct Founder {
 impl Founder {
     pub(crate) fn team(&mut self) -> Team {
         let rank = self.files.rank;
-        raw::join(&self.context, &mut self.files, rank, Vote::Join).unwrap()
+        raw::join(
+            &self.context,
+            &mut self.files,
+            Candidate { world_rank: rank, ..Candidate::default() },
+        )
+        .unwrap()
     }
 }
 

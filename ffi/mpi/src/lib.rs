@@ -30,7 +30,6 @@ mod next;
 mod progress;
 mod repeat;
 mod resolve;
-mod select;
 mod stack;
 mod staging;
 mod team;

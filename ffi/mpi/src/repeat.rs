@@ -4,13 +4,12 @@
 
 use std::ptr::NonNull;
 
-use sidestep::raw::{self, Blocks, CollArgs, Form, Placement};
+use sidestep::raw::{self, Blocks, CollArgs, Form, Placement, Selection};
 
 use crate::communicator::Communicator;
 use crate::error::{Fallback, Unserved};
 use crate::gpu::HostBuffers;
 use crate::job::Job;
-use crate::select::{self, Selection};
 
 /// A call that was served, and whose datatypes were dense.
 pub(crate) struct Repeat {
@@ -51,7 +50,7 @@ impl Repeat {
         let [send, recv] = [send, recv].map(|it| Blocks::dense(it as *mut u8, self.block_len));
         // SAFETY: the program lends both buffers, which are dense, apart and in host memory.
         let args = unsafe { CollArgs::new(Form::Even, Placement::Separate, send, recv) };
-        match select::select(team, raw::Awareness::Alone, &args) {
+        match raw::select(team, &args) {
             Selection::Sidestep => {
                 Some(raw::exchange(team, args, || job.idle()).map_err(Into::into))
             }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use sidestep::raw::util::{QuietFloats, warn};
-use sidestep::raw::{self, Awareness, Reason};
+use sidestep::raw::{self, Awareness, Candidate, Reason, Selection};
 use sidestep::{Error, Team};
 
 use crate::args::{Args, Reader};
@@ -16,7 +16,6 @@ use crate::compare::totals;
 use crate::compare::trial::{Trial, Turns};
 use crate::error::{Failure, Fallback, HostError, Unserved};
 use crate::job::Job;
-use crate::select::{self, Candidate, Selection};
 use crate::{by_size, gpu, stack, staging};
 
 /// A process without Sidestep never comes to the vote, and nothing else tells it from a late one.
@@ -87,8 +86,8 @@ impl CommTeam {
 
         // SAFETY: selecting reads only the lengths.
         let (coll, mut selection) = (unsafe { args.coll() }, Selection::Rejoin);
-        let team = self.state.team(job, self.comm, |team, awareness| {
-            selection = select::select(team, awareness, &coll);
+        let team = self.state.team(job, self.comm, |team| {
+            selection = raw::select(team, &coll);
             selection == Selection::Rejoin
         })?;
         match selection {
@@ -120,8 +119,7 @@ impl CommTeam {
         let (_quiet, reading) = (QuietFloats::enter(), start.elapsed());
         let (is_first, comm) = (matches!(self.state, State::Unformed), self.comm);
         // SAFETY: only the lengths are read.
-        let must_rejoin =
-            |team: &mut Team, it| select::must_rejoin(team, it, &unsafe { args.coll() });
+        let must_rejoin = |team: &mut Team| raw::must_rejoin(team, &unsafe { args.coll() });
         let (team, awareness) = self.state.team(job, comm, must_rejoin)?;
         let setup = if is_first { start.elapsed() - reading } else { Duration::ZERO };
         let trial = Trial { comm, args, turns: &mut self.turns, snapshot, reading, setup };
@@ -133,7 +131,7 @@ impl CommTeam {
     fn after_bad_arguments(&mut self, job: &Job, why: Unserved) -> Unserved {
         match why {
             Unserved::Failed(_) => {
-                self.state.team(job, self.comm, |_, _| false).err().unwrap_or(why)
+                self.state.team(job, self.comm, |_| false).err().unwrap_or(why)
             }
             _ => why,
         }
@@ -172,11 +170,11 @@ impl State {
         &mut self,
         job: &Job,
         comm: HostComm,
-        mut must_rejoin: impl FnMut(&mut Team, Awareness) -> bool,
+        mut must_rejoin: impl FnMut(&mut Team) -> bool,
     ) -> Result<(&mut Team, Awareness), Unserved> {
         while match self {
             Self::Unformed => true,
-            Self::Active(team, awareness) => must_rejoin(team, *awareness),
+            Self::Active(team, _) => must_rejoin(team),
             Self::Inactive(_) => false,
         } {
             self.join(job, comm);
@@ -226,9 +224,9 @@ fn join(job: &Job, mut comm: HostComm) -> Result<(Awareness, Box<Team>), Error> 
         has_other_gpu_runtime: gpus.other,
         host_is_cuda_aware: gpus.cuda && gpu::is_cuda_aware(job.host),
     };
-    let (mut team, awareness) = select::join(&job.context, &mut comm, candidate)?;
+    let mut team = raw::join(&job.context, &mut comm, candidate)?;
     raw::report::name(&mut team, &name);
-    Ok((awareness, Box::new(team)))
+    Ok((raw::awareness(&team), Box::new(team)))
 }
 
 /// The vote blocks in the host MPI, where a rank could neither say that it is stuck nor time out. So

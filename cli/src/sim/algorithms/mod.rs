@@ -6,7 +6,7 @@ mod row;
 use std::path::PathBuf;
 
 use sidestep::raw::Form;
-use sidestep::raw::sim::{Scenario, Sweep, Violation, automatic_choice};
+use sidestep::sim::{Scenario, Sweep, Violation, automatic_choice};
 
 use self::row::{Contender, Row};
 use super::error::Error;

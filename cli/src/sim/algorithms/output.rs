@@ -1,7 +1,7 @@
 //! The sweep, as a table or as JSON.
 
 use serde_json::{Map, Value, json};
-use sidestep::raw::sim::{Cost, Scenario};
+use sidestep::sim::{Cost, Scenario};
 use sidestep_util::syntax::Syntax;
 use sidestep_util::units::{Bytes, three_digits};
 

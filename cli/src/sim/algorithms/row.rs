@@ -1,7 +1,7 @@
 //! What is timed, and the times at one block size.
 
 use sidestep::Algorithm;
-use sidestep::raw::sim::Cost;
+use sidestep::sim::Cost;
 use sidestep_transport::flow::Nanos;
 
 /// The direct ones come first, as they show when relaying has become hopeless.

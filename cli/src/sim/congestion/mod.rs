@@ -5,7 +5,7 @@ mod output;
 use std::path::PathBuf;
 
 use sidestep::FlowMode;
-use sidestep::raw::sim::{Scenario, Violation, measure};
+use sidestep::sim::{Scenario, Violation, measure};
 
 use self::output::Row;
 use super::error::Error;

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::json;
-use sidestep::raw::sim::{Measurement, Scenario};
+use sidestep::sim::{Measurement, Scenario};
 use sidestep_util::units::three_digits;
 
 use crate::sim::fields::{self, Field};

@@ -12,11 +12,12 @@ use std::panic::{self, AssertUnwindSafe};
 use loom::thread;
 
 use self::shadow::Access;
-use super::{Engine, Form, Oversubscription, Placement, Progress};
-use crate::args::{Block, StoredArgs};
-use crate::memory::Region;
-use crate::protocol::Endpoint;
+use super::tests::{add_tag, check_peers};
+use super::{Engine, Options};
+use crate::args::{Block, Form, Placement, StoredArgs};
 use crate::protocol::mailbox::{MAX_CHUNKS, SIGNAL, Slot};
+use crate::protocol::{Cause, Endpoint, Tag};
+use crate::select::Oversubscription;
 use crate::{Algorithm, CmaMode, Context, Error, Result, Settings, Transports, setup};
 
 const STACK: usize = 64 << 10;
@@ -27,12 +28,12 @@ const LONG: usize = 40 << 10;
 type Signals = fn(&Endpoint) -> Vec<Slot>;
 
 const HEADERS: Signals = |endpoint| vec![endpoint.header_slot(0), endpoint.header_slot(1)];
-const GRANT: Signals = |_| vec![Slot::GRANT];
-const OFFER: Signals = |_| vec![Slot::OFFER];
+const CTS: Signals = |_| vec![Slot::CTS];
+const RTS: Signals = |_| vec![Slot::RTS];
 const READ: Signals = |_| vec![Slot::READ];
 const FILLED: Signals = |_| (0..MAX_CHUNKS).map(Slot::filled).collect();
 const FREED: Signals = |_| (0..MAX_CHUNKS).map(Slot::freed).collect();
-const FAREWELL: Signals = |_| vec![Slot::FAREWELL];
+const CLOSE: Signals = |_| vec![Slot::CLOSE];
 
 #[derive(Clone, Copy)]
 struct Scenario {
@@ -41,6 +42,7 @@ struct Scenario {
     is_shared: bool,
     staging: usize,
     block_len: usize,
+    tags: usize,
     program: fn(&mut Rank),
     /// Unless `LOOM_MAX_PREEMPTIONS` asks for a deeper check.
     preemptions: usize,
@@ -51,6 +53,7 @@ const STAGED: Scenario = Scenario {
     is_shared: false,
     staging: 64 << 10,
     block_len: LONG,
+    tags: 1,
     program: one_way,
     preemptions: 2,
 };
@@ -83,9 +86,10 @@ impl Scenario {
     }
 
     fn run(self, contexts: &[Context], relaxed: Signals, access: Access) {
-        let engines = setup::join_all(contexts, std::thread::yield_now).unwrap();
-        let signals = engines.iter().flat_map(|engine| {
-            let endpoint = &engine.wiring.endpoints[0];
+        let mut engines = setup::join_all(contexts, std::thread::yield_now).unwrap();
+        (1..self.tags).for_each(|_| add_tag(&mut engines));
+        let signals = engines.iter().flat_map(|engine| &engine.ops).flat_map(|op| {
+            let endpoint = &op.round.endpoints[0];
             let word = |slot| (endpoint.incoming.body(slot).addr() - SIGNAL, access);
             relaxed(endpoint).into_iter().map(word)
         });
@@ -112,8 +116,8 @@ type Memory = Box<dyn std::ops::DerefMut<Target = [u8]> + Send>;
 
 struct Rank {
     engine: Engine,
-    send: Memory,
-    recv: Memory,
+    /// What each tag sends from, and receives into.
+    buffers: Vec<[Memory; 2]>,
     /// Asking after the peer at every look would only multiply the schedules of a sound call.
     is_wary: bool,
 }
@@ -121,73 +125,74 @@ struct Rank {
 impl Rank {
     fn new(mut engine: Engine, scenario: Scenario) -> Self {
         // Loom needs a yield between two looks.
-        engine.oversubscription = Oversubscription::SharedCores;
-        let (context, interface) = (&engine.context, &engine.wiring.rails[0].interface);
-        if interface.spare_staging.is_empty() {
-            let staging =
-                Region::new(&context.heap().unwrap(), interface, scenario.staging).unwrap();
-            drop(interface.spare_staging.push(staging));
+        engine.group.oversubscription = Oversubscription::SharedCores;
+        let (context, pool) = (&engine.group.context, &engine.group.rails[0].pool);
+        while pool.spare_staging.len() < scenario.tags {
+            drop(pool.spare_staging.push(pool.allocate(scenario.staging).unwrap()));
         }
-        let [send, recv] = [(); 2].map(|()| -> Memory {
+        let buffer = |()| -> Memory {
             match scenario.is_shared {
                 true => Box::new(crate::Buffer::zeroed(context, scenario.block_len).unwrap()),
                 false => Box::new(vec![0; scenario.block_len]),
             }
-        });
-        Self { engine, send, recv, is_wary: false }
+        };
+        let buffers = (0..scenario.tags).map(|_| [(); 2].map(buffer)).collect();
+        Self { engine, buffers, is_wary: false }
     }
 
     fn is_first(&self) -> bool {
-        self.engine.rank() == 0
+        self.engine.roster().rank == 0
     }
 
-    /// The program writes both of its buffers.
-    fn fill(&mut self, value: u8) {
-        for (buffer, value) in [(&mut self.send, value), (&mut self.recv, 0)] {
+    /// The program writes both of a tag's buffers.
+    fn fill(&mut self, tag: Tag, value: u8) {
+        for (buffer, value) in self.buffers[tag.index()].iter_mut().zip([value, 0]) {
             shadow::note_write(buffer.as_ptr());
             buffer.fill(value);
         }
     }
 
-    fn start(&mut self, placement: Placement, [sends, receives]: [bool; 2]) -> Progress {
-        let block = |buffer: &mut Memory, is_used: bool| {
-            Block::contiguous(buffer.as_mut_ptr(), buffer.len() * usize::from(is_used))
-        };
-        let send = block(&mut self.send, sends);
-        let recv =
-            if placement == Placement::InPlace { send } else { block(&mut self.recv, receives) };
-        let rank = self.engine.rank();
+    /// Each rank sends `value` plus its rank.
+    fn start(&mut self, tag: Tag, placement: Placement, ways: [bool; 2], value: u8) {
+        let rank = self.engine.roster().rank;
+        self.fill(tag, value + rank as u8);
+        let [send, recv] = [0, 1].map(|side| {
+            let buffer = &mut self.buffers[tag.index()][side];
+            Block::contiguous(buffer.as_mut_ptr(), buffer.len() * usize::from(ways[side]))
+        });
+        let recv = if placement == Placement::InPlace { send } else { recv };
         let blocks = |peer| if peer == rank { (Block::EMPTY, Block::EMPTY) } else { (send, recv) };
         // SAFETY: the buffers last as long as the engine, and every program sees its calls out.
         let args = unsafe { StoredArgs::listed(Form::Listed, placement, (0..2).map(blocks)) };
-        self.engine.start(args.get())
+        self.engine.start(tag, args.get(), Options::default());
     }
 
-    fn finish(&mut self, mut progress: Progress) -> Result<()> {
-        while progress != Progress::Done {
-            progress = self.engine.progress()?;
-            if progress == Progress::Idle {
+    /// Sees out the call that `start` began with the same arguments, and takes its buffers back.
+    fn finish(&mut self, tag: Tag, placement: Placement, ways: [bool; 2], value: u8) -> Result<()> {
+        let outcome = loop {
+            if let Some(outcome) = self.engine.test(tag) {
+                break outcome;
+            } else if !self.engine.progress() {
                 if self.is_wary {
-                    self.engine.check_peers();
+                    check_peers(&mut self.engine);
                 }
                 thread::yield_now();
             }
+        };
+        let received = &self.buffers[tag.index()][usize::from(placement == Placement::Separate)];
+        if outcome.is_ok() && ways[1] {
+            assert!(
+                received[..] == vec![value + u8::from(self.is_first()); received.len()],
+                "wrong bytes"
+            );
         }
-        Ok(())
+        self.fill(tag, 0);
+        outcome
     }
 
-    /// Each rank sends `value` plus its rank.
     fn exchange(&mut self, placement: Placement, ways: [bool; 2], value: u8) -> Result<()> {
-        let rank = self.engine.rank() as u8;
-        self.fill(value + rank);
-        let progress = self.start(placement, ways);
-        let outcome = self.finish(progress);
-        let received = if placement == Placement::InPlace { &self.send } else { &self.recv };
-        if outcome.is_ok() && ways[1] {
-            assert!(received[..] == vec![value + 1 - rank; received.len()], "wrong bytes");
-        }
-        self.fill(0);
-        outcome
+        self.start(Tag::DEFAULT, placement, ways, value);
+        self.finish(Tag::DEFAULT, placement, ways, value)
     }
 }
 
@@ -206,13 +211,13 @@ fn two_header_slots_suffice() {
 }
 
 #[test]
-fn a_put_lands_between_its_grant_and_its_signal() {
-    Scenario { algorithm: Algorithm::Put, is_shared: true, ..STAGED }.rests_on(&[GRANT, FILLED]);
+fn a_put_lands_between_its_cts_and_its_signal() {
+    Scenario { algorithm: Algorithm::Put, is_shared: true, ..STAGED }.rests_on(&[CTS, FILLED]);
 }
 
 #[test]
 fn a_get_ends_before_its_block_is_reused() {
-    Scenario { algorithm: Algorithm::Get, is_shared: true, ..STAGED }.rests_on(&[OFFER, READ]);
+    Scenario { algorithm: Algorithm::Get, is_shared: true, ..STAGED }.rests_on(&[RTS, READ]);
 }
 
 #[test]
@@ -228,34 +233,69 @@ fn a_swap_in_place_overwrites_only_what_has_gone() {
 }
 
 #[test]
-fn a_farewell_fails_only_the_calls_that_its_writer_missed() {
+fn a_close_message_fails_only_the_calls_that_its_writer_missed() {
     let program = |rank: &mut Rank| {
         rank.is_wary = true;
         rank.exchange(Placement::Separate, [true; 2], 10).unwrap();
         if rank.is_first() {
-            return rank.engine.leave();
+            return rank.engine.close();
         }
         let error = rank.exchange(Placement::Separate, [true; 2], 20).unwrap_err();
         assert!(matches!(&error, Error::PeerLeft { peer } if peer.rank() == 0), "{error}");
     };
-    Scenario { block_len: 8, program, ..STAGED }.rests_on(&[FAREWELL]);
+    Scenario { block_len: 8, program, ..STAGED }.rests_on(&[CLOSE]);
 }
 
 #[test]
-fn a_failed_call_has_its_buffer_back_when_it_returns() {
+fn tags_may_start_in_opposite_orders() {
+    let program = |rank: &mut Rank| {
+        let calls = |tag: u8| (Tag(tag), Placement::Separate, [true; 2], 10 + 10 * tag);
+        let steps = if rank.is_first() {
+            [(0, true), (1, true), (0, false), (1, false)]
+        } else {
+            [(1, true), (1, false), (0, true), (0, false)]
+        };
+        for ((tag, placement, ways, value), starts) in
+            steps.map(|(tag, starts)| (calls(tag), starts))
+        {
+            match starts {
+                true => rank.start(tag, placement, ways, value),
+                false => rank.finish(tag, placement, ways, value).unwrap(),
+            }
+        }
+    };
+    Scenario { block_len: 8, tags: 2, program, ..STAGED }.rests_on(&[HEADERS]);
+}
+
+#[test]
+fn failed_calls_have_their_buffers_back_when_they_return() {
     let program = |rank: &mut Rank| {
         rank.is_wary = true;
-        if rank.is_first() {
-            // It may be through before the peer fails.
-            return drop(rank.exchange(Placement::Separate, [true, false], 10));
+        let (tags, ways) =
+            ((0..rank.buffers.len() as u8).map(Tag), [rank.is_first(), !rank.is_first()]);
+        tags.clone().for_each(|tag| rank.start(tag, Placement::Separate, ways, 10));
+        if !rank.is_first() {
+            rank.engine.progress();
+            rank.engine.fail(Cause::Left { rank: 1 });
         }
-        rank.fill(0);
-        rank.start(Placement::Separate, [false, true]);
-        if rank.engine.progress().unwrap() != Progress::Done {
-            rank.engine.give_up();
-            rank.finish(Progress::Busy).unwrap_err();
+        for tag in tags {
+            // A call that was through before the failure has ended well.
+            let must_fail = !rank.is_first() && rank.engine.ops[tag.index()].is_open();
+            assert!(rank.finish(tag, Placement::Separate, ways, 10).is_err() || !must_fail);
         }
-        rank.fill(0);
+        if !rank.is_first() {
+            while rank.engine.progress() {}
+        }
     };
-    Scenario { algorithm: Algorithm::Put, is_shared: true, program, ..STAGED }.rests_on(&[FILLED]);
+    for (tags, preemptions) in [(1, 2), (2, 1)] {
+        Scenario {
+            algorithm: Algorithm::Put,
+            is_shared: true,
+            tags,
+            preemptions,
+            program,
+            ..STAGED
+        }
+        .rests_on(&[FILLED]);
+    }
 }

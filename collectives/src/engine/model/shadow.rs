@@ -14,7 +14,7 @@ const PLACES: usize = 48;
 
 /// The side of a signal whose ordering is replaced with `Relaxed`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Access {
+pub(super) enum Access {
     Load,
     Store,
 }
@@ -52,11 +52,11 @@ thread_local! {
 }
 
 /// Starts to watch mailboxes whose signals are all still 0.
-pub(crate) fn begin(weakened: Vec<(usize, Access)>) {
+pub(super) fn begin(weakened: Vec<(usize, Access)>) {
     SHADOW.set(Some(Rc::new(Shadow { words: Places::new(), cells: Places::new(), weakened })));
 }
 
-pub(crate) fn end() {
+pub(super) fn end() {
     SHADOW.set(None);
 }
 

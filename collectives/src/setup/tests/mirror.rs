@@ -10,10 +10,12 @@ use sidestep_transport::shm::Heap;
 use sidestep_transport::sim::{Model, Network};
 
 use crate::args::{Blocks, CollArgs};
-use crate::engine::{Engine, Form, Placement};
-use crate::setup::messages::{Hello, decode_all, encode};
-use crate::setup::{Bootstrap, Fallback, Vote, join};
-use crate::{Context, Result, Settings};
+use crate::args::{Form, Placement};
+use crate::engine::EngineHandle;
+use crate::select::{Ballot, Candidate};
+use crate::setup::messages::{decode_all, encode};
+use crate::setup::{Bootstrap, join};
+use crate::{Result, Settings};
 
 struct Mirror {
     size: usize,
@@ -34,18 +36,19 @@ impl Bootstrap for Mirror {
             outgoing[1..].reverse();
             return Ok(outgoing);
         }
-        let mut hello: Hello = decode_all(&outgoing[..1])?.remove(0);
+        let mut ballot: Ballot = decode_all(&outgoing[..1])?.remove(0);
         for (rank, message) in outgoing.iter_mut().enumerate() {
-            (hello.id, hello.world_rank) = (rank as u128, rank);
-            (hello.host, hello.machine) = (format!("node-{rank}"), format!("{rank:036}"));
-            *message = encode(&hello);
+            (ballot.id, ballot.candidate.world_rank) = (Ok(rank as u128), rank);
+            (ballot.host.name, ballot.host.machine) =
+                (format!("node-{rank}"), Ok(format!("{rank:036}")));
+            *message = encode(&ballot);
         }
         Ok(outgoing)
     }
 }
 
 pub(super) struct Rank {
-    engine: Box<Engine>,
+    engine: EngineHandle,
     /// It is never started, so operations complete at once.
     pub network: Network,
 }
@@ -53,14 +56,17 @@ pub(super) struct Rank {
 impl Rank {
     pub(super) fn join(size: usize, settings: &Settings) -> Self {
         let network = Network::new(Model { ranks: 1, ..Model::default() }, 1);
-        let context = Context::simulated(settings, &network, 0, &Arc::new(Heap::new().unwrap()));
+        let context = crate::sim::context(settings, &network, 0, &Arc::new(Heap::new().unwrap()));
         let mirror = &mut Mirror { size, has_voted: false };
-        Self { engine: join(&context, mirror, 0, Vote::Join, Fallback::None).unwrap(), network }
+        Self {
+            engine: EngineHandle::new(join(&context, mirror, Candidate::default(), false).unwrap()),
+            network,
+        }
     }
 
     /// Makes a call with the start of `memory`, checks its bytes, and says how long it took.
     pub(super) fn call(&mut self, form: Form, len: usize, memory: &mut [u8]) -> Duration {
-        let size = self.engine.size();
+        let size = self.engine.size;
         let (send, recv) = memory[..2 * size * len].split_at_mut(size * len);
         for (peer, block) in send.chunks_mut(len).enumerate() {
             block.fill(peer as u8 | 1);

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::allocator;
 use super::mirror::Rank;
-use crate::engine::Form;
+use crate::args::Form;
 use crate::{Algorithm, Settings};
 
 const MIB: usize = 1 << 20;

@@ -3,7 +3,7 @@
 use sidestep_transport::flow::Nanos;
 use sidestep_transport::sim::{Model, Node, Random, Sharing};
 
-use crate::engine::Placement;
+use crate::args::Placement;
 use crate::sim::call::{Call, Ending, Entry, Program};
 use crate::sim::cluster::State;
 use crate::sim::{Scenario, Sweep, automatic_choice};

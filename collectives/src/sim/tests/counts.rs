@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use sidestep_transport::sim::{Model, Node, Sharing};
 
-use crate::engine::Placement;
+use crate::args::Placement;
 use crate::sim::Scenario;
 use crate::sim::call::{Call, Ending, Entry, Program};
 use crate::sim::cluster::Cluster;

@@ -5,7 +5,7 @@ use sidestep_transport::sim::{
     CrossTraffic, HotSpots, Model, Node, Place, Quirks, Random, Recovery, Sharing, Target,
 };
 
-use crate::engine::Placement;
+use crate::args::Placement;
 use crate::sim::call::{Call, Entry};
 use crate::{Algorithm, FlowMode, Settings};
 

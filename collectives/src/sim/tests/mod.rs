@@ -6,3 +6,4 @@ mod counts;
 mod draw;
 mod large;
 mod schedules;
+mod tags;

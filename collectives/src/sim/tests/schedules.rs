@@ -123,7 +123,7 @@ fn every_algorithm_keeps_every_promise() {
     assert!(coverage.failed_survivors > 0 && coverage.spared_survivors > 0, "{coverage:?}");
 }
 
-/// Two with a turn that lapses, and one whose last farewell TCP resends for half a minute.
+/// Two with a turn that lapses, and one whose last close message TCP resends for half a minute.
 #[test]
 fn rare_schedules_keep_every_promise() {
     assert!(run_all(Family::Pairs, [2482, 11053, 33148].into_iter()).counters.forced_sends > 0);
@@ -131,7 +131,7 @@ fn rare_schedules_keep_every_promise() {
 
 /// Over 32 ranks, whose transport needs the target's CPU.
 #[test]
-fn farewells_land_in_a_large_team() {
+fn close_messages_land_in_a_large_team() {
     let coverage = run_all(Family::Teams, [322, 7745].into_iter());
     assert!(coverage.counters.calls_relayed > 0, "{coverage:?}");
 }

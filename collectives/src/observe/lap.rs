@@ -11,7 +11,7 @@ const PERIOD: u32 = 31;
 const LONGEST_SAMPLE: Nanos = Nanos::micros(100);
 
 #[derive(Default)]
-pub(crate) struct Lap {
+pub(super) struct Lap {
     /// The start, and how many calls this one stands for.
     start: Option<(Nanos, u32)>,
     /// Waiting for a late peer is timed in every call, as a sample could miss it.
@@ -21,7 +21,7 @@ pub(crate) struct Lap {
 impl Lap {
     /// How many calls the one after `earlier_calls` is timed for.
     #[inline(always)]
-    pub(crate) fn weight(earlier_calls: u64, is_short: bool) -> u32 {
+    pub(super) fn weight(earlier_calls: u64, is_short: bool) -> u32 {
         if !is_short || earlier_calls < FIRST_CALLS {
             1
         } else if earlier_calls.is_multiple_of(PERIOD.into()) {
@@ -31,20 +31,20 @@ impl Lap {
         }
     }
 
-    pub(crate) fn started(now: Nanos, weight: u32) -> Self {
+    pub(super) fn started(now: Nanos, weight: u32) -> Self {
         Self { start: Some((now, weight)), waiting_since: None }
     }
 
     /// Whether it stands for one call, and so needs no [`note_waiting`](Self::note_waiting).
-    pub(crate) fn is_exact(&self) -> bool {
+    pub(super) fn is_exact(&self) -> bool {
         matches!(self.start, Some((_, 1)))
     }
 
-    pub(crate) fn note_waiting(&mut self, now: Nanos) {
+    pub(super) fn note_waiting(&mut self, now: Nanos) {
         self.waiting_since.get_or_insert(now);
     }
 
-    pub(crate) fn time(&self, end: Nanos) -> Nanos {
+    pub(super) fn time(&self, end: Nanos) -> Nanos {
         let waiting_since = self.waiting_since.unwrap_or(end);
         let working = self.start.map_or(Nanos(0), |(start, weight)| {
             let working = waiting_since - start;

@@ -1,0 +1,144 @@
+//! One round among some of a tag's pairs: each gets its blocks, the rails their staging, and the
+//! headers go out.
+
+use std::collections::VecDeque;
+
+use super::group::Group;
+use crate::Error;
+use crate::args::{Block, Placement, Stores};
+use crate::memory::PinId;
+use crate::observe::Events;
+use crate::protocol::mailbox::{Header, Scheme};
+use crate::protocol::{Call, Cause, Endpoint, Pair, PairContext, Rail, Staging};
+
+pub(super) struct Round {
+    pub call: Call,
+    /// One for each other rank, in rank order. Indices here are into these.
+    pub endpoints: Vec<Endpoint>,
+    pub pairs: Vec<Pair>,
+    /// The pairs that are not done, the next to look at first.
+    pub pending: VecDeque<usize>,
+    /// Beside the rails.
+    pub staging: Vec<Staging>,
+    pub events: Events,
+}
+
+impl Round {
+    pub(super) fn new(group: &Group, endpoints: Vec<Endpoint>, events: Events) -> Self {
+        let staging = |_| Staging::new(group.context.settings().cma(), group.roster.ranks_per_core);
+        Self {
+            call: Call {
+                rank: group.rank(),
+                seq: 0,
+                takes_less: false,
+                placement: Placement::Separate,
+                scheme: Scheme::Direct,
+                direction: None,
+                stores: Stores::Cached,
+                is_payload: true,
+            },
+            pairs: endpoints.iter().map(|_| Pair::new()).collect(),
+            pending: VecDeque::with_capacity(endpoints.len()),
+            endpoints,
+            staging: group.rails.iter().map(staging).collect(),
+            events,
+        }
+    }
+
+    /// Adds a pair to the round. `stated` are the lengths of the user's blocks for that peer.
+    ///
+    /// # Safety
+    /// The blocks must be valid until the round has ended, or has been abandoned.
+    #[inline]
+    pub(super) unsafe fn enlist(
+        &mut self,
+        index: usize,
+        (send, recv): (Block, Block),
+        stated: (usize, usize),
+    ) -> Result<(), Cause> {
+        let longer = stated.0.max(stated.1);
+        if longer as u64 > Header::MAX_LEN {
+            let problem = format!("a block of {longer} bytes is longer than any memory");
+            return Err(Error::InvalidArgument(problem).into());
+        }
+        // SAFETY: a round ends only once its pairs are done or abandoned.
+        unsafe { self.pairs[index].load((send, recv), stated) };
+        self.pending.push_back(index);
+        let endpoint = &mut self.endpoints[index];
+        endpoint.eager_limit = match self.call.scheme {
+            Scheme::Direct => endpoint.limits.direct,
+            _ => endpoint.limits.relayed,
+        };
+        let staging = &mut self.staging[endpoint.rail];
+        if send.len() > endpoint.eager_limit {
+            staging.outgoing.add(&send);
+        }
+        if recv.len() > endpoint.eager_limit {
+            staging.incoming.add(&recv);
+            if self.call.placement == Placement::InPlace {
+                staging.swap_order.push_back(index);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gets each rail what the enlisted pairs need, and sends their headers.
+    pub(super) fn begin(&mut self, group: &mut Group, pin: Option<PinId>) {
+        for (rail, staging) in group.rails.iter_mut().zip(&mut self.staging) {
+            if staging.is_needed() {
+                staging.begin(rail, group.oversubscription);
+                if !rail.is_mapped() && self.call.placement == Placement::Separate {
+                    // SAFETY: the enlisted blocks outlast the round, whose end ends the staging.
+                    unsafe { staging.register(group.context.registry(), rail, pin) };
+                }
+            }
+        }
+        for nth in 0..self.pending.len() {
+            let (pair, mut cx) = self.pair(self.pending[nth], &mut group.rails);
+            pair.enter(&mut cx);
+        }
+    }
+
+    /// Advances the next `count` pending pairs. Says whether anything changed.
+    #[inline]
+    pub(super) fn visit(&mut self, rails: &mut [Rail], count: usize) -> Result<bool, Cause> {
+        let mut has_moved = false;
+        for _ in 0..count {
+            let Some(&index) = self.pending.front() else { break };
+            let (pair, mut cx) = self.pair(index, rails);
+            let changed = pair.advance(&mut cx)?;
+            let (is_done, rail) = (pair.is_done(), cx.endpoint.rail);
+            self.pending.pop_front();
+            if !is_done {
+                self.pending.push_back(index);
+            }
+            if changed && self.call.placement == Placement::InPlace {
+                let order = &mut self.staging[rail].swap_order;
+                while order.front().is_some_and(|&earliest| self.pairs[earliest].has_received()) {
+                    order.pop_front();
+                }
+            }
+            has_moved |= changed;
+        }
+        Ok(has_moved)
+    }
+
+    /// No pair may have anything in flight or exposed.
+    #[inline]
+    pub(super) fn end(&mut self, rails: &[Rail]) {
+        let needed = rails.iter().zip(&mut self.staging).filter(|(_, it)| it.is_needed());
+        needed.for_each(|(rail, staging)| staging.end(rail));
+    }
+
+    #[inline]
+    pub(super) fn pair<'a>(
+        &'a mut self,
+        index: usize,
+        rails: &'a mut [Rail],
+    ) -> (&'a mut Pair, PairContext<'a>) {
+        let Self { call, endpoints, pairs, staging, events, .. } = self;
+        let endpoint = &mut endpoints[index];
+        let (rail, staging) = (&mut rails[endpoint.rail], &mut staging[endpoint.rail]);
+        (&mut pairs[index], PairContext { call, endpoint, rail, staging, events })
+    }
+}

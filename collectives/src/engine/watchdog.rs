@@ -1,0 +1,119 @@
+//! A call that waits: asking after its peers, saying whom it waits for, and giving up on them.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use sidestep_transport::flow::Nanos;
+use sidestep_util::warn;
+
+use super::failure::Health;
+use super::group::Group;
+use super::op::Op;
+use crate::Member;
+use crate::observe::{Awaited, Due, Waiting};
+use crate::protocol::mailbox::{FallbackNotice, Slot};
+use crate::protocol::{Cause, Endpoint};
+
+/// How long a lost peer's last bytes may still be on their way up from the kernel.
+const LAST_BYTES: Nanos = Nanos::millis(100);
+/// What a peer that is in the call gets at least to answer a close message, on a busy machine too.
+const LEAST_GRACE: Duration = Duration::from_secs(5);
+
+/// Asks after every peer that the call still needs, and gives the cause to fail with, if there is one.
+pub(super) fn check(group: &Group, op: &mut Op, health: &mut Health, now: Nanos) -> Option<Cause> {
+    let in_flight = group.rails.iter().flat_map(|rail| rail.awaited(op.tag));
+    let needed: BTreeSet<_> = op.round.pending.iter().copied().chain(in_flight).collect();
+    let causes = needed.iter().map(|&index| check_peer(op, index, health, now));
+    // Ranks that have chosen different schedules may wait for each other in a circle, in which
+    // nobody needs the ones that saw the difference.
+    let cause = causes.fold(None, Option::or);
+    let cause = cause.or_else(|| op.round.endpoints.iter().find_map(|it| gave_up(op, it)));
+    match health.has_failed() {
+        true => check_stall(group, op, health, health.awaited(group, op), now),
+        false => cause.or_else(|| check_stall(group, op, health, needed, now)),
+    }
+}
+
+fn check_peer(op: &Op, index: usize, health: &mut Health, now: Nanos) -> Option<Cause> {
+    let (pair, endpoint) = (&op.round.pairs[index], &op.round.endpoints[index]);
+    let link = endpoint.check().map_err(|how| (how, *health.lost.entry(index).or_insert(now)));
+    match (endpoint.peer_close(), link) {
+        _ if pair.is_done() => None,
+        (Some(_), _) => gave_up(op, endpoint),
+        // The call has been idle since the loss, so what the peer left behind was not enough.
+        (None, Err((how, since))) if now - since >= LAST_BYTES => Some(endpoint.cause_of_loss(how)),
+        _ => {
+            let (call, peer) = (&op.round.call, endpoint.peer);
+            let FallbackNotice { block_len } = endpoint.incoming.read(Slot::FALLBACK, call.seq)?;
+            let differs = Cause::compare((peer, block_len), (call.rank, pair.expects()?), false);
+            differs.err().or(Some(Cause::Diverged { ranks: [peer, call.rank] }))
+        }
+    }
+}
+
+/// Why a peer has gone without finishing the open call. One that has finished it owes nothing.
+fn gave_up(op: &Op, endpoint: &Endpoint) -> Option<Cause> {
+    let close = endpoint.peer_close().filter(|close| close.finished < op.round.call.seq)?;
+    Some(Cause::decode(close, endpoint.peer))
+}
+
+fn check_stall(
+    group: &Group,
+    op: &mut Op,
+    health: &mut Health,
+    awaited: BTreeSet<usize>,
+    now: Nanos,
+) -> Option<Cause> {
+    let watchdog = op.stall.watchdog.get_or_insert_default();
+    let (due, waited) = (watchdog.check(now, group.context.settings()), watchdog.waited);
+    if due == Due::Nothing || awaited.is_empty() {
+        return None;
+    }
+    // In a later round, a peer may be in the call and wait for others itself.
+    let is_absent =
+        |&index: &usize| op.relay.is_in_first_round() && op.round.pairs[index].awaits_header();
+    let (absent, unfinished): (Vec<_>, _) = awaited.into_iter().partition(is_absent);
+    let [absent, unfinished] = [absent, unfinished]
+        .map(|indices| Vec::from_iter(indices.into_iter().map(|it| op.round.endpoints[it].peer)));
+    let describe = |&rank: &usize| {
+        let Member { world_rank, host, pid, .. } = group.member(rank);
+        Awaited { rank: *world_rank, host: host.to_string(), pid: *pid }
+    };
+    let waiting = Waiting {
+        communicator: group.name.clone(),
+        size: group.size(),
+        call: op.meter.programs_call(op.round.call.seq),
+        seconds: waited.as_secs_f64(),
+        absent: absent.iter().map(describe).collect(),
+        unfinished: unfinished.iter().map(describe).collect(),
+    };
+    let account = format!("{} {waiting}", group.member(group.rank()));
+    op.stall.is_noted = true;
+    group.stats().inspect(|stats| stats.set_waiting(Some(waiting)));
+    group.publish_counters(&op.round.endpoints);
+    match (due, health.error(group)) {
+        (Due::Nothing | Due::Note, _) => {}
+        (Due::Warning, _) => {
+            group.context.recorder().start_write();
+            warn(account);
+        }
+        (Due::TimeOut, None) => {
+            let awaited = if absent.is_empty() { unfinished } else { absent }.into();
+            return Some(Cause::TimedOut {
+                rank: group.rank(),
+                awaited,
+                account: Some(account.into()),
+            });
+        }
+        (Due::TimeOut, Some(_)) if waited < LEAST_GRACE || health.leak(op) => {}
+        (Due::TimeOut, Some(error)) => {
+            let message = format!(
+                "{error}; the process aborts, because the call's buffers cannot be taken back: {account}"
+            );
+            group.context.recorder().fail(&message);
+            warn(message);
+            std::process::abort();
+        }
+    }
+    None
+}
