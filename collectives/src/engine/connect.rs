@@ -8,9 +8,11 @@ use sidestep_transport::Error::Malformed;
 use sidestep_util::StdioGuard;
 
 use super::group::Group;
+use super::shuffle::Shuffle;
 use crate::Result;
 use crate::args::Block;
-use crate::protocol::{Endpoint, Invite, Stage};
+use crate::protocol::{Cause, Endpoint, Invite, Stage};
+use crate::schedule::Relaying;
 
 /// Invites the peer of each dormant endpoint, and has `send` take the invitation.
 pub(super) fn invite(
@@ -69,14 +71,18 @@ impl Connecting {
         Ok(Self { letters, _guard })
     }
 
-    /// The length of the next relay's blocks, and what goes to and comes from each rank.
-    pub(super) fn letters(
+    /// Begins the next of its relays.
+    pub(super) fn relay(
         &mut self,
-        size: usize,
-    ) -> (usize, impl Iterator<Item = (Block, Block)> + use<>) {
+        group: &Group,
+        shuffle: &mut Shuffle,
+    ) -> std::result::Result<(), Cause> {
+        let size = group.size();
         let (start, len) = (self.letters.as_mut_ptr(), self.letters.len() / (2 * size));
         let letter = move |nth: usize| Block::contiguous(start.wrapping_add(nth * len), len);
-        (len, (0..size).map(move |peer| (letter(peer), letter(size + peer))))
+        let letters = (0..size).map(|peer| (letter(peer), letter(size + peer)));
+        // SAFETY: the letters stay until `advance`, which comes when the relay has ended.
+        unsafe { shuffle.begin(group, Relaying::Bruck, len, letters) }.map(drop)
     }
 
     /// A relay has ended. Says whether it was the last.

@@ -9,7 +9,8 @@ use super::team::Engine;
 use crate::Result;
 use crate::args::CollArgs;
 use crate::memory::Interface;
-use crate::protocol::mailbox::{FallbackNotice, Slot};
+use crate::protocol::mailbox::Slot;
+use crate::protocol::message::FallbackNotice;
 use crate::protocol::{Purpose, Stage, index_of};
 use crate::select::Selection;
 

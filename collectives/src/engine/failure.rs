@@ -10,7 +10,8 @@ use super::group::Group;
 use super::op::Op;
 use crate::Error;
 use crate::observe::PendingWrite;
-use crate::protocol::mailbox::{Close, Slot};
+use crate::protocol::mailbox::Slot;
+use crate::protocol::message::Close;
 use crate::protocol::{Cause, Rail, Stage};
 
 /// How long messages may take to leave. Only a broken link takes more than a few round trips.
@@ -130,12 +131,12 @@ impl Health {
     /// Lets a failed call end without its peers, if they hold nothing of the user's: only rings, or
     /// a relay's scratch.
     pub(super) fn leak(&mut self, op: &mut Op) -> bool {
-        let is_relayed = op.relay.is_running();
+        let is_relayed = op.relay.shuffle.is_running();
         let is_ours = |index: usize| is_relayed || op.round.pairs[index].exposes_only_a_ring();
         let is_safe = self.closed_at.is_some() && self.exposed(op).all(is_ours);
         if is_safe {
             if is_relayed {
-                op.relay.scratch.leak();
+                op.relay.shuffle.scratch.leak();
             }
             op.round.staging.iter_mut().for_each(|staging| staging.leak());
             self.leaked.insert(op.tag.index());

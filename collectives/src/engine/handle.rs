@@ -10,8 +10,8 @@ use sidestep_transport::Access;
 use sidestep_util::QuietFloats;
 
 use super::drivers;
-use super::op::Options;
 use super::queue::{Job, Queue, RequestId};
+use super::round::Options;
 use super::team::Engine;
 use super::ticket::Ticket;
 use super::wait::{self, AbortOnUnwind};

@@ -20,8 +20,10 @@ mod relay;
 mod round;
 mod scratch;
 mod short;
+mod shuffle;
 #[cfg(any(test, feature = "sim"))]
 mod stepping;
+mod tags;
 mod team;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -38,4 +40,4 @@ pub(crate) use self::team::Engine;
 pub use self::ticket::Ticket;
 pub(crate) use self::wait::{flush, wait_until};
 #[cfg(any(test, feature = "sim"))]
-pub(crate) use self::{op::Options, relay::Shuffled};
+pub(crate) use self::{round::Options, shuffle::Shuffled};

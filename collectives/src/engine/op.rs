@@ -1,38 +1,23 @@
 //! One tag's call in progress. The tag's next call reuses it.
 
-use std::collections::BTreeMap;
-
 use sidestep_telemetry::TimelineFile;
 use sidestep_transport::Direction;
 use sidestep_transport::flow::Nanos;
 
-use super::connect::Connecting;
 use super::group::Group;
 use super::own::Own;
-use super::relay::{Relay, Step};
-use super::round::Round;
+use super::relay::{Deferred, Relay};
+use super::round::{Options, Round};
 use super::short;
-use crate::args::{Block, CollArgs, Form, Placement, StoredArgs, Stores};
+use crate::args::{CollArgs, Form, Placement, StoredArgs, Stores};
 use crate::memory::PinId;
 use crate::observe::{Events, Meter, Watchdog};
-use crate::protocol::mailbox::Scheme;
+use crate::protocol::message::Scheme;
 use crate::protocol::{Cause, Endpoint, LONGEST_COPY, Tag, index_of};
-use crate::schedule::{self, Relaying};
 use crate::select::Way;
 
 /// The rank's own block is copied in pieces of this size, whenever the peers leave time for it.
 const OWN_PIECE: usize = 32 << 10;
-
-/// How a call is made, apart from its arguments.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Options {
-    /// Its bytes are the library's own: they are not counted, and make no events.
-    pub is_internal: bool,
-    /// The caller has nothing else to do until it is over.
-    pub is_blocking: bool,
-    /// Keeps its memory registered.
-    pub pin: Option<PinId>,
-}
 
 pub(super) struct Op {
     pub tag: Tag,
@@ -43,10 +28,6 @@ pub(super) struct Op {
     pub relay: Relay,
     /// In a team of one node, the longest block with which a call is short.
     short_limit: Option<usize>,
-    /// While the ranks have connected only to their partners: the room for an invitation.
-    pub invite_len: Option<usize>,
-    /// With the call that waits for it.
-    connecting: Option<Box<(Connecting, StoredArgs, Way, Options)>>,
     /// Since the last [`settle`](Self::settle).
     pub has_moved: bool,
     pub meter: Meter,
@@ -90,8 +71,6 @@ impl Op {
             finished: 0,
             own: Own::NONE,
             relay: Relay::default(),
-            invite_len: None,
-            connecting: None,
             has_moved: false,
             meter,
             stall: Stall::default(),
@@ -143,15 +122,17 @@ impl Op {
     ) -> Result<(), Cause> {
         let _quiet = sidestep_util::QuietFloats::enter();
         self.round.call.is_payload = !options.is_internal;
-        match (way, self.invite_len) {
-            (_, Some(len)) if way.needs_all_links(&group.roster.nodes) => {
-                let connecting = Connecting::new(group, &mut self.round.endpoints, len)?;
-                self.connecting = Some(Box::new((connecting, StoredArgs::new(args), way, options)));
-                self.round.call.is_payload = false;
-                self.relay_invitations(group)
-            }
-            (Way::Direct(direction), _) => self.enter_direct(group, direction, args, options.pin),
-            (Way::Relayed(relaying), _) => self.enter_relayed(group, relaying, args),
+        if self.relay.invite_len.is_some() && way.needs_all_links(&group.roster.nodes) {
+            let call = Deferred { args: StoredArgs::new(args), way, options };
+            return self.relay.connect(group, &mut self.round, call);
+        }
+        self.own = Own::new(args, group.rank())?;
+        match way {
+            Way::Direct(direction) => self.enter_direct(group, direction, args, options.pin),
+            // SAFETY: only a plain alltoall is relayed, and `Own::new` has compared its two sides.
+            Way::Relayed(relaying) => unsafe {
+                self.relay.enter((group, &mut self.round), relaying, args)
+            },
         }
     }
 
@@ -166,7 +147,6 @@ impl Op {
     ) -> Result<(), Cause> {
         let (round, rank, size) = (&mut self.round, group.rank(), group.size());
         (round.call.scheme, round.call.direction) = (Scheme::Direct, direction);
-        self.own = Own::new(args, rank)?;
         let mut received = self.own.left();
 
         // In place, ranks whose numbers have the same sum come at the same turn on both sides.
@@ -178,10 +158,9 @@ impl Op {
             peer = if peer >= size { 0 } else { peer };
             if peer != rank {
                 let (send, recv) = args.pair(peer);
+                let (index, stated) = (index_of(peer, rank), (send.len(), recv.len()));
                 // SAFETY: the blocks of `CollArgs` are valid until the call ends.
-                unsafe {
-                    round.enlist(index_of(peer, rank), (send, recv), (send.len(), recv.len()))
-                }?;
+                unsafe { round.enlist(index, (send, recv), stated) }?;
                 received = received.saturating_add(recv.len());
             }
             peer += 1;
@@ -197,43 +176,6 @@ impl Op {
         }
         round.begin(group, pin);
         Ok(())
-    }
-
-    #[inline(never)]
-    fn enter_relayed(
-        &mut self,
-        group: &mut Group,
-        relaying: Relaying,
-        args: &CollArgs<'_>,
-    ) -> Result<(), Cause> {
-        self.own = Own::new(args, group.rank())?;
-        let (len, pairs) =
-            (args.pair(group.rank()).0.len(), (0..group.size()).map(|it| args.pair(it)));
-        self.round.call.scheme = Scheme::of(relaying);
-        // SAFETY: the blocks of `CollArgs` are valid until the call ends. Only those of a plain
-        // alltoall are relayed, and `Own::new` has found both sides equally long.
-        let schedule = unsafe { self.relay.begin(group, relaying, len, pairs) }?;
-        group.calls_relayed += 1;
-        if self.round.events.communicator().is_some() {
-            // A peer's transfer is all that the schedule moves to it, or from it.
-            let mut totals = BTreeMap::<_, [usize; 2]>::new();
-            for transfer in schedule.rounds.iter().flat_map(|round| &round.transfers) {
-                let [sent, received] = totals.entry(transfer.peer).or_default();
-                *sent += transfer.send.len() * len;
-                *received += transfer.recv.len() * len;
-            }
-            let lengths = totals.iter().map(|(&peer, &lengths)| (peer, lengths));
-            self.round.events.begin(args.pair(0), (len * group.size(), LONGEST_COPY), lengths);
-        }
-        Ok(())
-    }
-
-    fn relay_invitations(&mut self, group: &Group) -> Result<(), Cause> {
-        let (len, letters) =
-            self.connecting.as_mut().expect("the call is connecting").0.letters(group.size());
-        self.round.call.scheme = Scheme::Connect;
-        // SAFETY: `connecting` keeps the letters until this relay has ended.
-        unsafe { self.relay.begin(group, Relaying::Bruck, len, letters) }.map(drop)
     }
 
     /// Advances `count` pairs, after `seen` in this look. Says whether any are left to see.
@@ -262,8 +204,14 @@ impl Op {
         let is_posting =
             || group.has_network && group.rails.iter().any(|it| it.has_in_flight(self.tag));
         let is_round_over = is_through && !is_posting();
-        if is_round_over && self.relay.is_running() {
-            self.advance_relay(group)?;
+        if is_round_over && self.relay.shuffle.is_running() {
+            self.meter.end_round();
+            if let Some(Deferred { args, way, options }) =
+                self.relay.advance(group, &mut self.round)?
+            {
+                self.round.call.placement = args.get().placement();
+                self.enter(group, way, &args.get(), options)?;
+            }
             has_moved = true;
         } else if !has_moved || is_through {
             let most = if is_through && !group.has_network { usize::MAX } else { OWN_PIECE };
@@ -301,58 +249,5 @@ impl Op {
     pub(super) fn end_measuring(&mut self, group: &Group) {
         self.meter.end_call();
         group.publish_counters(&self.round.endpoints);
-    }
-
-    #[inline(never)]
-    fn advance_relay(&mut self, group: &mut Group) -> Result<(), Cause> {
-        self.round.end(&group.rails);
-        self.meter.end_round();
-        match self.relay.step() {
-            Step::Copied => Ok(()),
-            Step::Round(schedule, nth, len) => self.enter_round(group, &schedule.rounds[nth], len),
-            Step::End => self.advance_connecting(group),
-        }
-    }
-
-    /// A round of a schedule, whose scratch blocks are `len` bytes long.
-    fn enter_round(
-        &mut self,
-        group: &mut Group,
-        round: &schedule::Round,
-        len: usize,
-    ) -> Result<(), Cause> {
-        // Whatever the user's buffers are, scratch blocks do not overlap.
-        let call = &mut self.round.call;
-        (call.placement, call.stores, call.direction) = (Placement::Separate, Stores::Cached, None);
-        for transfer in &round.transfers {
-            let block = |blocks: &std::ops::Range<usize>| {
-                Block::contiguous(self.relay.scratch.at(blocks.start * len), blocks.len() * len)
-            };
-            let (send, recv) = match &self.connecting {
-                Some(waiting) => waiting.1.get().pair(transfer.peer),
-                None => self.relay.pair(transfer.peer),
-            };
-            let (index, blocks) = (
-                index_of(transfer.peer, group.rank()),
-                (block(&transfer.send), block(&transfer.recv)),
-            );
-            // SAFETY: the schedule's blocks lie in the scratch, which outlasts the round.
-            unsafe { self.round.enlist(index, blocks, (send.len(), recv.len())) }?;
-        }
-        self.round.begin(group, None);
-        // Peers that are ahead sent their headers long ago, and will give no other sign.
-        self.round.visit(&mut group.rails, round.transfers.len()).map(drop)
-    }
-
-    /// Goes on when a relay has ended, if that was one of the two that connect.
-    fn advance_connecting(&mut self, group: &mut Group) -> Result<(), Cause> {
-        let Some(waiting) = &mut self.connecting else { return Ok(()) };
-        if !waiting.0.advance(group, &mut self.round.endpoints)? {
-            return self.relay_invitations(group);
-        }
-        let (_, args, way, options) = *self.connecting.take().expect("it was there");
-        (self.invite_len, self.relay.scratch) = Default::default();
-        self.round.call.placement = args.get().placement();
-        self.enter(group, way, &args.get(), options)
     }
 }

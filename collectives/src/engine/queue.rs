@@ -11,7 +11,7 @@ use std::time::Duration;
 use sidestep_transport::flow::Nanos;
 use sidestep_util::{ForkCheck, lock};
 
-use super::op::Options;
+use super::round::Options;
 use super::team::Engine;
 use super::thread::ProgressThread;
 use super::wait::{AbortOnUnwind, Backoff, LOOKS_PER_HOST_CALL, Pause, wait};

@@ -1,160 +1,124 @@
-//! Takes blocks through a schedule: the copies between its rounds, a slice of every block at a time.
+//! Calls of several rounds: those whose blocks are relayed, and those that must connect first.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
+use super::connect::Connecting;
 use super::group::Group;
-use super::scratch::Scratch;
-use crate::args::{Block, Stores};
-use crate::protocol::Cause;
-use crate::schedule::{Move, Relaying, Schedule, Source};
+use super::round::{Options, Round};
+use super::shuffle::{Shuffle, Step};
+use crate::args::{Block, CollArgs, Placement, StoredArgs, Stores};
+use crate::protocol::message::Scheme;
+use crate::protocol::{Cause, LONGEST_COPY, index_of};
+use crate::schedule::{Relaying, Transfer};
+use crate::select::Way;
 
-/// It holds no memory until a call is relayed.
 #[derive(Default)]
 pub(super) struct Relay {
-    /// What goes to, and comes from, each rank.
-    blocks: Vec<(Block, Block)>,
-    /// By [`Relaying`].
-    schedules: [Option<Arc<Schedule>>; 2],
-    pub scratch: Scratch,
-    cursor: Option<Cursor>,
-    pub shuffled: Shuffled,
+    pub shuffle: Shuffle,
+    /// While the ranks have connected only to their partners: the room for an invitation.
+    pub invite_len: Option<usize>,
+    connecting: Option<Box<(Connecting, Deferred)>>,
 }
 
-/// What schedules have copied within this rank.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Shuffled {
-    pub copies: u64,
-    pub bytes: u64,
-}
-
-struct Cursor {
-    schedule: Arc<Schedule>,
-    block_len: usize,
-    /// The part of every block that is on its way.
-    slice: Range<usize>,
-    next: Next,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Next {
-    Gather(usize),
-    Transfer(usize),
-    End,
-}
-
-/// Copying and posting are separate steps, so that a simulation can let the time for the copies pass.
-pub(super) enum Step {
-    Copied,
-    /// Run this round of the schedule, on scratch blocks of this length.
-    Round(Arc<Schedule>, usize, usize),
-    End,
+/// A call that waits for its links.
+pub(super) struct Deferred {
+    pub args: StoredArgs,
+    pub way: Way,
+    pub options: Options,
 }
 
 impl Relay {
     /// # Safety
-    /// The blocks must be valid until [`Step::End`], or until no further step is taken. Each is
-    /// `block_len` bytes long.
-    pub(super) unsafe fn begin(
+    /// `args` must be those of a plain alltoall whose two sides are equally long.
+    #[inline(never)]
+    pub(super) unsafe fn enter(
+        &mut self,
+        (group, round): (&mut Group, &mut Round),
+        relaying: Relaying,
+        args: &CollArgs<'_>,
+    ) -> Result<(), Cause> {
+        let (len, pairs) = (args.pair(0).0.len(), (0..group.size()).map(|rank| args.pair(rank)));
+        round.call.scheme = Scheme::of(relaying);
+        // SAFETY: the blocks of `CollArgs` are valid until the call ends, and all have `len` bytes.
+        let schedule = unsafe { self.shuffle.begin(group, relaying, len, pairs) }?;
+        group.calls_relayed += 1;
+        if round.events.communicator().is_some() {
+            // A peer's transfer is all that the schedule moves to it, or from it.
+            let mut totals = BTreeMap::<_, [usize; 2]>::new();
+            for transfer in schedule.rounds.iter().flat_map(|round| &round.transfers) {
+                let [sent, received] = totals.entry(transfer.peer).or_default();
+                *sent += transfer.send.len() * len;
+                *received += transfer.recv.len() * len;
+            }
+            let lengths = totals.iter().map(|(&peer, &lengths)| (peer, lengths));
+            round.events.begin(args.pair(0), (len * group.size(), LONGEST_COPY), lengths);
+        }
+        Ok(())
+    }
+
+    /// Makes the links that set-up has left out, and keeps `call` until then.
+    #[cold]
+    pub(super) fn connect(
         &mut self,
         group: &Group,
-        relaying: Relaying,
-        block_len: usize,
-        blocks: impl Iterator<Item = (Block, Block)>,
-    ) -> Result<Arc<Schedule>, Cause> {
-        let new = || Arc::new(relaying.schedule(group.rank(), &group.roster.nodes));
-        let schedule = self.schedules[relaying as usize].get_or_insert_with(new).clone();
-        let slice = 0..block_len.min(schedule.longest_slice);
-        self.scratch.fit(&group.context, schedule.scratch * slice.len())?;
-        self.blocks.clear();
-        self.blocks.extend(blocks);
-        self.cursor =
-            Some(Cursor { schedule: schedule.clone(), block_len, slice, next: Next::Gather(0) });
-        Ok(schedule)
+        round: &mut Round,
+        call: Deferred,
+    ) -> Result<(), Cause> {
+        let len = self.invite_len.take().expect("some links are missing");
+        let connecting = Connecting::new(group, &mut round.endpoints, len)?;
+        (round.call.scheme, round.call.is_payload) = (Scheme::Connect, false);
+        self.connecting.insert(Box::new((connecting, call))).0.relay(group, &mut self.shuffle)
     }
 
-    #[inline]
-    pub(super) fn is_running(&self) -> bool {
-        self.cursor.is_some()
-    }
-
-    /// Whether a peer's header comes as soon as it enters the call.
-    pub(super) fn is_in_first_round(&self) -> bool {
-        self.cursor.as_ref().is_none_or(|it| it.slice.start == 0 && it.next == Next::Gather(1))
-    }
-
-    pub(super) fn pair(&self, rank: usize) -> (Block, Block) {
-        self.blocks[rank]
-    }
-
-    /// Goes on once no round is open.
-    pub(super) fn step(&mut self) -> Step {
-        let Some(cursor) = &mut self.cursor else { return Step::End };
-        let (schedule, slice) = (cursor.schedule.clone(), cursor.slice.clone());
-        match cursor.next {
-            Next::Gather(round) if round < schedule.rounds.len() => {
-                cursor.next = Next::Transfer(round);
-                self.shuffle(&schedule.rounds[round].gathering, Target::Scratch, &slice);
+    /// Goes on once no round is open. Gives the deferred call, once its links are there.
+    #[inline(never)]
+    pub(super) fn advance(
+        &mut self,
+        group: &mut Group,
+        round: &mut Round,
+    ) -> Result<Option<Deferred>, Cause> {
+        round.end(&group.rails);
+        match (self.shuffle.step(), &mut self.connecting) {
+            (Step::Copied, _) | (Step::End, None) => {}
+            (Step::Round(schedule, nth, len), _) => {
+                self.enter_round((group, round), &schedule.rounds[nth].transfers, len)?;
             }
-            Next::Transfer(round) => {
-                cursor.next = Next::Gather(round + 1);
-                return Step::Round(schedule, round, slice.len());
-            }
-            Next::Gather(_) => {
-                cursor.slice = slice.end..cursor.block_len.min(slice.end + slice.len());
-                cursor.next = if cursor.slice.is_empty() { Next::End } else { Next::Gather(0) };
-                self.shuffle(&schedule.delivery, Target::User, &slice);
-            }
-            Next::End => {
-                self.cursor = None;
-                return Step::End;
-            }
-        }
-        Step::Copied
-    }
-
-    fn shuffle(&mut self, moves: &[Move], target: Target, slice: &Range<usize>) {
-        self.shuffled.copies += moves.len() as u64;
-        self.shuffled.bytes += (moves.len() * slice.len()) as u64;
-        // With a constant length, a number's copy is one load and one store, not a call.
-        match slice.len() {
-            0 => {}
-            4 => self.copy_each(moves, target, slice.start, 4),
-            8 => self.copy_each(moves, target, slice.start, 8),
-            16 => self.copy_each(moves, target, slice.start, 16),
-            len => self.copy_each(moves, target, slice.start, len),
-        }
-    }
-
-    /// Copies `len` bytes for each move: those from `start` on, of a user's block.
-    #[inline(always)]
-    fn copy_each(&self, moves: &[Move], target: Target, start: usize, len: usize) {
-        let ends = &self.blocks;
-        let scratch = self.scratch.at(0);
-        let at = |block: usize| scratch.wrapping_add(block * len);
-        for &Move { from, to } in moves {
-            // SAFETY: the slice lies in the blocks that `begin` was given, and it made room in the
-            // scratch for all of the schedule's.
-            unsafe {
-                match (from, target) {
-                    (Source::User(peer), Target::Scratch) => {
-                        ends[peer].0.pack(start..start + len, at(to), Stores::Cached);
-                    }
-                    (Source::Scratch(from), Target::Scratch) => {
-                        Stores::Cached.copy(at(from), at(to), len);
-                    }
-                    (Source::Scratch(from), Target::User) => {
-                        ends[to].1.unpack(start..start + len, at(from), Stores::Cached);
-                    }
-                    (Source::User(_), Target::User) => unreachable!("it has not arrived"),
+            (Step::End, Some(connecting)) => {
+                if connecting.0.advance(group, &mut round.endpoints)? {
+                    self.shuffle.scratch = Default::default();
+                    return Ok(self.connecting.take().map(|connecting| connecting.1));
                 }
+                connecting.0.relay(group, &mut self.shuffle)?;
             }
         }
+        Ok(None)
     }
-}
 
-#[derive(Clone, Copy)]
-enum Target {
-    User,
-    Scratch,
+    /// `len` is the length of a scratch block.
+    fn enter_round(
+        &self,
+        (group, round): (&mut Group, &mut Round),
+        transfers: &[Transfer],
+        len: usize,
+    ) -> Result<(), Cause> {
+        // Whatever the user's buffers are, scratch blocks do not overlap.
+        let call = &mut round.call;
+        (call.placement, call.stores, call.direction) = (Placement::Separate, Stores::Cached, None);
+        let block = |it: &Range<usize>| {
+            Block::contiguous(self.shuffle.scratch.at(it.start * len), it.len() * len)
+        };
+        for Transfer { peer, send, recv } in transfers {
+            let (sent, received) = match &self.connecting {
+                Some(connecting) => connecting.1.args.get().pair(*peer),
+                None => self.shuffle.pair(*peer),
+            };
+            let (index, stated) = (index_of(*peer, group.rank()), (sent.len(), received.len()));
+            // SAFETY: the schedule's blocks lie in the scratch, which outlasts the round.
+            unsafe { round.enlist(index, (block(send), block(recv)), stated) }?;
+        }
+        round.begin(group, None);
+        // Peers that are ahead sent their headers long ago, and will give no other sign.
+        round.visit(&mut group.rails, transfers.len()).map(drop)
+    }
 }

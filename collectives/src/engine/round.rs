@@ -8,8 +8,19 @@ use crate::Error;
 use crate::args::{Block, Placement, Stores};
 use crate::memory::PinId;
 use crate::observe::Events;
-use crate::protocol::mailbox::{Header, Scheme};
+use crate::protocol::message::{Header, Scheme};
 use crate::protocol::{Call, Cause, Endpoint, Pair, PairContext, Rail, Staging};
+
+/// How a call is made, apart from its arguments.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Options {
+    /// Its bytes are the library's own: they are not counted, and make no events.
+    pub is_internal: bool,
+    /// The caller has nothing else to do until it is over.
+    pub is_blocking: bool,
+    /// Keeps its memory registered.
+    pub pin: Option<PinId>,
+}
 
 pub(super) struct Round {
     pub call: Call,

@@ -13,7 +13,7 @@ use super::round::Round;
 use crate::args::{Block, CollArgs, Stores};
 use crate::observe::Meter;
 use crate::protocol::Cause;
-use crate::protocol::mailbox::{Header, Notes};
+use crate::protocol::message::{Header, Notes};
 use crate::select::Oversubscription;
 
 /// How often a call looks for headers before it counts as waiting: a few microseconds.

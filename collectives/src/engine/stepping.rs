@@ -2,7 +2,7 @@
 
 use sidestep_transport::flow::Flow;
 
-use super::relay::Shuffled;
+use super::shuffle::Shuffled;
 use super::team::Engine;
 use crate::protocol::{Cause, index_of};
 
@@ -23,7 +23,7 @@ impl Engine {
     }
 
     pub(crate) fn shuffled(&self) -> Shuffled {
-        self.ops[0].relay.shuffled
+        self.ops[0].relay.shuffle.shuffled
     }
 
     pub(crate) fn flow(&self) -> Option<&Flow> {

@@ -5,13 +5,14 @@ use sidestep_transport::flow::Nanos;
 use super::failure::Health;
 use super::group::Group;
 use super::network::Network;
-use super::op::{Op, Options};
-use super::{connect, watchdog};
+use super::op::Op;
+use super::round::Options;
+use super::watchdog;
 use crate::args::CollArgs;
 use crate::observe::Watchdog;
-use crate::protocol::{Cause, Endpoint, Rail, Tag, Wireup};
+use crate::protocol::{Cause, Rail, Tag, Wireup};
 use crate::select::Roster;
-use crate::{Context, Counters, Error, Result};
+use crate::{Context, Counters, Result};
 
 /// How many of a call's peers are looked at between two polls of the network.
 const PEERS_PER_POLL: usize = 32;
@@ -34,7 +35,7 @@ impl Engine {
     ) -> Self {
         let (group, endpoints) = Group::new(context, roster, wireup, invite_len.is_some());
         let mut op = Op::new(&group, Tag::DEFAULT, endpoints);
-        op.invite_len = invite_len;
+        op.relay.invite_len = invite_len;
         context.team_formed();
         Self { group, ops: vec![op], network: Network::default(), health: Health::default() }
     }
@@ -129,42 +130,6 @@ impl Engine {
         }
     }
 
-    /// Begins to add a tag, with a mailbox of its own. Every rank sends each its invitation, has
-    /// [`accept_tag`](Self::accept_tag) take those that come, and meets the others before
-    /// [`open_tag`](Self::open_tag).
-    pub(crate) fn invite_to_tag(&mut self) -> Result<(Tag, Vec<Vec<u8>>)> {
-        let Self { group, ops, .. } = self;
-        if ops.len() == Tag::LIMIT {
-            return Err(Error::InvalidArgument(format!("a team has at most {} tags", Tag::LIMIT)));
-        }
-        let (tag, mut endpoints) = (Tag(ops.len() as u8), Vec::new());
-        for rail in group.rails.iter().enumerate() {
-            let peers = ops[0].round.endpoints.iter().filter(|it| it.rail == rail.0);
-            endpoints.extend(Endpoint::create(
-                (group.rank(), tag),
-                rail,
-                peers.map(|it| (it.peer, it.limits)),
-            )?);
-        }
-        endpoints.sort_by_key(|endpoint| endpoint.peer);
-        let mut letters = vec![Vec::new(); group.size()];
-        connect::invite(group, &mut endpoints, |peer, invite| {
-            postcard::to_allocvec(invite).map(|it| letters[peer] = it).map_err(|it| it.to_string())
-        })?;
-        ops.push(Op::new(group, tag, endpoints));
-        Ok((tag, letters))
-    }
-
-    pub(crate) fn accept_tag(&mut self, tag: Tag, letters: &[Vec<u8>]) -> Result<()> {
-        connect::accept(&mut self.group, &mut self.ops[tag.index()].round.endpoints, |it| {
-            &letters[it]
-        })
-    }
-
-    pub(crate) fn open_tag(&mut self, tag: Tag) {
-        connect::open(&mut self.ops[tag.index()].round.endpoints);
-    }
-
     /// Tells the peers that this rank makes no further call. No call may be open.
     pub(super) fn close(&mut self) {
         self.health.close(&mut self.group, &self.ops);
@@ -192,7 +157,7 @@ impl Drop for Engine {
             Wireup { endpoints: Vec::new(), rails: std::mem::take(&mut self.group.rails) };
         for op in &mut self.ops {
             wireup.endpoints.append(&mut op.round.endpoints);
-            op.relay.scratch = Default::default();
+            op.relay.shuffle.scratch = Default::default();
         }
         // In a child, the mailboxes and connections are the parent's.
         if is_inherited { std::mem::forget(wireup) } else { context.team_dropped(wireup) }

@@ -73,7 +73,7 @@ fn a_relayed_call_times_out_on_a_frozen_peer_and_leaves_it_the_scratch() {
 
     // Rank 0 has frozen, and has yet to read what rank 1 offers.
     let mut waiter = engines.pop().unwrap();
-    let scratch = waiter.ops[0].relay.scratch.at(0);
+    let scratch = waiter.ops[0].relay.shuffle.scratch.at(0);
     let error = (0..20).find_map(|second| {
         waiter.watch_peers(Nanos::millis(1000 * second));
         waiter.progress();
@@ -94,7 +94,7 @@ fn a_connection_that_fails_on_demand_names_the_pair_and_the_remedy() {
     let context = |rank| settings().node(Some(format!("node-{rank}"))).build().unwrap();
     let contexts = [0, 1, 2, 3].map(context).map(Context::new);
     let mut engines = setup::join_all(&contexts, std::thread::yield_now).unwrap();
-    engines[0].ops[0].invite_len = Some(8);
+    engines[0].ops[0].relay.invite_len = Some(8);
     let outcome = EngineHandle::new(Box::new(engines.remove(0))).run(CollArgs::EMPTY, &mut || {});
     let error = outcome.unwrap_err().to_string();
     let words = ["cannot reach rank 2 ", "by ucx", "SIDESTEP_PRECONNECT=4"];

@@ -7,7 +7,7 @@ use sidestep_transport::flow::Nanos;
 use sidestep_util::QuietFloats;
 
 use super::failure::FLUSH_PATIENCE;
-use super::op::Options;
+use super::round::Options;
 use super::team::Engine;
 use crate::Result;
 use crate::args::CollArgs;

@@ -11,7 +11,8 @@ use super::group::Group;
 use super::op::Op;
 use crate::Member;
 use crate::observe::{Awaited, Due, Waiting};
-use crate::protocol::mailbox::{FallbackNotice, Slot};
+use crate::protocol::mailbox::Slot;
+use crate::protocol::message::FallbackNotice;
 use crate::protocol::{Cause, Endpoint};
 
 /// How long a lost peer's last bytes may still be on their way up from the kernel.
@@ -70,8 +71,9 @@ fn check_stall(
         return None;
     }
     // In a later round, a peer may be in the call and wait for others itself.
-    let is_absent =
-        |&index: &usize| op.relay.is_in_first_round() && op.round.pairs[index].awaits_header();
+    let is_absent = |&index: &usize| {
+        op.relay.shuffle.is_in_first_round() && op.round.pairs[index].awaits_header()
+    };
     let (absent, unfinished): (Vec<_>, _) = awaited.into_iter().partition(is_absent);
     let [absent, unfinished] = [absent, unfinished]
         .map(|indices| Vec::from_iter(indices.into_iter().map(|it| op.round.endpoints[it].peer)));

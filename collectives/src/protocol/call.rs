@@ -3,7 +3,8 @@
 use sidestep_transport::Direction;
 
 use super::endpoint::Endpoint;
-use super::mailbox::{Scheme, Slot};
+use super::mailbox::Slot;
+use super::message::Scheme;
 use super::rail::Rail;
 use super::staging::Staging;
 use crate::args::{Placement, Stores};

@@ -2,7 +2,7 @@
 
 use sidestep_transport as transport;
 
-use super::mailbox::Close;
+use super::message::Close;
 use crate::{Error, Member};
 
 /// Why a team ended, in a form that a close message can carry to the other ranks.

@@ -12,7 +12,8 @@ use sidestep_transport::Direction;
 use sidestep_transport::shm::{Process, Refusal, Stamp};
 
 use super::call::PairContext;
-use super::mailbox::{Header, Message, Slot};
+use super::mailbox::Slot;
+use super::message::{Header, Message};
 use crate::args::Block;
 use crate::select::cma::{Leg, Take};
 

@@ -1,31 +1,16 @@
 //! Messages to and from one peer, on one tag.
 
-use std::ptr;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use sidestep_transport::{
-    self as transport, Await, Direction, Import, Key, LinkId, Mapping, Medium, Operation, Payload,
-    ProcessId, RemoteId, Signal,
-};
+use sidestep_transport::{Await, Direction, LinkId, Mapping, Operation, Payload, RemoteId, Signal};
 
 use super::close::Cause;
-use super::mailbox::{Area, Close, Header, RemoteBuffer, SIGNAL, Slot};
+use super::mailbox::{Area, SIGNAL, Slot};
+use super::message::{Close, Header};
 use super::rail::{Posted, Purpose, Rail, Tag};
-use crate::args::{Block, Grid, PlacedGrid, Stores};
+use crate::args::{Block, Stores};
 use crate::memory::RegisteredBuffer;
 use crate::select::StoreTrial;
-
-/// Where a grid lies in the room for a remote buffer's key. Shared memory's keys are far shorter.
-const GRID_OFFSET: usize = Key::CAPACITY - size_of::<Grid>();
-
-/// How one peer connects to this rank, and where it writes.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Invite {
-    invitation: Vec<u8>,
-    mailbox_key: Vec<u8>,
-    area_address: u64,
-}
 
 /// The longest payloads that travel with a header. Both sides of a pair have the same.
 #[derive(Clone, Copy)]
@@ -45,14 +30,6 @@ pub(crate) enum Stage {
     Connected,
     /// Both sides have connected.
     Open,
-}
-
-/// Where a peer finds a block of the user's.
-pub(super) struct Place<'a> {
-    /// Its lowest byte.
-    pub start: *mut u8,
-    pub grid: Option<Grid>,
-    pub key: &'a Key,
 }
 
 /// The way to the peer's area for this rank.
@@ -78,100 +55,26 @@ pub(crate) struct Endpoint {
     pub rail: usize,
     pub stage: Stage,
     /// What the peer writes.
-    pub(crate) incoming: Area,
+    pub incoming: Area,
     /// What this rank writes: the peer's own area if that is mapped, or else a copy of it.
-    pub(crate) outgoing: Area,
-    pub(crate) is_mapped: bool,
+    pub outgoing: Area,
+    pub is_mapped: bool,
     /// Numbers the pair's exchanges, from 1, so that zeroed memory holds no signal.
-    pub(crate) turn: u64,
+    pub turn: u64,
     /// The one of `limits` that holds in this turn.
-    pub(crate) eager_limit: usize,
-    pub(crate) limits: EagerLimits,
+    pub eager_limit: usize,
+    pub limits: EagerLimits,
     /// For a mapped peer.
-    pub(crate) slot_stores: StoreTrial,
-    pub(crate) ring_stores: StoreTrial,
+    pub slot_stores: StoreTrial,
+    pub ring_stores: StoreTrial,
     /// This rank's, on this rail and tag.
     pub mailbox: Arc<RegisteredBuffer>,
-    wire: Option<Wire>,
+    pub(super) wire: Option<Wire>,
     /// The parts of a mapped peer's memory that have been met.
-    mappings: Vec<Mapping>,
+    pub(super) mappings: Vec<Mapping>,
 }
 
 impl Endpoint {
-    /// Dormant endpoints of `rank` for `peers`, which share a new mailbox on the rail.
-    pub(crate) fn create(
-        (rank, tag): (usize, Tag),
-        (rail_index, rail): (usize, &Rail),
-        peers: impl Iterator<Item = (usize, EagerLimits)> + Clone,
-    ) -> transport::Result<Vec<Self>> {
-        let is_mapped = rail.is_mapped();
-        let areas: usize = peers.clone().map(|(_, limits)| Area::len(limits.relayed)).sum();
-        // On a network, the second half holds the copies of the areas that this rank writes.
-        let copies = if is_mapped { 0 } else { areas };
-        let (mailbox, mut offset) = (Arc::new(rail.pool.allocate(areas + copies)?), 0);
-        let endpoint = |(peer, limits): (usize, EagerLimits)| {
-            // SAFETY: areas are whole lines of page-aligned memory, which the endpoint keeps.
-            let [incoming, outgoing] =
-                [offset, copies + offset].map(|at| unsafe { Area::new(mailbox.at(at)) });
-            offset += Area::len(limits.relayed);
-            Self {
-                peer,
-                tag,
-                index: index_of(peer, rank),
-                rail: rail_index,
-                stage: Stage::Dormant,
-                incoming,
-                outgoing,
-                is_mapped,
-                turn: 0,
-                eager_limit: limits.direct,
-                limits,
-                slot_stores: StoreTrial::NEW,
-                ring_stores: StoreTrial::NEW,
-                mailbox: mailbox.clone(),
-                wire: None,
-                mappings: Vec::new(),
-            }
-        };
-        Ok(peers.map(endpoint).collect())
-    }
-
-    pub(crate) fn invite(&mut self, peer: ProcessId) -> transport::Result<Invite> {
-        let invitation = self.mailbox.interface().with(|transport| transport.invite(peer))?;
-        self.stage = Stage::Invited;
-        let mailbox_key = self.mailbox.handle().key.as_bytes().into();
-        Ok(Invite { invitation, mailbox_key, area_address: self.incoming.address() })
-    }
-
-    /// Connects this side.
-    pub(crate) fn connect(
-        &mut self,
-        rail: &mut Rail,
-        peer: ProcessId,
-        invite: &Invite,
-    ) -> transport::Result<()> {
-        let key =
-            Key::new(&invite.mailbox_key).ok_or(transport::Error::Malformed("mailbox key"))?;
-        let link = self
-            .mailbox
-            .interface()
-            .with(|transport| transport.connect(peer, &invite.invitation))?;
-        let Import { id: remote, mapping } =
-            self.mailbox.interface().with(|transport| transport.import(link.id, &key))?;
-        self.wire = Some(Wire { link: link.id, remote, address: invite.area_address });
-        if self.is_mapped {
-            let len = Area::len(self.limits.relayed);
-            let area = mapping.and_then(|mapping| mapping.translate(invite.area_address, len));
-            let area = area.ok_or(transport::Error::Malformed("mailbox address"))?;
-            // SAFETY: a peer keeps its mailbox until it has this rank's close message.
-            self.outgoing = unsafe { Area::new(area) };
-            self.mappings.extend(mapping);
-        }
-        self.stage = Stage::Connected;
-        rail.uses_tcp |= link.medium == Medium::Tcp;
-        Ok(())
-    }
-
     #[inline]
     pub(crate) fn wire(&self) -> &Wire {
         self.wire.as_ref().expect("a call connects the endpoints that it uses")
@@ -306,88 +209,8 @@ impl Endpoint {
         unsafe { recv.unpack(0..recv.len(), payload, Stores::Cached) };
     }
 
-    /// Lets the peer use `buffer` in this turn.
-    pub(crate) fn expose(
-        &self,
-        rail: &mut Rail,
-        (slot, signal): (Slot, u64),
-        buffer: RemoteBuffer,
-        key: &Key,
-    ) {
-        let key = key.as_bytes();
-        self.outgoing.write(slot, RemoteBuffer { key_len: key.len() as u16, ..buffer });
-        // SAFETY: a remote buffer's slot has room for any key.
-        unsafe {
-            ptr::copy_nonoverlapping(
-                key.as_ptr(),
-                self.outgoing.after::<RemoteBuffer>(slot),
-                key.len(),
-            );
-        }
-        self.publish(rail, slot, size_of::<RemoteBuffer>() + key.len(), signal);
-    }
-
-    /// Lets the peer use the user's own block of `len` bytes in this turn.
-    pub(super) fn expose_block(&self, rail: &mut Rail, slot: Slot, len: usize, place: Place<'_>) {
-        let mut buffer = RemoteBuffer::direct(place.start, len);
-        if let Some(grid) = place.grid {
-            debug_assert!(self.is_mapped && place.key.as_bytes().len() <= GRID_OFFSET);
-            // SAFETY: the grid ends the room for a key, and its last reader is through.
-            unsafe {
-                self.outgoing
-                    .after::<RemoteBuffer>(slot)
-                    .add(GRID_OFFSET)
-                    .cast::<Grid>()
-                    .write(grid)
-            };
-            buffer.has_grid = 1;
-        }
-        self.expose(rail, (slot, self.turn), buffer, place.key);
-    }
-
-    /// Opens the buffer that the peer has put in `slot`.
-    pub(crate) fn import(&self, slot: Slot, buffer: &RemoteBuffer) -> transport::Result<Import> {
-        let len = (buffer.key_len as usize).min(Key::CAPACITY);
-        // SAFETY: the slot has room for that many bytes, and its signal has shown.
-        let bytes =
-            unsafe { std::slice::from_raw_parts(self.incoming.after::<RemoteBuffer>(slot), len) };
-        let key = Key::new(bytes).expect("the length was capped");
-        self.mailbox.interface().with(|transport| transport.import(self.wire().link, &key))
-    }
-
     pub(crate) fn unimport(&self, remote: RemoteId) {
         self.mailbox.interface().unless_closed(|transport| transport.unimport(remote));
-    }
-
-    /// Where a mapped peer's buffer is in this process. Once warm it takes no lock.
-    pub(crate) fn map(&mut self, slot: Slot, buffer: &RemoteBuffer) -> transport::Result<*mut u8> {
-        let len = (buffer.chunk_len as usize).saturating_mul(buffer.chunks as usize);
-        let translate = |mapping: &Mapping| mapping.translate(buffer.address, len);
-        if let Some(start) = self.mappings.iter().find_map(translate) {
-            return Ok(start);
-        }
-        let import = self.import(slot, buffer)?;
-        self.unimport(import.id);
-        self.mappings.extend(import.mapping);
-        import
-            .mapping
-            .as_ref()
-            .and_then(translate)
-            .ok_or(transport::Error::Malformed("remote buffer"))
-    }
-
-    /// Where a mapped peer's strided block of `len` bytes is in this process.
-    pub(crate) fn map_grid(
-        &mut self,
-        slot: Slot,
-        buffer: &RemoteBuffer,
-        len: usize,
-    ) -> transport::Result<PlacedGrid> {
-        let place = self.incoming.after::<RemoteBuffer>(slot).wrapping_add(GRID_OFFSET);
-        // SAFETY: the slot's signal has shown, and any bits are a grid.
-        let grid = unsafe { place.cast::<Grid>().read() };
-        let span = grid.span(len).ok_or(transport::Error::Malformed("grid"))?;
-        Ok(grid.at(self.map(slot, &RemoteBuffer { chunk_len: span as u64, ..*buffer })?))
     }
 
     /// The room for this turn's eager payload in `area`, which is one of this endpoint's two.
@@ -397,36 +220,6 @@ impl Endpoint {
 
     pub(crate) fn peer_close(&self) -> Option<Close> {
         self.incoming.read(Slot::CLOSE, 1)
-    }
-
-    /// A peer that said why it was going is believed over the transport.
-    pub(crate) fn cause_of_loss(&self, how: transport::Error) -> Cause {
-        match self.peer_close() {
-            Some(close) => Cause::decode(close, self.peer),
-            None => Cause::Lost { rank: self.peer, witness: None, how: Some(Box::new(how)) },
-        }
-    }
-
-    /// Whether the peer will never write here again.
-    pub(crate) fn is_quiet(&self) -> bool {
-        match self.stage {
-            Stage::Dormant | Stage::Invited => true,
-            // A check may probe, and a probe that finds nobody loses the link for every team.
-            Stage::Connected => self.peer_close().is_some(),
-            Stage::Open => self.peer_close().is_some() || self.check().is_err(),
-        }
-    }
-
-    pub(crate) fn lose_if_unanswered(&self) {
-        self.wire.inspect(|wire| {
-            self.mailbox.interface().with(|transport| transport.lose_if_unanswered(wire.link))
-        });
-    }
-
-    pub(crate) fn check(&self) -> transport::Result<()> {
-        self.wire.map_or(Ok(()), |wire| {
-            self.mailbox.interface().with(|transport| transport.check(wire.link))
-        })
     }
 }
 

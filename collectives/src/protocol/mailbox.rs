@@ -1,190 +1,22 @@
-//! The part of a rank's mailbox that one peer writes, and the messages in it.
+//! The part of a rank's mailbox that one peer writes.
 //!
 //! Each message has a fixed place and starts with its signal word, which is set last. A reader
 //! waits for one exact value, so a signal that arrives torn or stale is never taken for news.
 
 use std::mem::offset_of;
-use std::num::NonZeroU8;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use sidestep_transport::Key;
-use sidestep_transport::flow::Ceiling;
 
+use super::message::{Close, FallbackNotice, Header, Message, RemoteBuffer};
 use crate::args::{prefetch, prefetch_for_write};
 #[cfg(test)]
 use crate::engine::model::shadow::{self, Word};
-use crate::schedule::Relaying;
 
 /// The most chunks in a staging ring.
 pub(crate) const MAX_CHUNKS: usize = 8;
 const LINE: usize = 64;
 pub(crate) const SIGNAL: usize = size_of::<u64>();
-
-/// What each side of a pair says on entering a round. A payload within the eager limit follows it.
-///
-/// Its lengths are those of the user's blocks, in a relayed call too: with the scheme they decide
-/// how long the round's messages are.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Header {
-    /// The bytes that it sends, with the flags in the top byte.
-    sends: u64,
-    /// The bytes that it expects, with its ceiling, or 0, in the top byte.
-    expects: u64,
-}
-
-/// What a round is part of.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Scheme {
-    #[default]
-    Direct,
-    Bruck,
-    Node,
-    Connect,
-}
-
-impl Scheme {
-    pub(crate) fn of(relaying: Relaying) -> Self {
-        match relaying {
-            Relaying::Bruck => Self::Bruck,
-            Relaying::Node => Self::Node,
-        }
-    }
-}
-
-/// What a header says beside the lengths.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Notes {
-    pub scheme: Scheme,
-    pub takes_less: bool,
-    pub flags: u64,
-    pub ceiling: Option<Ceiling>,
-}
-
-impl Header {
-    /// The sender would rather have its block read, and sends an RTS if the peer [can](Self::READS).
-    pub(crate) const RTS: u64 = 1 << 62;
-    /// The sender can read the block that it expects.
-    pub(crate) const READS: u64 = 1 << 61;
-    /// The sender's block may be read by cross-memory attach.
-    pub(crate) const CMA: u64 = 1 << 60;
-    /// The sender expects at most the length that it gives.
-    const TAKES_LESS: u64 = 1 << 59;
-    pub(crate) const MAX_LEN: u64 = (1 << 56) - 1;
-    const SCHEME: u64 = 3 << 56;
-
-    #[inline]
-    pub(crate) fn new(sends: usize, expects: usize, notes: Notes) -> Self {
-        let ceiling = u64::from(notes.ceiling.map_or(0, |ceiling| ceiling.0.get()));
-        let flags = notes.flags | (Self::TAKES_LESS * u64::from(notes.takes_less));
-        Self {
-            sends: sends as u64 | flags | (notes.scheme as u64) << 56,
-            expects: expects as u64 | ceiling << 56,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn expects(self) -> u64 {
-        self.expects & Self::MAX_LEN
-    }
-
-    pub(crate) fn ceiling(self) -> Option<Ceiling> {
-        NonZeroU8::new((self.expects >> 56) as u8).map(Ceiling)
-    }
-
-    pub(crate) fn sends(self) -> u64 {
-        self.sends & Self::MAX_LEN
-    }
-
-    #[inline]
-    pub(crate) fn has_scheme_of(self, other: Self) -> bool {
-        (self.sends ^ other.sends) & Self::SCHEME == 0
-    }
-
-    pub(crate) fn takes_less(self) -> bool {
-        self.has(Self::TAKES_LESS)
-    }
-
-    pub(crate) fn is_direct(self) -> bool {
-        !self.has(Self::SCHEME)
-    }
-
-    pub(crate) fn has(self, flag: u64) -> bool {
-        self.sends & flag != 0
-    }
-}
-
-/// Memory that a peer may use for one block: chunk `i` is at `address + i % chunks * chunk_len`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct RemoteBuffer {
-    pub address: u64,
-    pub chunk_len: u64,
-    pub chunks: u16,
-    /// 1 for a ring of the library's, 0 for the user's own buffer.
-    pub is_staged: u16,
-    /// 1 if the block is strided. Its grid then ends the slot, and starts at `address`.
-    pub has_grid: u16,
-    /// The length of the key that follows.
-    pub key_len: u16,
-}
-
-impl RemoteBuffer {
-    /// The user's own block, as one chunk.
-    pub(crate) fn direct(start: *mut u8, len: usize) -> Self {
-        Self { is_staged: 0, ..Self::ring(start, len, 1) }
-    }
-
-    pub(crate) fn ring(start: *mut u8, chunk_len: usize, chunks: usize) -> Self {
-        Self {
-            address: start.expose_provenance() as u64,
-            chunk_len: chunk_len as u64,
-            chunks: chunks as u16,
-            is_staged: 1,
-            has_grid: 0,
-            key_len: 0,
-        }
-    }
-}
-
-/// Which of a turn's CTS messages is meant. A sender that cannot map one refuses it, and gets another.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Cts {
-    refused: u8,
-}
-
-impl Cts {
-    pub(crate) fn next(self) -> Self {
-        Self { refused: self.refused + 1 }
-    }
-
-    #[inline]
-    pub(crate) fn signal(self, turn: u64) -> u64 {
-        turn | u64::from(self.refused) << 60
-    }
-
-    /// What the sender shows in place of the first chunk's signal.
-    #[inline]
-    pub(crate) fn refusal(self, turn: u64) -> u64 {
-        self.signal(turn) | 1 << 63
-    }
-}
-
-/// The last thing that a rank ever writes to a peer in this team, on each tag.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Close {
-    /// The tag's last call that it finished.
-    pub finished: u64,
-    pub cause: [u64; 5],
-}
-
-/// Its writer has left a call to the host MPI.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct FallbackNotice {
-    pub block_len: u64,
-}
 
 #[repr(C)]
 struct BufferSlot {
@@ -215,7 +47,7 @@ const _: () = assert!(size_of::<Control>() == 11 * LINE);
 pub(crate) struct Slot(pub usize);
 
 impl Slot {
-    /// Clear to send: the receiver's buffer, for the sender to fill. Its signal is a [`Cts`]'s.
+    /// Clear to send: the receiver's buffer, for the sender to fill. Its signal is a [`Cts`](super::message::Cts)'s.
     pub(crate) const CTS: Self = Self(offset_of!(Control, cts));
     /// Ready to send: the sender's buffer, for the receiver to read. Its signal is the turn.
     pub(crate) const RTS: Self = Self(offset_of!(Control, rts));
@@ -354,10 +186,3 @@ impl Area {
 
 #[cfg(not(test))]
 type Word<'a> = &'a AtomicU64;
-
-/// Plain words, for which any bits are a value.
-pub(crate) trait Message: Copy {}
-impl Message for Header {}
-impl Message for RemoteBuffer {}
-impl Message for Close {}
-impl Message for FallbackNotice {}

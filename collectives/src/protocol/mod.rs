@@ -1,15 +1,18 @@
 //! What two ranks say to each other in one round of a call, and how the bytes then move.
 //!
-//! `pair` is the state machine. It speaks through an `endpoint`, whose messages `mailbox` lays out,
+//! `pair` is the state machine. It speaks through an `endpoint`, whose `message`s lie in a `mailbox`,
 //! and has `transfer` copy or post the long blocks.
 
 mod call;
 mod close;
 mod cma;
 mod endpoint;
+mod link;
 pub(crate) mod mailbox;
+pub(crate) mod message;
 mod pair;
 mod rail;
+mod remote;
 mod ring;
 mod staging;
 mod transfer;
@@ -17,7 +20,8 @@ mod wireup;
 
 pub(crate) use self::call::{Call, PairContext};
 pub(crate) use self::close::Cause;
-pub(crate) use self::endpoint::{EagerLimits, Endpoint, Invite, Stage, index_of};
+pub(crate) use self::endpoint::{EagerLimits, Endpoint, Stage, index_of};
+pub(crate) use self::link::Invite;
 pub(crate) use self::pair::Pair;
 pub(crate) use self::rail::{Posted, Purpose, Rail, Tag};
 pub(crate) use self::staging::Staging;

@@ -7,7 +7,8 @@ use sidestep_transport::{self as transport, Await, Direction, MemoryHandle, Payl
 
 use super::call::PairContext;
 use super::endpoint::Endpoint;
-use super::mailbox::{MAX_CHUNKS, RemoteBuffer, Slot};
+use super::mailbox::{MAX_CHUNKS, Slot};
+use super::message::RemoteBuffer;
 use super::rail::Purpose;
 use crate::args::{Block, PlacedGrid, Stores};
 use crate::select::cma::Leg;

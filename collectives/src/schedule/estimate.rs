@@ -7,11 +7,13 @@ use super::relaying::{Partners, Relaying};
 use super::rounds::{Load, longest_slice};
 use super::{bruck, node, slots};
 
-/// Times are in nanoseconds.
+/// Times are in nanoseconds. UCX 1.23's `rc_verbs` reckons 75 to post, 40 for the doorbell and 20 for
+/// the completion; and a latency of 600 for HDR, plus 350 to fetch the request.
 const POST: f64 = 135.0;
 const NOTICE: f64 = 75.0;
 const LATENCY: f64 = 950.0;
 const REACTION: f64 = 300.0;
+/// A measured `memcpy` of 8 to 32 cached bytes.
 const COPY: f64 = 3.0;
 const COPY_PER_BYTE: f64 = 1.0 / 7.34;
 const WIRE_PER_BYTE: f64 = 1.0 / 25.0;

@@ -16,4 +16,4 @@ mod tests;
 pub(crate) use self::estimate::Estimate;
 pub(crate) use self::nodes::Nodes;
 pub(crate) use self::relaying::{Partners, Relaying};
-pub(crate) use self::rounds::{Move, Round, Schedule, Source};
+pub(crate) use self::rounds::{Move, Schedule, Source, Transfer};

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::rounds::{SCRATCH, Transfer};
+use super::rounds::{Round, SCRATCH};
 use super::*;
 
 /// A block's sender and receiver.

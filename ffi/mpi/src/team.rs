@@ -130,9 +130,7 @@ impl CommTeam {
     #[cold]
     fn after_bad_arguments(&mut self, job: &Job, why: Unserved) -> Unserved {
         match why {
-            Unserved::Failed(_) => {
-                self.state.team(job, self.comm, |_| false).err().unwrap_or(why)
-            }
+            Unserved::Failed(_) => self.state.team(job, self.comm, |_| false).err().unwrap_or(why),
             _ => why,
         }
     }

@@ -1,0 +1,91 @@
+//! Exposes a buffer to the peer, in an RTS or a CTS, and opens the peer's.
+
+use std::ptr;
+
+use sidestep_transport::Error::Malformed;
+use sidestep_transport::{self as transport, Import, Key, Mapping};
+
+use super::endpoint::Endpoint;
+use super::mailbox::Slot;
+use super::message::RemoteBuffer;
+use super::rail::Rail;
+use crate::args::{Grid, PlacedGrid};
+
+/// Where a grid lies in the room for a remote buffer's key. Shared memory's keys are far shorter.
+const GRID_OFFSET: usize = Key::CAPACITY - size_of::<Grid>();
+
+/// Where a peer finds a block of the user's.
+pub(super) struct Place<'a> {
+    /// Its lowest byte.
+    pub start: *mut u8,
+    pub grid: Option<Grid>,
+    pub key: &'a Key,
+}
+
+impl Endpoint {
+    /// Lets the peer use `buffer` in this turn.
+    pub(super) fn expose(
+        &self,
+        rail: &mut Rail,
+        (slot, signal): (Slot, u64),
+        buffer: RemoteBuffer,
+        key: &Key,
+    ) {
+        let key = key.as_bytes();
+        self.outgoing.write(slot, RemoteBuffer { key_len: key.len() as u16, ..buffer });
+        let room = self.outgoing.after::<RemoteBuffer>(slot);
+        // SAFETY: a remote buffer's slot has room for any key.
+        unsafe { ptr::copy_nonoverlapping(key.as_ptr(), room, key.len()) };
+        self.publish(rail, slot, size_of::<RemoteBuffer>() + key.len(), signal);
+    }
+
+    /// Lets the peer use the user's own block of `len` bytes in this turn.
+    pub(super) fn expose_block(&self, rail: &mut Rail, slot: Slot, len: usize, place: Place<'_>) {
+        let mut buffer = RemoteBuffer::direct(place.start, len);
+        if let Some(grid) = place.grid {
+            debug_assert!(self.is_mapped && place.key.as_bytes().len() <= GRID_OFFSET);
+            let room = self.outgoing.after::<RemoteBuffer>(slot).wrapping_add(GRID_OFFSET);
+            // SAFETY: the grid ends the room for a key, and its last reader is through.
+            unsafe { room.cast::<Grid>().write(grid) };
+            buffer.has_grid = 1;
+        }
+        self.expose(rail, (slot, self.turn), buffer, place.key);
+    }
+
+    /// Opens the buffer that the peer has put in `slot`.
+    pub(super) fn import(&self, slot: Slot, buffer: &RemoteBuffer) -> transport::Result<Import> {
+        let len = (buffer.key_len as usize).min(Key::CAPACITY);
+        // SAFETY: the slot has room for that many bytes, and its signal has shown.
+        let bytes =
+            unsafe { std::slice::from_raw_parts(self.incoming.after::<RemoteBuffer>(slot), len) };
+        let key = Key::new(bytes).expect("the length was capped");
+        self.mailbox.interface().with(|transport| transport.import(self.wire().link, &key))
+    }
+
+    /// Where a mapped peer's buffer is in this process. Once warm it takes no lock.
+    pub(super) fn map(&mut self, slot: Slot, buffer: &RemoteBuffer) -> transport::Result<*mut u8> {
+        let len = (buffer.chunk_len as usize).saturating_mul(buffer.chunks as usize);
+        let translate = |mapping: &Mapping| mapping.translate(buffer.address, len);
+        if let Some(start) = self.mappings.iter().find_map(translate) {
+            return Ok(start);
+        }
+        let import = self.import(slot, buffer)?;
+        self.unimport(import.id);
+        self.mappings.extend(import.mapping);
+        import.mapping.as_ref().and_then(translate).ok_or(Malformed("remote buffer"))
+    }
+
+    /// Where a mapped peer's strided block of `len` bytes is in this process.
+    pub(super) fn map_grid(
+        &mut self,
+        slot: Slot,
+        buffer: &RemoteBuffer,
+        len: usize,
+    ) -> transport::Result<PlacedGrid> {
+        let place = self.incoming.after::<RemoteBuffer>(slot).wrapping_add(GRID_OFFSET);
+        // SAFETY: the slot's signal has shown, and any bits are a grid.
+        let grid = unsafe { place.cast::<Grid>().read() };
+        let span = grid.span(len).ok_or(Malformed("grid"))?;
+        Ok(grid.at(self.map(slot, &RemoteBuffer { chunk_len: span as u64, ..*buffer })?))
+    }
+}
