@@ -6,7 +6,6 @@ use std::io;
 use sidestep_util::units::Bytes;
 
 use crate::destination::Unwritable;
-use crate::sweep::Side;
 
 /// Found before the timing begins, and told once for the whole job.
 #[derive(Debug, thiserror::Error)]
@@ -61,7 +60,7 @@ impl Refusal {
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
     #[error("{side} delivered wrong data from rank {from}, at byte {offset} of {length}")]
-    WrongData { side: Side, from: usize, offset: usize, length: usize },
+    WrongData { side: String, from: usize, offset: usize, length: usize },
     #[cfg(feature = "mpi")]
     #[error("the host MPI failed with error code {0}")]
     Host(i32),

@@ -11,22 +11,13 @@ use crate::buffers::Memory;
 use crate::chart::Chart;
 use crate::failure::Failure;
 use crate::job::Job;
-use crate::options::Options;
+use crate::options::{Comparison, Options};
 use crate::output::{Conditions, print_setting};
 use crate::pattern::{Pattern, Shape};
 use crate::statistics::Times;
 use crate::stopwatch::Stopwatch;
 use crate::sweep::{self, Side, Sweep};
 use crate::turns::{self, CALLS_PER_TURN, TIME_PER_SIZE};
-
-#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, clap::ValueEnum, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Comparison {
-    /// A persistent call, started and waited for at once
-    Persistent,
-    /// A persistent call around a computation that takes as long as the blocking call
-    Overlap,
-}
 
 #[derive(Clone, Copy)]
 enum Form {

@@ -61,7 +61,7 @@ impl Gpu {
         }
         let sms = controller.is_none().then(|| stream.sm_count());
         let pin = |bytes: &mut &mut [u8]| {
-            // SAFETY: the caller's promise.
+            // SAFETY: the range is one writable slice, which outlives `Self` and so `_pins`.
             unsafe { Pinned::new(&device, bytes.as_mut_ptr(), bytes.len()) }
         };
         Ok(Self {

@@ -7,21 +7,42 @@ use std::time::Duration;
 use sidestep::{Context, Team};
 
 use crate::failure::Refusal;
-use crate::world::World;
 
 const NAP: Duration = Duration::from_micros(100);
 
 /// Every rank exits with this status. The reason has been printed.
 pub(crate) struct Stop(pub(crate) u8);
 
+/// The out-of-band collectives that a job runs on.
+pub(crate) trait World {
+    fn rank(&self) -> usize;
+
+    fn size(&self) -> usize;
+
+    /// The greatest of all ranks' values. With `idle`, it calls that instead of spinning.
+    fn max(&self, value: i64, idle: Option<fn()>) -> i64;
+
+    /// Fills `all` with every rank's words, by rank.
+    fn gather(&self, words: &[u64], all: &mut [u64]);
+
+    /// Collective.
+    fn team(&self, context: &Context) -> sidestep::Result<Team>;
+
+    /// The MPI to time beside Sidestep, such as "Open MPI v4.1.4".
+    fn host(&self) -> Option<String>;
+
+    /// Ends this rank, and so the job.
+    fn abort(&self) -> !;
+}
+
 pub(crate) struct Job {
     world: Box<dyn World>,
-    crowded: bool,
+    oversubscribed: bool,
 }
 
 impl Job {
     pub(crate) fn new(world: Box<dyn World>) -> Self {
-        Self { world, crowded: false }
+        Self { world, oversubscribed: false }
     }
 
     /// Collective.
@@ -43,15 +64,15 @@ impl Job {
     }
 
     /// Whether some machine has more ranks than cores.
-    pub(crate) fn is_crowded(&self) -> bool {
-        self.crowded
+    pub(crate) fn is_oversubscribed(&self) -> bool {
+        self.oversubscribed
     }
 
-    pub(crate) fn set_crowded(&mut self, crowded: bool) {
-        self.crowded = crowded;
+    pub(crate) fn set_oversubscribed(&mut self, oversubscribed: bool) {
+        self.oversubscribed = oversubscribed;
     }
 
-    /// The greatest of all ranks' values. When crowded it sleeps, since a spinning rank would
+    /// The greatest of all ranks' values. When oversubscribed it sleeps, since a spinning rank would
     /// take the core from one that is still in a timed call.
     pub(crate) fn max(&self, value: i64) -> i64 {
         self.reduce(value, || thread::sleep(NAP))
@@ -62,8 +83,8 @@ impl Job {
         self.reduce(0, thread::yield_now);
     }
 
-    fn reduce(&self, value: i64, when_crowded: fn()) -> i64 {
-        self.world.max(value, self.crowded.then_some(when_crowded))
+    fn reduce(&self, value: i64, when_oversubscribed: fn()) -> i64 {
+        self.world.max(value, self.oversubscribed.then_some(when_oversubscribed))
     }
 
     pub(crate) fn any(&self, condition: bool) -> bool {

@@ -14,17 +14,17 @@ use crate::job::{Job, fingerprint};
 
 const MASK_WORDS: usize = CpuSet::MAX_CPU / 64;
 
-pub(crate) struct Census {
+pub(crate) struct Resources {
     machines: usize,
-    crowded: bool,
+    oversubscribed: bool,
     needed_on_machine: u64,
     needed_in_cgroup: u64,
     cgroup: Option<MemoryCgroup>,
 }
 
-impl Census {
+impl Resources {
     /// Collective. `needed` is the size of this rank's buffers.
-    pub(crate) fn take(job: &Job, needed: usize) -> Self {
+    pub(crate) fn gather(job: &Job, needed: usize) -> Self {
         // Containers have host names of their own, but share the kernel's boot id.
         let boot = fs::read("/proc/sys/kernel/random/boot_id").ok();
         let machine =
@@ -36,10 +36,11 @@ impl Census {
         let masks = job.gather(affinity());
         let here = || ranks.iter().zip(&masks).filter(|([other, ..], _)| *other == machine);
         let need = |sum: u64, ([.., needed], _): (&[u64; 3], _)| sum.saturating_add(*needed);
-        let crowded = share_cores(here().map(|(_, mask)| mask)) || exceeds_quota(here().count());
+        let oversubscribed =
+            share_cores(here().map(|(_, mask)| mask)) || exceeds_quota(here().count());
         Self {
             machines: ranks.iter().map(|[machine, ..]| machine).collect::<BTreeSet<_>>().len(),
-            crowded: job.any(crowded),
+            oversubscribed: job.any(oversubscribed),
             needed_on_machine: here().fold(0, need),
             needed_in_cgroup: here().filter(|([_, id, _], _)| *id == cgroup_id).fold(0, need),
             cgroup,
@@ -50,8 +51,8 @@ impl Census {
         self.machines
     }
 
-    pub(crate) fn is_crowded(&self) -> bool {
-        self.crowded
+    pub(crate) fn is_oversubscribed(&self) -> bool {
+        self.oversubscribed
     }
 
     /// Linux would grant the memory, and kill the job when it is touched.
@@ -146,13 +147,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn binding_each_rank_to_its_own_core_is_not_crowding() {
-        let crowded = |masks: &[u64]| {
+    fn binding_each_rank_to_its_own_core_is_not_oversubscription() {
+        let oversubscribed = |masks: &[u64]| {
             let widen = |&low| std::array::from_fn(|word| if word == 0 { low } else { 0 });
             share_cores(masks.iter().map(widen).collect::<Vec<_>>().iter())
         };
-        assert!(!crowded(&[0b01, 0b10]) && !crowded(&[0b11, 0b11]));
-        assert!(crowded(&[0b01, 0b10, 0b11]) && crowded(&[0b0001, 0b0001, 0b1110]));
+        assert!(!oversubscribed(&[0b01, 0b10]) && !oversubscribed(&[0b11, 0b11]));
+        assert!(oversubscribed(&[0b01, 0b10, 0b11]) && oversubscribed(&[0b0001, 0b0001, 0b1110]));
     }
 
     #[test]

@@ -32,7 +32,7 @@ use buffers::Buffers;
 use failure::{Failure, Refusal, warn};
 use gpu::Gpu;
 use job::{Job, Stop};
-use machine::Census;
+use machine::Resources;
 use options::{Location, Options, Task};
 use output::Output;
 use stopwatch::Stopwatch;
@@ -92,21 +92,23 @@ fn prepare(job: &mut Job) -> Result<Prepared<'_>, Stop> {
     }
 
     let largest = options.pattern.shape(job.rank(), job.size(), options.sizes().largest());
-    let census = Census::take(job, largest.send_bytes().saturating_add(largest.receive_bytes()));
-    job.set_crowded(census.is_crowded());
-    job.agree(census.check_memory())?;
+    let resources =
+        Resources::gather(job, largest.send_bytes().saturating_add(largest.receive_bytes()));
+    job.set_oversubscribed(resources.is_oversubscribed());
+    job.agree(resources.check_memory())?;
     job.agree(job.host().map_or(Ok(()), |_| largest.check_counts()))?;
 
     let team = job.team(&Context::new(settings));
     let team = job.agree(team.map_err(Refusal::Team))?;
     let mut buffers = job.agree(Buffers::allocate(options.buffers, &team, &largest))?;
     let gpu = (options.memory == Location::Cuda).then(|| {
-        // SAFETY: the sweep drops it before the buffers.
+        // SAFETY: the buffers never move or shrink, and `Sweep` drops its `gpu` before them.
         unsafe { Gpu::open(&options, job.rank(), buffers.cut(&largest)) }.map_err(Refusal::Gpu)
     });
     let gpu = job.agree(gpu.transpose())?;
-    let stopwatch = Stopwatch::new(job, census.machines());
-    let sweep = Sweep { job, gpu, buffers, stopwatch, calls_made: 0, machines: census.machines() };
+    let stopwatch = Stopwatch::new(job, resources.machines());
+    let sweep =
+        Sweep { job, gpu, buffers, stopwatch, calls_made: 0, machines: resources.machines() };
     Ok(Prepared { options, environment, sweep, team })
 }
 

@@ -8,7 +8,6 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 
 use crate::buffers::Memory;
-use crate::forms::Comparison;
 use crate::pattern::Pattern;
 use crate::sizes::Sizes;
 
@@ -85,6 +84,15 @@ pub(crate) enum Task {
 pub(crate) enum Location {
     Host,
     Cuda,
+}
+
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Comparison {
+    /// A persistent call, started and waited for at once
+    Persistent,
+    /// A persistent call around a computation that takes as long as the blocking call
+    Overlap,
 }
 
 impl Options {

@@ -59,7 +59,7 @@ impl Conditions {
             mpi: sweep.job.host(),
             ranks: sweep.job.size(),
             machines: sweep.machines,
-            oversubscribed: sweep.job.is_crowded(),
+            oversubscribed: sweep.job.is_oversubscribed(),
             optimized: !cfg!(debug_assertions),
             pattern: options.pattern,
             buffers: options.buffers,

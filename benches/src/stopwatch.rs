@@ -10,7 +10,7 @@ const TRIALS: usize = 15;
 const LEAST_NOTICE_NS: i64 = 10_000;
 
 /// A sleeping rank must wake, and get a core, before the start.
-const LEAST_CROWDED_NOTICE_NS: i64 = 1_000_000;
+const LEAST_OVERSUBSCRIBED_NOTICE_NS: i64 = 1_000_000;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Stopwatch {
@@ -32,7 +32,8 @@ impl Stopwatch {
             job.max(now_ns() - latest)
         });
         delays.sort_unstable();
-        let least = if job.is_crowded() { LEAST_CROWDED_NOTICE_NS } else { LEAST_NOTICE_NS };
+        let least =
+            if job.is_oversubscribed() { LEAST_OVERSUBSCRIBED_NOTICE_NS } else { LEAST_NOTICE_NS };
         Self::SharedClock { notice_ns: least + 2 * delays[TRIALS / 2] }
     }
 
@@ -45,7 +46,7 @@ impl Stopwatch {
             Self::SharedClock { notice_ns } => {
                 let start = job.max(now_ns()) + notice_ns;
                 while now_ns() < start {
-                    if job.is_crowded() { thread::yield_now() } else { hint::spin_loop() }
+                    if job.is_oversubscribed() { thread::yield_now() } else { hint::spin_loop() }
                 }
                 start
             }

@@ -158,7 +158,8 @@ pub(crate) fn check(
         if let Some(offset) =
             (Payload { call, from, to: rank }).first_wrong(&receive[block.clone()])
         {
-            return Err(Failure::WrongData { side, from, offset, length: block.len() });
+            let (side, length) = (side.to_string(), block.len());
+            return Err(Failure::WrongData { side, from, offset, length });
         }
     }
     Ok(())

@@ -8,7 +8,7 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 use sidestep::{Context, Team};
 
-use super::World;
+use crate::job::World;
 
 /// A job script may export `RANK` and then call `mpirun`, and `srun` may start a torchrun.
 pub(super) fn is_wanted() -> bool {

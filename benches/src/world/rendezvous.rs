@@ -6,16 +6,16 @@ use std::process;
 
 use sidestep::{Context, Pod, Rendezvous, Settings, Team};
 
-use super::World;
 use crate::failure::{Refusal, warn};
+use crate::job::World;
 use crate::options::Options;
 
-pub(super) struct Met {
+pub(super) struct Tcp {
     rendezvous: Rendezvous,
     team: RefCell<Team>,
 }
 
-impl Met {
+impl Tcp {
     pub(super) fn start() -> Result<Self, Refusal> {
         // Nobody should wait for the other ranks to see the help, or a mistake.
         Options::read().map_err(Refusal::Arguments)?;
@@ -35,7 +35,7 @@ impl Met {
     }
 }
 
-impl World for Met {
+impl World for Tcp {
     fn rank(&self) -> usize {
         self.rendezvous.rank()
     }
