@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::artifacts::forget_cargo_test;
 use crate::process::Limit;
-use crate::{Mpi, Outcome, Result, Site, artifact, process, repository};
+use crate::{Machine, Mpi, Outcome, Program, Result, Site, artifact, process, repository};
 
 /// How Sidestep gets into the ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +41,21 @@ pub struct Job {
     files: Vec<(&'static str, String)>,
     limit: Limit,
     boots_a_guest: bool,
+}
+
+impl Site {
+    /// A job that runs the named cases of [`Program::cases`], at sizes that suit the machine. Its
+    /// `MPI_Alloc_mem` is Sidestep's, as that alone takes the direct path on every machine.
+    pub fn cases(self, names: &[&str]) -> Result<Job> {
+        let sizes = match self.machine {
+            Machine::Host => ["--calls=200", "--max-block=4194304"],
+            Machine::RxeGuest => ["--calls=30", "--max-block=262144"],
+        };
+        Ok(Job::new(self, Program::cases().build(self.mpi)?)
+            .args(sizes)
+            .args(names)
+            .env("SIDESTEP_ALLOC_MEM", "on"))
+    }
 }
 
 impl Job {

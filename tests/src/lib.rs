@@ -10,6 +10,7 @@ mod outcome;
 mod process;
 mod program;
 mod report;
+mod result;
 mod site;
 pub mod suites;
 
@@ -25,10 +26,8 @@ pub use libtest_mimic::{Failed, Trial};
 pub use outcome::Outcome;
 pub use program::Program;
 pub use report::Report;
+pub use result::Result;
 pub use site::{Machine, Mpi, Route, Site};
-
-/// What a test and each of its steps return.
-pub type Result<T = ()> = std::result::Result<T, Failed>;
 
 /// The `main` of a test binary.
 pub fn run(trials: Vec<Trial>) -> ExitCode {

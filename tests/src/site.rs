@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::{Job, Program, Result, Trial};
+use crate::{Result, Trial};
 
 /// A host MPI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,19 +135,6 @@ impl Site {
     /// A test named `NAME::SITE`.
     pub fn test(self, name: &str, run: impl FnOnce(Self) -> Result + Send + 'static) -> Trial {
         Trial::test(format!("{name}::{self}"), move || run(self))
-    }
-
-    /// A job that runs the named cases of [`Program::cases`], at sizes that suit the machine. Its
-    /// `MPI_Alloc_mem` is Sidestep's, as that alone takes the direct path on every machine.
-    pub fn cases(self, names: &[&str]) -> Result<Job> {
-        let sizes = match self.machine {
-            Machine::Host => ["--calls=200", "--max-block=4194304"],
-            Machine::RxeGuest => ["--calls=30", "--max-block=262144"],
-        };
-        Ok(Job::new(self, Program::cases().build(self.mpi)?)
-            .args(sizes)
-            .args(names)
-            .env("SIDESTEP_ALLOC_MEM", "on"))
     }
 
     /// Far more than any job needs, since the machine may be busy.

@@ -15,7 +15,7 @@ use sidestep_tests::{Mpi, Result, Route, Site, Trial};
 
 use super::for_nccl::like_nccl;
 use super::receiver::{Answer, Protocol, Receiver, variables_for};
-use super::skewed;
+use super::skewed::skewed;
 
 /// A status whose `RetryInfo` asks for 1.25 s, as Google's `google.rpc` package encodes it.
 const RETRY_INFO: &str =

@@ -7,11 +7,9 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 use sidestep_tests::{Job, Mpi, Outcome, Result, Route, Site, Trial};
 
-use super::receiver::{Export, Protocol, Receiver, object, variables_for};
-use super::{CALLS, block_len, for_nccl, skewed};
-
-pub(super) const LATENCY: &str = "CoMMA/nccl.net.send.latency/ns";
-pub(super) const SEQUENCE: &str = "nccl/nccl.collective.seq_num/";
+use super::for_nccl;
+use super::receiver::{Export, LATENCY, Protocol, Receiver, SEQUENCE, object, variables_for};
+use super::skewed::{CALLS, block_len, skewed};
 
 pub(super) fn tests() -> Vec<Trial> {
     let site = |route| Site::new(Mpi::Open, 4, route);

@@ -6,8 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use sidestep_tests::{Mpi, Program, Result, Trial, artifact};
 
-use super::export::{LATENCY, SEQUENCE};
-use super::receiver::{Protocol, Receiver, object};
+use super::receiver::{LATENCY, Protocol, Receiver, SEQUENCE, object};
 
 pub(super) fn tests() -> Vec<Trial> {
     let test =

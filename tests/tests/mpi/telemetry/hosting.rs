@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use sidestep_tests::{Mpi, Outcome, Program, Result, Route, Site, Trial, suites};
 
-use super::{CALLS, for_nccl, skewed};
+use super::for_nccl;
+use super::skewed::{CALLS, skewed};
 
 const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
 

@@ -18,6 +18,9 @@ use sidestep_tests::Result;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio_rustls::TlsAcceptor;
 
+pub(super) const LATENCY: &str = "CoMMA/nccl.net.send.latency/ns";
+pub(super) const SEQUENCE: &str = "nccl/nccl.collective.seq_num/";
+
 type Served<T = ()> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 /// Every request must carry this, which `OTEL_EXPORTER_OTLP_HEADERS` spells as [`HEADERS`].

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use sidestep_tests::{Mpi, Result, Route, Site, Trial};
 
-use super::{CALLS, skewed};
+use super::skewed::{CALLS, skewed};
 
 pub(super) fn tests() -> Vec<Trial> {
     vec![
