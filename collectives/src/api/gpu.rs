@@ -9,7 +9,7 @@ use super::check::{Slice, invalid};
 use super::team::Team;
 use crate::Result;
 use crate::args::CollArgs;
-use crate::device::talk::Talk;
+use crate::device::control::Talk;
 use crate::device::{Call, DeviceSide, Memory};
 use crate::engine::EngineHandle;
 

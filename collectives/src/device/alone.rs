@@ -7,10 +7,10 @@ use std::ptr;
 use sidestep_gpu::Stream;
 use sidestep_gpu::raw::{Queue, RelaxedCapture, Rows};
 
+use super::control::Talk;
 use super::gpu::{Located, Pair};
-use super::pinned::HostBuffer;
-use super::talk::Talk;
-use super::{Call, DeviceSide, plan};
+use super::staging::HostBuffer;
+use super::{Call, DeviceSide, chunks};
 use crate::Result;
 use crate::args::{Block, Blocks, CollArgs, Form, Placement};
 
@@ -69,7 +69,7 @@ impl DeviceSide {
             let (mut send, mut recv) = (send.block, recv.block);
             if let Some(offset) = sent {
                 // SAFETY: the caller's promise.
-                unsafe { plan::pack(&send, 0..send.len(), address + offset as u64, &mut packs) };
+                unsafe { chunks::pack(&send, 0..send.len(), address + offset as u64, &mut packs) };
                 send = stand_in(&send, offset);
             }
             if let Some(offset) = received {
@@ -77,9 +77,9 @@ impl DeviceSide {
                 unsafe {
                     // What a shorter block leaves untouched goes back as it came.
                     if form == Form::AtMost && placement == Placement::Separate {
-                        plan::pack(&recv, 0..recv.len(), address + offset as u64, &mut packs);
+                        chunks::pack(&recv, 0..recv.len(), address + offset as u64, &mut packs);
                     }
-                    plan::unpack(&recv, 0..recv.len(), address + offset as u64, &mut unpacks)
+                    chunks::unpack(&recv, 0..recv.len(), address + offset as u64, &mut unpacks)
                 };
                 recv = stand_in(&recv, offset);
             }

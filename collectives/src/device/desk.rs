@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use sidestep_gpu::raw::{Queue, Rows, new_event};
 use sidestep_gpu::{Device, Event, Stream};
 
+use super::control::Talk;
 use super::gpu::Pair;
-use super::talk::Talk;
 use crate::Result;
 use crate::args::Block;
 

@@ -4,9 +4,9 @@ use sidestep_gpu::Stream;
 use sidestep_gpu::raw::RelaxedCapture;
 
 use super::DeviceSide;
-use super::links::Links;
-use super::relay::Relay;
-use super::talk::Talk;
+use super::control::Talk;
+use super::peers::Links;
+use super::proxy::Relay;
 use crate::{Error, Result};
 
 impl DeviceSide {

@@ -5,7 +5,7 @@ use std::ptr;
 use sidestep_gpu::raw::{Allocation, MemoryKind, new_event};
 use sidestep_gpu::{Device, DeviceBuffer, Event, Stream};
 
-use super::plan::STAGING;
+use super::chunks::STAGING;
 use super::{Call, Order};
 use crate::args::Block;
 use crate::{Error, Result};

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use sidestep_gpu::raw::{Export, Import, MemoryKind, Queue, Rows};
 
 use super::DeviceSide;
+use super::control::Talk;
 use super::gpu::{Located, Pair};
-use super::links::Reach;
-use super::talk::Talk;
+use super::peers::Reach;
 use crate::{Error, Result};
 
 const LEADER: usize = 0;

@@ -9,32 +9,32 @@
 //! never ahead of its signal in any queue.
 
 mod alone;
+mod chunks;
+pub(crate) mod control;
 mod desk;
 mod ending;
 mod flag;
 mod gpu;
-mod greeting;
+mod handshake;
 mod leader;
-mod links;
 mod observer;
-mod pinned;
-mod plan;
-mod push;
-mod relay;
-pub(crate) mod talk;
-mod watch;
+mod p2p;
+mod peers;
+mod proxy;
+mod staging;
+mod thread;
 
 use sidestep_gpu::Stream;
 use sidestep_gpu::raw::{Queue, Rows, is_started};
 
+use self::control::{Mail, Talk};
 use self::gpu::{Gpu, Home, Pair};
-use self::greeting::{Greeting, Needs};
+use self::handshake::{Greeting, Needs};
 use self::leader::Manifest;
-use self::links::Links;
 use self::observer::Observer;
-use self::pinned::HostBuffer;
-use self::relay::Relay;
-use self::talk::{Mail, Talk};
+use self::peers::Links;
+use self::proxy::Relay;
+use self::staging::HostBuffer;
 use crate::args::{CollArgs, Form, Placement};
 use crate::{Context, Counters, Result};
 
@@ -89,7 +89,7 @@ pub(crate) struct DeviceSide {
     gpu: Option<Gpu>,
     /// Whether the desk served the last call.
     was_small: bool,
-    pushed: push::Pushed,
+    pushed: p2p::Pushed,
     observer: Option<Observer>,
     context: Context,
 }
@@ -108,7 +108,7 @@ impl DeviceSide {
             stand_in: None,
             gpu: None,
             was_small: false,
-            pushed: push::Pushed::default(),
+            pushed: p2p::Pushed::default(),
             observer: Observer::new(talk),
             context: talk.context().clone(),
         }

@@ -16,9 +16,9 @@ use sidestep_gpu::raw::Queue;
 use sidestep_telemetry::{Collective, Communicator, Recorder, Segment, Side, Ticket, Transfer};
 use sidestep_transport::spawn_without_signals;
 
-use super::greeting::Needs;
-use super::pinned::HostBuffer;
-use super::talk::Talk;
+use super::control::Talk;
+use super::handshake::Needs;
+use super::staging::HostBuffer;
 use super::{DeviceSide, Order};
 use crate::{Context, Result};
 

@@ -15,10 +15,10 @@ use std::time::{Duration, Instant};
 use sidestep_gpu::raw::{Queue, Rows};
 use sidestep_transport::spawn_without_signals;
 
+use super::chunks::{self, RELAY_SLOT, chunk_of, relay_chunk};
+use super::control::Talk;
 use super::gpu::{Located, Pair};
-use super::pinned::HostBuffer;
-use super::plan::{self, RELAY_SLOT, chunk_of, relay_chunk};
-use super::talk::Talk;
+use super::staging::HostBuffer;
 use crate::args::{Block, Blocks, CollArgs, Stores};
 use crate::args::{Form, Placement};
 use crate::engine::TagHandle;
@@ -204,7 +204,7 @@ impl GpuPart<'_> {
         unsafe {
             for [Part { of, range, offset }, _] in round.all_parts() {
                 if !of.home.is_host() {
-                    plan::pack(&of.block, range, self.buffer + offset as u64, self.copies);
+                    chunks::pack(&of.block, range, self.buffer + offset as u64, self.copies);
                 }
             }
             self.queue.copy(self.copies)?;
@@ -218,7 +218,7 @@ impl GpuPart<'_> {
         unsafe {
             for [_, Part { of, range, offset }] in round.all_parts() {
                 if !of.home.is_host() {
-                    plan::unpack(&of.block, range, self.buffer + offset as u64, self.copies);
+                    chunks::unpack(&of.block, range, self.buffer + offset as u64, self.copies);
                 }
             }
             self.queue.await_signals(&[self.buffer + ARRIVED as u64], round.number)?;

@@ -8,11 +8,11 @@ use sidestep_gpu::raw::{Export, Importer, ProcessToken, open_peer, time_shared_i
 use sidestep_gpu::{Device, DeviceBuffer};
 use sidestep_transport::Key;
 
+use super::control::{Lifeline, Mail, Talk};
 use super::desk::Desk;
 use super::flag::{Flag, OwnFlag};
 use super::gpu::{Gpu, allocate};
-use super::talk::{Lifeline, Mail, Talk};
-use super::watch::Watcher;
+use super::thread::Watcher;
 use crate::{Error, Result};
 
 /// The driver's unit of mapping, so the probe shares its mapping with nothing else.

@@ -10,11 +10,11 @@ use std::sync::Arc;
 use sidestep_gpu::raw::{Import, Queue};
 
 use super::DeviceSide;
+use super::chunks::{self, chunk_of, staging_chunk};
+use super::control::Talk;
 use super::gpu::Pair;
-use super::greeting::Landing;
-use super::links::Reach;
-use super::plan::{self, chunk_of, staging_chunk};
-use super::talk::Talk;
+use super::handshake::Landing;
+use super::peers::Reach;
 use crate::{Counters, Result};
 
 /// Payload bytes that this rank's kernels were given to write to other ranks.
@@ -132,7 +132,7 @@ impl DeviceSide {
             let range = chunk_of(block.len(), chunk, round);
             *count += if peer == rank { 0 } else { range.len() as u64 };
             // SAFETY: the caller's promise.
-            unsafe { plan::pack(block, range, theirs.address, &mut self.copies) };
+            unsafe { chunks::pack(block, range, theirs.address, &mut self.copies) };
         }
     }
 
@@ -142,7 +142,7 @@ impl DeviceSide {
             let block = &self.pairs[target.peer].recv.block;
             let range = chunk_of(block.len(), staging_chunk(self.links.most_peers), round);
             // SAFETY: the caller's promise.
-            unsafe { plan::unpack(block, range, target.ours.address, &mut self.copies) };
+            unsafe { chunks::unpack(block, range, target.ours.address, &mut self.copies) };
         }
     }
 }

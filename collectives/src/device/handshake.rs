@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 use sidestep_gpu::raw::{Allocation, Export, MemoryKind, Queue};
 
 use super::DeviceSide;
+use super::chunks::staging_chunk;
+use super::control::Talk;
 use super::gpu::Located;
 use super::leader::Manifest;
-use super::links::Reach;
-use super::plan::staging_chunk;
-use super::talk::Talk;
+use super::peers::Reach;
 use crate::args::Placement;
 use crate::{Error, Result};
 
@@ -157,7 +157,7 @@ fn landing_at(address: u64, allocation: &Allocation, reach: &Reach) -> Option<La
 
 #[cfg(test)]
 mod tests {
-    use super::super::talk::{read_letter, write_letter};
+    use super::super::control::{read_letter, write_letter};
     use super::*;
 
     #[test]

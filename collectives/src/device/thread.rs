@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use sidestep_transport::spawn_without_signals;
 
+use super::control::Lifeline;
 use super::flag::Flag;
-use super::talk::Lifeline;
 use crate::Result;
 
 const INTERVAL: Duration = Duration::from_millis(50);
