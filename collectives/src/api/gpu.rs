@@ -6,11 +6,10 @@ use std::ptr;
 use sidestep_gpu::{DeviceSlice, Stream};
 
 use super::check::{Slice, invalid};
-use super::team::Team;
+use super::team::{Team, refuse};
 use crate::Result;
 use crate::args::CollArgs;
-use crate::device::control::Talk;
-use crate::device::{Call, DeviceSide, Memory};
+use crate::device::{Control, DeviceSide, Memory};
 use crate::engine::EngineHandle;
 
 /// Calls on GPU memory, in bytes.
@@ -92,8 +91,8 @@ impl Team {
     /// If a call failed after it was enqueued, or the GPU did.
     pub fn synchronize(&mut self) -> Result<()> {
         let Self { device: Some(device), engine, .. } = self else { return Ok(()) };
-        let mut drive_host = engine.drive_host;
-        device.finish(&mut Talk::new(engine, &mut drive_host))
+        let idle = &mut { engine.drive_host };
+        device.synchronize(&mut Control::new(engine, idle))
     }
 }
 
@@ -114,12 +113,12 @@ fn enqueue(
     engine: &mut EngineHandle,
     args: Result<CollArgs<'_>>,
 ) -> Result<()> {
-    let args = args.map_err(|error| engine.refuse(error))?;
-    let mut drive_host = engine.drive_host;
-    let talk = &mut Talk::new(engine, &mut drive_host);
-    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(talk)));
-    // SAFETY: `CollArgs` keeps its blocks alive.
-    unsafe { device.exchange(talk, &Call::new(args, Memory::HostOrCuda)) }
+    let args = args.map_err(|error| refuse(engine, device, error))?;
+    let idle = &mut { engine.drive_host };
+    let control = &mut Control::new(engine, idle);
+    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(control)));
+
+    device.exchange(control, args, Memory::HostOrCuda)
 }
 
 /// What a team's ranks have agreed about GPU memory.
@@ -139,32 +138,27 @@ pub fn exchange_any_memory(
     args: CollArgs<'_>,
     idle: &mut dyn FnMut(),
 ) -> Result<()> {
-    let talk = &mut Talk::new(engine, idle);
-    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(talk)));
-    let call = &Call::new(args, memory);
-    // SAFETY: `CollArgs` keeps its blocks alive.
-    unsafe {
-        match awareness {
-            Awareness::Shared => device.exchange(talk, call),
-            Awareness::Alone => device.exchange_alone(talk, call, |talk, args| talk.run(args)),
+    let control = &mut Control::new(engine, idle);
+    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(control)));
+    match awareness {
+        Awareness::Shared => device.exchange(control, args, memory),
+        Awareness::Alone => {
+            device.exchange_on_host(control, args, memory, |control, args| control.run(args))
         }
     }
 }
 
-/// Has `exchange` make a call by its own means, with host memory standing in for CUDA blocks.
+/// Has `exchange` make a call by its own means, with CUDA blocks staged in host memory.
 pub fn with_host_blocks(
     Team { device, engine, .. }: &mut Team,
     args: CollArgs<'_>,
     idle: &mut dyn FnMut(),
     exchange: impl FnOnce(CollArgs<'_>),
 ) -> Result<()> {
-    let talk = &mut Talk::new(engine, idle);
-    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(talk)));
-    // SAFETY: `CollArgs` keeps its blocks alive.
-    unsafe {
-        device.exchange_alone(talk, &Call::new(args, Memory::HostOrCuda), |_, args| {
-            exchange(args);
-            Ok(())
-        })
-    }
+    let control = &mut Control::new(engine, idle);
+    let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(control)));
+    device.exchange_on_host(control, args, Memory::HostOrCuda, |_, args| {
+        exchange(args);
+        Ok(())
+    })
 }

@@ -6,22 +6,22 @@ use sidestep_gpu::raw::Rows;
 
 use crate::args::{Block, Strip};
 
-/// The GPU memory in which a rank receives what cannot land in its place.
-pub(super) const STAGING: usize = 128 << 20;
-/// The host memory for one direction of one relayed round.
-pub(super) const RELAY_SLOT: usize = 16 << 20;
+/// The GPU memory in which a rank receives what peers cannot write to its place.
+pub(super) const GPU_STAGING: usize = 128 << 20;
+/// The host memory for one direction of one round of the proxy.
+pub(super) const PROXY_SLOT: usize = 16 << 20;
 /// A long block goes in this many rounds at least, so that the copies overlap the network.
-const RELAY_DEPTH: usize = 8;
-const LEAST_RELAY_CHUNK: usize = 1 << 20;
+const PROXY_DEPTH: usize = 8;
+const LEAST_PROXY_CHUNK: usize = 1 << 20;
 
-/// The room for each block in a round, where a rank has at most `peers` others that push to it.
+/// The room for each block in a round, where a rank has at most `peers` others that write to it.
 pub(super) fn staging_chunk(peers: usize) -> usize {
-    aligned(STAGING / (peers + 1))
+    aligned(GPU_STAGING / (peers + 1))
 }
 
-/// The room for each block in a relayed round.
-pub(super) fn relay_chunk(ranks: usize, longest: usize) -> usize {
-    aligned((RELAY_SLOT / ranks).min((longest / RELAY_DEPTH).max(LEAST_RELAY_CHUNK)))
+/// The room for each block in a round of the proxy.
+pub(super) fn proxy_chunk(ranks: usize, longest: usize) -> usize {
+    aligned((PROXY_SLOT / ranks).min((longest / PROXY_DEPTH).max(LEAST_PROXY_CHUNK)))
 }
 
 fn aligned(len: usize) -> usize {
@@ -34,13 +34,31 @@ pub(super) fn chunk_of(len: usize, chunk: usize, round: usize) -> Range<usize> {
     at(round)..at(round + 1)
 }
 
-/// Appends the copies that gather the block's positions `range` to the address `packed`.
+/// Which way bytes go between a block and their packed form.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Direction {
+    Pack,
+    Unpack,
+}
+
+/// Appends the copies between the block's positions `range` and the adjacent bytes at `packed`.
 ///
 /// # Safety
 /// The block's element is alive, and `range` lies within the block.
-pub(super) unsafe fn pack(block: &Block, range: Range<usize>, packed: u64, out: &mut Vec<Rows>) {
+pub(super) unsafe fn rows(
+    block: &Block,
+    way: Direction,
+    range: Range<usize>,
+    packed: u64,
+    out: &mut Vec<Rows>,
+) {
+    let mut push = |rows @ Rows { from, to, from_stride, to_stride, .. }| {
+        let reversed =
+            Rows { from: to, to: from, from_stride: to_stride, to_stride: from_stride, ..rows };
+        out.push(if way == Direction::Pack { rows } else { reversed });
+    };
     let to = |position: usize| packed + (position - range.start) as u64;
-    // SAFETY: the caller's promise, and every part lies within `range`.
+    // SAFETY: the element is alive, and every part lies within `range`.
     let each_strip = |part: Range<usize>, visit: &mut dyn FnMut(Strip, u64)| unsafe {
         let mut position = part.start;
         block.strips(part, |strip| {
@@ -48,49 +66,33 @@ pub(super) unsafe fn pack(block: &Block, range: Range<usize>, packed: u64, out: 
             position += strip.len * strip.count;
         });
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the element is alive.
     let element = unsafe { block.element() }.filter(|element| element.size() > 0);
     let whole = element.map(|it| (it, range.start.div_ceil(it.size())..range.end / it.size()));
     let Some((element, whole)) = whole.filter(|(_, whole)| whole.len() > 1) else {
-        return each_strip(range.clone(), &mut |strip, to| out.push(rows_of(strip, to)));
+        return each_strip(range.clone(), &mut |strip, to| push(rows_of(strip, to)));
     };
 
     let (size, extent, count) = (element.size(), element.extent() as u64, whole.len());
     for edge in [range.start..whole.start * size, whole.end * size..range.end] {
-        each_strip(edge, &mut |strip, to| out.push(rows_of(strip, to)));
+        each_strip(edge, &mut |strip, to| push(rows_of(strip, to)));
     }
     // A strip of the whole elements is a grid, which takes as many copies as its shorter side.
     each_strip(whole.start * size..(whole.start + 1) * size, &mut |strip, to| {
         let first = rows_of(strip, to);
         if strip.count > count {
-            out.extend((0..count as u64).map(|index| Rows {
-                from: first.from.wrapping_add(index.wrapping_mul(extent)),
-                to: to + index * size as u64,
-                ..first
-            }));
+            for index in 0..count as u64 {
+                let from = first.from.wrapping_add(index.wrapping_mul(extent));
+                push(Rows { from, to: to + index * size as u64, ..first });
+            }
         } else {
-            out.extend(strip.starts().zip((to..).step_by(strip.len)).map(|(from, to)| Rows {
-                rows: count as u64,
-                from_stride: extent,
-                to_stride: size as u64,
-                ..Rows::run(from as u64, to, first.len)
-            }));
+            let column =
+                Rows { rows: count as u64, from_stride: extent, to_stride: size as u64, ..first };
+            for (from, to) in strip.starts().zip((to..).step_by(strip.len)) {
+                push(Rows { from: from as u64, to, ..column });
+            }
         }
     });
-}
-
-/// Appends the copies that scatter the bytes at `packed` to the block's positions `range`.
-///
-/// # Safety
-/// As for [`pack`].
-pub(super) unsafe fn unpack(block: &Block, range: Range<usize>, packed: u64, out: &mut Vec<Rows>) {
-    let first = out.len();
-    // SAFETY: the caller's promise.
-    unsafe { pack(block, range, packed, out) };
-    for rows in &mut out[first..] {
-        std::mem::swap(&mut rows.from, &mut rows.to);
-        std::mem::swap(&mut rows.from_stride, &mut rows.to_stride);
-    }
 }
 
 fn rows_of(Strip { start, len, count, stride }: Strip, to: u64) -> Rows {
@@ -130,10 +132,10 @@ mod tests {
         copies.iter().flat_map(|&copy| (0..copy.rows).flat_map(move |at| row(copy, at))).collect()
     }
 
-    fn packs(block: &Block, range: Range<usize>) -> Vec<Rows> {
+    fn copies(block: &Block, way: Direction, range: Range<usize>) -> Vec<Rows> {
         let mut copies = Vec::new();
         // SAFETY: each test's element outlives its block.
-        unsafe { pack(block, range, PACKED, &mut copies) };
+        unsafe { rows(block, way, range, PACKED, &mut copies) };
         copies
     }
 
@@ -156,14 +158,12 @@ mod tests {
                 let range = chunk_of(block.len(), chunk, round);
                 let expected: Vec<_> = places[range.clone()].iter().copied().zip(PACKED..).collect();
 
-                let mut packed = bytes_of(&packs(&block, range.clone()));
+                let mut packed = bytes_of(&copies(&block, Direction::Pack, range.clone()));
                 packed.sort_by_key(|&(_, to)| to);
                 prop_assert_eq!(&packed, &expected);
 
-                let mut copies = Vec::new();
-                // SAFETY: the element is alive.
-                unsafe { unpack(&block, range, PACKED, &mut copies) };
-                let mut unpacked: Vec<_> = bytes_of(&copies).iter().map(|&(a, b)| (b, a)).collect();
+                let unpacks = copies(&block, Direction::Unpack, range);
+                let mut unpacked: Vec<_> = bytes_of(&unpacks).iter().map(|&(a, b)| (b, a)).collect();
                 unpacked.sort_by_key(|&(_, from)| from);
                 prop_assert_eq!(&unpacked, &expected);
             }
@@ -171,8 +171,8 @@ mod tests {
 
         #[test]
         fn every_rank_has_room(ranks in 1..100_000usize, longest in 1..1usize << 40) {
-            prop_assert!((1..=RELAY_SLOT / ranks).contains(&relay_chunk(ranks, longest)));
-            prop_assert!((1..=STAGING / ranks).contains(&staging_chunk(ranks - 1)));
+            prop_assert!((1..=PROXY_SLOT / ranks).contains(&proxy_chunk(ranks, longest)));
+            prop_assert!((1..=GPU_STAGING / ranks).contains(&staging_chunk(ranks - 1)));
         }
     }
 
@@ -180,13 +180,16 @@ mod tests {
     fn many_structs_take_one_copy_for_each_field() {
         let element = Element::new(Layout::concat([Layout::bytes(4), Layout::bytes(8).at(8)]), 24);
         let block = Block::of(BASE as *mut u8, 1 << 30, &element);
-        assert_eq!(packs(&block, 0..block.len()).len(), 2);
+        assert_eq!(copies(&block, Direction::Pack, 0..block.len()).len(), 2);
     }
 
     #[test]
     fn a_block_above_4_gib_is_one_copy() {
         let block = Block::contiguous(BASE as *mut u8, 5 << 30);
-        let copies: Vec<_> = packs(&block, 0..5 << 30).iter().map(|it| (it.len, it.rows)).collect();
+        let copies: Vec<_> = copies(&block, Direction::Pack, 0..5 << 30)
+            .iter()
+            .map(|it| (it.len, it.rows))
+            .collect();
         assert_eq!(copies, [(5 << 30, 1)]);
     }
 }

@@ -1,4 +1,4 @@
-//! Control messages among the ranks, carried by the team's engine.
+//! The team's engine, as the device side uses it.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -6,33 +6,25 @@ use sidestep_telemetry::{Collective, Communicator, Ticket};
 use sidestep_transport::Key;
 
 use crate::args::{Blocks, CollArgs, Form, Placement};
-pub(super) use crate::engine::Liveness as Lifeline;
-use crate::engine::{self, EngineHandle, TagHandle};
+use crate::engine::{self, EngineHandle, Liveness, TagHandle};
 use crate::protocol::Cause;
 use crate::{Context, Error, Member, Result};
 
-/// Starts each letter, so that a peer's payload is not taken for one.
-const SEAL: [u8; 4] = *b"gpu1";
+/// Starts each message, so that a peer's payload is not taken for one.
+const MAGIC: [u8; 4] = *b"gpu1";
 /// Within every eager limit.
-const LETTER: usize = 192;
+const MESSAGE_LEN: usize = 192;
 
-/// The team's engine for the length of a call, and what to do while waiting.
-pub(crate) struct Talk<'a> {
+pub(super) type Message = [u8; MESSAGE_LEN];
+
+/// The engine for the length of a call, and what to do while waiting.
+pub(crate) struct Control<'a> {
     engine: &'a mut EngineHandle,
     idle: &'a mut dyn FnMut(),
 }
 
-/// Room for one letter to and from each rank.
-#[derive(Default)]
-pub(crate) struct Mail {
-    outgoing: Vec<[u8; LETTER]>,
-    incoming: Vec<[u8; LETTER]>,
-}
-
-impl<'a> Talk<'a> {
+impl<'a> Control<'a> {
     pub(crate) fn new(engine: &'a mut EngineHandle, idle: &'a mut dyn FnMut()) -> Self {
-        // The requests in flight come first.
-        engine.with(|_| ());
         Self { engine, idle }
     }
 
@@ -52,24 +44,20 @@ impl<'a> Talk<'a> {
         self.engine.peek(|engine| engine.roster().members[rank].clone())
     }
 
-    /// Gives the team's error, if it has failed.
-    pub(super) fn check(&self) -> Result<()> {
-        self.engine.peek(|engine| engine.check())
+    /// Waits for the requests in flight, and gives the team's error if it has failed.
+    pub(super) fn check(&mut self) -> Result<()> {
+        self.engine.with(|engine| engine.check())
     }
 
-    /// Fails the team.
+    /// Fails the team, with all its tags.
     pub(super) fn refuse(&mut self, error: Error) -> Error {
-        self.engine.refuse(error)
-    }
-
-    /// Fails the team unless a block's two lengths agree. Each comes after its rank.
-    pub(super) fn compare(
-        &mut self,
-        sender: (usize, u64),
-        receiver: (usize, u64),
-        takes_less: bool,
-    ) -> Result<()> {
-        Cause::compare(sender, receiver, takes_less).map_err(|cause| self.engine.fail(cause))
+        match error {
+            // Every rank is told both lengths.
+            Error::LengthMismatch { sender, receiver, sent, expected } => {
+                self.engine.fail(Cause::Mismatch { sender, receiver, sent, expected })
+            }
+            error => self.engine.refuse(error),
+        }
     }
 
     /// Where a page of a peer's heap is in this process, if it shares memory with this rank.
@@ -78,7 +66,7 @@ impl<'a> Talk<'a> {
         peer: usize,
         key: &Key,
         page: (u64, usize),
-    ) -> Option<(*mut u8, Lifeline)> {
+    ) -> Option<(*mut u8, Liveness)> {
         self.engine.peek(|engine| engine.map(peer, key, page))
     }
 
@@ -108,34 +96,34 @@ impl<'a> Talk<'a> {
         self.engine.run(args, self.idle)
     }
 
-    /// Sends `outgoing[p]` to each rank `p`, and gives what they sent.
-    pub(super) fn exchange_bytes(&mut self, outgoing: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        self.engine.exchange_bytes(&outgoing, self.idle)
-    }
-
     /// Collective.
     pub(super) fn open_tag(&mut self) -> Result<TagHandle> {
         self.engine.open_tag(self.idle)
     }
 
-    /// Sends `said[p]` to each rank `p`, and fills `heard` with what they sent.
-    pub(crate) fn swap<T: Serialize + DeserializeOwned>(
+    /// Sends `outgoing[p]` to each rank `p`, and gives what they sent.
+    pub(super) fn exchange_bytes(&mut self, outgoing: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
+        self.engine.exchange_bytes(outgoing, self.idle)
+    }
+
+    /// Sends a short value to each rank, and passes theirs to `receive` in rank order.
+    pub(super) fn alltoall<T: Serialize + DeserializeOwned>(
         &mut self,
-        mail: &mut Mail,
-        said: impl Iterator<Item = T>,
-        mut heard: impl FnMut(T),
+        buffer: &mut Vec<Message>,
+        send: impl Fn(usize) -> T,
+        mut receive: impl FnMut(T),
     ) -> Result<()> {
-        mail.outgoing.clear();
-        mail.outgoing.extend(said.map(|message| write_letter(&message)));
-        mail.incoming.resize(self.engine.size, [0; LETTER]);
-        let (outgoing, incoming) = (mail.outgoing.as_mut_ptr(), mail.incoming.as_mut_ptr());
-        assert_eq!(mail.outgoing.len(), self.engine.size, "one letter for each rank");
-        let [sent, received] = [outgoing, incoming].map(|all| Blocks::dense(all.cast(), LETTER));
-        // SAFETY: both vectors have a letter for each rank.
-        let args = unsafe { CollArgs::new(Form::Listed, Placement::Separate, sent, received) };
+        let size = self.size();
+        buffer.resize(2 * size, [0; MESSAGE_LEN]);
+        let (outgoing, incoming) = buffer.split_at_mut(size);
+        outgoing.iter_mut().enumerate().for_each(|(peer, message)| *message = encode(&send(peer)));
+        let [from, to] = [outgoing.as_mut_ptr(), incoming.as_mut_ptr()]
+            .map(|all| Blocks::dense(all.cast(), MESSAGE_LEN));
+        // SAFETY: each half of the buffer has a message for each rank, and outlives the call.
+        let args = unsafe { CollArgs::new(Form::Listed, Placement::Separate, from, to) };
         self.engine.run_internal(args, self.idle)?;
-        for (peer, letter) in mail.incoming.iter().enumerate() {
-            heard(read_letter(letter).ok_or_else(|| {
+        for (peer, message) in incoming.iter().enumerate() {
+            receive(decode(message).ok_or_else(|| {
                 let peer = self.member(peer);
                 Error::InvalidArgument(format!(
                     "{peer} made a host call where this rank made a GPU one"
@@ -145,29 +133,28 @@ impl<'a> Talk<'a> {
         Ok(())
     }
 
-    /// Returns once every rank has come here.
-    pub(crate) fn meet(&mut self) -> Result<()> {
+    pub(super) fn barrier(&mut self) -> Result<()> {
         self.engine.run_internal(CollArgs::EMPTY, self.idle)
     }
 
-    /// Meets, and gives the largest of each number over all ranks.
-    pub(crate) fn most(&mut self, mail: &mut Mail, own: [u64; 2]) -> Result<[u64; 2]> {
-        let (mut most, said) = (own, std::iter::repeat_n(own, self.engine.size));
-        self.swap(mail, said, |theirs| most = [most[0].max(theirs[0]), most[1].max(theirs[1])])?;
-        Ok(most)
+    /// A barrier that gives the largest of each number over all ranks.
+    pub(super) fn max(&mut self, own: [u64; 2]) -> Result<[u64; 2]> {
+        let mut max = own;
+        self.alltoall(&mut Vec::new(), |_| own, |[a, b]| max = [max[0].max(a), max[1].max(b)])?;
+        Ok(max)
     }
 
-    pub(crate) fn wait_until(&mut self, is_over: impl FnMut() -> Result<bool>) -> Result<()> {
+    pub(super) fn wait_until(&mut self, is_over: impl FnMut() -> Result<bool>) -> Result<()> {
         engine::wait_until(self.idle, is_over)
     }
 }
 
-pub(crate) fn write_letter(message: &impl Serialize) -> [u8; LETTER] {
-    let mut letter = [0; LETTER];
-    postcard::to_slice(&(SEAL, message), &mut letter).expect("every message fits a letter");
-    letter
+pub(super) fn encode(value: &impl Serialize) -> Message {
+    let mut message = [0; MESSAGE_LEN];
+    postcard::to_slice(&(MAGIC, value), &mut message).expect("every value fits a message");
+    message
 }
 
-pub(crate) fn read_letter<T: DeserializeOwned>(letter: &[u8; LETTER]) -> Option<T> {
-    postcard::from_bytes(letter.strip_prefix(&SEAL)?).ok()
+pub(super) fn decode<T: DeserializeOwned>(message: &Message) -> Option<T> {
+    postcard::from_bytes(message.strip_prefix(&MAGIC)?).ok()
 }

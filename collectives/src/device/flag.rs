@@ -1,4 +1,4 @@
-//! The word by which a rank's stream tells its neighbours how far it has come.
+//! The word by which a rank's stream tells its peers how far it has come.
 //!
 //! It is in shared host memory, so that a CPU can release the streams that wait for a dead rank.
 //! It only ever rises: a slow peer may look at it after its team has gone, so its page is never
@@ -31,13 +31,15 @@ pub(super) struct Flag {
 
 impl Flag {
     /// # Safety
-    /// `page` is a mapped page of some rank's heap.
+    /// `page` is a mapped page of some rank's heap, and holds nothing but that rank's flag.
     pub(super) unsafe fn open(device: &Device, page: *mut u8) -> Result<Self> {
-        // SAFETY: the caller's promise. The alias outlives the pin.
-        unsafe {
-            let page = Alias::of(page)?;
-            Ok(Self { pinned: Pinned::new(device, page.0.cast(), page_size())?, page })
-        }
+        // SAFETY: with an old length of zero, the old mapping stays as it is.
+        let alias = unsafe { mm::mremap(page.cast(), 0, page_size(), MremapFlags::MAYMOVE) };
+        let page = Alias(alias.map_err(|cause| {
+            sidestep_transport::Error::Unavailable(format!("cannot map a GPU flag: {cause}"))
+        })?);
+        // SAFETY: the alias outlives the pin, and a team is dropped only after its last call.
+        Ok(Self { pinned: unsafe { Pinned::new(device, page.0.cast(), page_size()) }?, page })
     }
 
     /// Where the GPU finds it.
@@ -79,16 +81,6 @@ unsafe impl Send for Alias {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Alias {}
 
-impl Alias {
-    unsafe fn of(page: *mut u8) -> Result<Self> {
-        // SAFETY: with an old length of zero, the old mapping stays as it is.
-        let alias = unsafe { mm::mremap(page.cast(), 0, page_size(), MremapFlags::MAYMOVE) };
-        Ok(Self(alias.map_err(|cause| {
-            sidestep_transport::Error::Unavailable(format!("cannot map a GPU flag: {cause}"))
-        })?))
-    }
-}
-
 impl Drop for Alias {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours alone.
@@ -100,27 +92,27 @@ impl Drop for Alias {
 pub(super) struct OwnFlag {
     pub flag: Flag,
     /// Its page in the heap.
-    pub home: usize,
+    pub page: usize,
     context: Context,
 }
 
 impl OwnFlag {
     pub(super) fn new(context: &Context, device: &Device) -> Result<Self> {
-        let home = match context.spare_flags().pop() {
-            Some(home) => home,
+        let page = match context.spare_flags().pop() {
+            Some(page) => page,
             None => context.registry().allocate(page_size())?.as_ptr().expose_provenance(),
         };
-        // SAFETY: it is a page of the heap.
-        let flag = unsafe { Flag::open(device, ptr::with_exposed_provenance_mut(home)) };
-        let flag = flag.inspect_err(|_| context.spare_flags().push(home))?;
-        Ok(Self { flag, home, context: context.clone() })
+        // SAFETY: it is a page of the heap that is never used for anything else.
+        let flag = unsafe { Flag::open(device, ptr::with_exposed_provenance_mut(page)) };
+        let flag = flag.inspect_err(|_| context.spare_flags().push(page))?;
+        Ok(Self { flag, page, context: context.clone() })
     }
 }
 
 impl Drop for OwnFlag {
     fn drop(&mut self) {
         if !self.flag.is_gone() {
-            self.context.spare_flags().push(self.home);
+            self.context.spare_flags().push(self.page);
         }
     }
 }

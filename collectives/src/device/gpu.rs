@@ -1,121 +1,13 @@
-//! A rank's GPU, and which of a call's blocks are on it.
+//! The one GPU that a rank uses in a team.
 
 use std::ptr;
 
 use sidestep_gpu::raw::{Allocation, MemoryKind, new_event};
 use sidestep_gpu::{Device, DeviceBuffer, Event, Stream};
 
-use super::chunks::STAGING;
-use super::{Call, Order};
-use crate::args::Block;
+use super::chunks::GPU_STAGING;
 use crate::{Error, Result};
 
-/// Where a block is.
-#[derive(Clone, Copy)]
-pub(super) enum Home {
-    /// It has no bytes.
-    Nowhere,
-    /// Only the CPU touches it.
-    Host,
-    /// Only the GPU touches it.
-    Gpu(Allocation),
-}
-
-impl Home {
-    pub(super) fn allocation(self) -> Option<Allocation> {
-        match self {
-            Self::Gpu(allocation) => Some(allocation),
-            _ => None,
-        }
-    }
-
-    pub(super) fn is_host(self) -> bool {
-        matches!(self, Self::Host)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Located {
-    pub block: Block,
-    pub home: Home,
-}
-
-/// What goes to one peer, and what comes from it.
-#[derive(Clone, Copy)]
-pub(super) struct Pair {
-    pub send: Located,
-    pub recv: Located,
-}
-
-impl Pair {
-    pub(super) fn longest(&self) -> usize {
-        self.send.block.len().max(self.recv.block.len())
-    }
-
-    pub(super) fn has_host_block(&self) -> bool {
-        self.send.home.is_host() || self.recv.home.is_host()
-    }
-}
-
-/// Fills `pairs`. A block is taken to be wholly where its first byte is.
-///
-/// # Safety
-/// The blocks' elements are alive.
-pub(super) unsafe fn locate(
-    call: &Call<'_>,
-    size: usize,
-    has_cuda: bool,
-    pairs: &mut Vec<Pair>,
-) -> Result<()> {
-    // A side's blocks are mostly in one allocation, so the driver is asked once.
-    let (mut sent_from, mut received_in) = (None, None);
-    let find = |block: Block, recent: &mut Option<Allocation>| {
-        let mut address = 0;
-        // SAFETY: the caller's promise.
-        unsafe { block.strips(0..block.len().min(1), |strip| address = strip.start as u64) };
-        let home = match block.len() {
-            0 => Home::Nowhere,
-            _ if !has_cuda => Home::Host,
-            _ => {
-                if !recent.is_some_and(|known| known.holds(address, 1)) {
-                    *recent = Allocation::around(address)?;
-                }
-                home_of(call.order, &block, address, *recent)?
-            }
-        };
-        Ok::<_, Error>(Located { block, home })
-    };
-    pairs.clear();
-    for (send, recv) in (0..size).map(|peer| call.args.pair(peer)) {
-        pairs.push(Pair { send: find(send, &mut sent_from)?, recv: find(recv, &mut received_in)? });
-    }
-    Ok(())
-}
-
-fn home_of(
-    order: Order<'_>,
-    block: &Block,
-    address: u64,
-    allocation: Option<Allocation>,
-) -> Result<Home> {
-    let len = block.len() as u64;
-    let problem = match (order, allocation) {
-        (Order::Host(_), None | Some(Allocation { kind: MemoryKind::Host, .. })) => {
-            return Ok(Home::Host);
-        }
-        (Order::On(_), None) => "is not in memory that CUDA has allocated or pinned",
-        // Other kinds may be several mappings side by side.
-        (_, Some(allocation @ Allocation { kind: MemoryKind::Exportable, .. }))
-            if block.as_contiguous().is_some() && !allocation.holds(address, len) =>
-        {
-            "runs past the end of its GPU allocation"
-        }
-        (_, Some(allocation)) => return Ok(Home::Gpu(allocation)),
-    };
-    Err(Error::InvalidArgument(format!("the block of {len} bytes at {address:#x} {problem}")))
-}
-
-/// The one GPU that a rank uses in a team.
 pub(super) struct Gpu {
     /// The end of the last call that used the flags or the staging.
     pub last_call: Event,
@@ -130,19 +22,16 @@ impl Gpu {
         Ok(Self { last_call: new_event(&device)?, staging: None, streams: None, device })
     }
 
-    pub(super) fn open(ordinal: usize) -> Result<Self> {
-        Self::new(Device::open(ordinal)?)
-    }
-
-    pub(super) fn check_reaches(&self, home: Home) -> Result<()> {
-        match home.allocation() {
-            None | Some(Allocation { kind: MemoryKind::Host | MemoryKind::Managed, .. }) => Ok(()),
-            Some(allocation) => self.check_is("a block", allocation.ordinal),
+    pub(super) fn check_reaches(&self, allocation: Allocation) -> Result<()> {
+        match allocation.kind {
+            MemoryKind::Host | MemoryKind::Managed => Ok(()),
+            _ => self.check_is("a block", allocation.ordinal),
         }
     }
 
-    pub(super) fn stream_for(&mut self, order: Order<'_>) -> Result<Stream> {
-        if let Order::On(stream) = order {
+    /// The stream that the program gave, or else the library's.
+    pub(super) fn stream(&mut self, given: Option<&Stream>) -> Result<Stream> {
+        if let Some(stream) = given {
             self.check_is("the stream", stream.device().ordinal())?;
             return Ok(stream.clone());
         }
@@ -166,7 +55,7 @@ impl Gpu {
     pub(super) fn staging(&mut self) -> Result<Allocation> {
         match &mut self.staging {
             Some((_, allocation)) => Ok(*allocation),
-            none => Ok(none.insert(allocate(&self.device, STAGING)?).1),
+            none => Ok(none.insert(allocate(&self.device, GPU_STAGING)?).1),
         }
     }
 

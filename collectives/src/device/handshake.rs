@@ -1,25 +1,22 @@
-//! What each pair says on entering a call, and what follows from it.
+//! The header that each pair swaps on entering a call, and what follows from it.
 
 use serde::{Deserialize, Serialize};
-use sidestep_gpu::raw::{Allocation, Export, MemoryKind, Queue};
+use sidestep_gpu::raw::{Allocation, Export, MemoryKind};
 
-use super::DeviceSide;
 use super::chunks::staging_chunk;
-use super::control::Talk;
-use super::gpu::Located;
-use super::leader::Manifest;
-use super::peers::Reach;
-use crate::args::Placement;
+use super::control::{Control, Message};
+use super::gpu::Gpu;
+use super::location::{Located, Pair};
+use super::peers::{Path, Peers};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Greeting {
+struct Header {
     sends: u64,
     expects: u64,
-    is_in_place: bool,
-    /// `None` if the pair's blocks must go through host memory.
-    landing: Option<Landing>,
-    /// The same in all of a rank's greetings.
+    /// `None` if the pair's blocks must go through the proxy.
+    buffer: Option<RemoteBuffer>,
+    /// The same in all of a rank's headers.
     needs: Needs,
 }
 
@@ -27,155 +24,182 @@ pub(super) struct Greeting {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Needs {
     /// It has a GPU that the peers have not been told of.
-    pub links: bool,
+    pub connect: bool,
     /// It uses its GPU in this call.
     pub gpu: bool,
-    /// The desk cannot serve it.
-    pub own_streams: bool,
+    /// It works in place. The ranks must agree on that.
+    pub is_in_place: bool,
+    /// It returns before the call has ended.
+    pub is_async: bool,
     /// A leader cannot serve it.
     pub own_kernel: bool,
-    /// The SMs of its stream. A leader serves only ranks that have as many as it has.
-    sms: u32,
-    /// How often its staging must be filled.
+    /// A leader serves only ranks that give the same count of SMs as it does.
+    pub sms: u32,
+    /// How often its GPU staging must be filled.
     pub rounds: u64,
 }
 
 impl Needs {
     fn and(self, other: Self) -> Self {
         Self {
-            links: self.links | other.links,
+            connect: self.connect | other.connect,
             gpu: self.gpu | other.gpu,
-            own_streams: self.own_streams | other.own_streams,
+            is_async: self.is_async | other.is_async,
             own_kernel: self.own_kernel | other.own_kernel | (self.sms != other.sms),
-            sms: self.sms,
             rounds: self.rounds.max(other.rounds),
+            ..self
         }
     }
 }
 
-/// Where the reader's kernel may write its block.
+/// Where the peer's kernel may write its block.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Landing {
-    /// In the writer's process.
+pub(super) struct RemoteBuffer {
+    /// In the owner's process.
     pub address: u64,
-    /// The allocation around it, for a reader in another process.
+    /// The allocation around it, for a peer in another process.
     pub export: Option<Export>,
     /// It takes a chunk in each round, not the whole block.
     pub is_staged: bool,
 }
 
-impl DeviceSide {
-    /// Swaps greetings with every rank, and gives what the team needs.
-    pub(super) fn greet(
-        &mut self,
-        talk: &mut Talk<'_>,
-        placement: Placement,
-        queue: Option<&Queue<'_>>,
-    ) -> Result<Needs> {
-        let (rank, is_in_place) = (talk.rank(), placement == Placement::InPlace);
-        let desk = self.links.desk.as_ref().zip(queue).filter(|_| !is_in_place);
-        let may_be_led = self.links.is_time_shared && queue.is_some() && !is_in_place;
-        self.manifest = may_be_led.then(|| Manifest::of(&self.pairs)).flatten();
-        let mut needs = Needs {
-            links: queue.is_some() && !self.links.is_announced(),
-            gpu: queue.is_some(),
-            own_streams: !desk.is_some_and(|(desk, queue)| desk.hand_in(rank, queue, &self.pairs)),
-            own_kernel: self.manifest.is_none(),
-            sms: queue.map_or(0, |queue| queue.stream().sm_count()),
-            rounds: 0,
+impl RemoteBuffer {
+    /// The receive block itself, if the peer can write all of it at once.
+    fn direct(recv: &Located, path: &Path, is_in_place: bool) -> Option<Self> {
+        let Some(allocation) = &recv.allocation else { return Some(Self::default()) };
+        Self::at(recv.address().filter(|_| !is_in_place)?, allocation, path)
+    }
+
+    fn at(address: u64, allocation: &Allocation, path: &Path) -> Option<Self> {
+        let export = match path {
+            Path::SameGpu => None,
+            _ if allocation.kind != MemoryKind::Exportable => return None,
+            Path::OtherGpu { .. } => None,
+            Path::OtherProcess(_) => Some(Export::of(allocation).ok()?),
         };
-        let (chunk, mut staged) = (staging_chunk(self.links.most_peers), 0);
-        self.said.clear();
+        Some(Self { address, export, is_staged: false })
+    }
+}
+
+/// The open call's blocks and headers, by peer.
+#[derive(Default)]
+pub(super) struct Handshake {
+    pub pairs: Vec<Pair>,
+    /// Those of the whole team.
+    pub needs: Needs,
+    sent: Vec<Header>,
+    received: Vec<Header>,
+    messages: Vec<Message>,
+}
+
+impl Handshake {
+    /// Swaps headers with every rank.
+    pub(super) fn run(
+        &mut self,
+        control: &mut Control<'_>,
+
+        mut needs: Needs,
+        peers: &Peers,
+        gpu: Option<&mut Gpu>,
+    ) -> Result<()> {
+        let is_in_place = needs.is_in_place;
+        let mut gpu = gpu.filter(|_| needs.gpu && !needs.connect);
+        let (chunk, mut staged) = (staging_chunk(peers.most_connected), 0);
+        self.sent.clear();
         for (peer, pair) in self.pairs.iter().enumerate() {
-            let stays = peer == rank && is_in_place;
-            let is_pushed = needs.gpu && !needs.links && !pair.has_host_block() && !stays;
-            let reach = self.links.reach(peer, rank).filter(|_| is_pushed && pair.longest() > 0);
-            let landing = match (reach, &mut self.gpu) {
-                (Some(reach), Some(gpu)) => match in_place_of(&pair.recv, reach, placement) {
-                    Some(landing) => Some(landing),
-                    None => {
-                        let staging = gpu.staging()?;
-                        let address = staging.start + (staged * chunk) as u64;
-                        staged += 1;
-                        needs.rounds =
-                            needs.rounds.max(pair.recv.block.len().div_ceil(chunk) as u64);
-                        landing_at(address, &staging, reach)
-                            .map(|it| Landing { is_staged: true, ..it })
-                    }
-                },
-                _ => None,
+            let path = match peer == control.rank() {
+                true => (!is_in_place).then_some(&Path::SameGpu),
+                false => peers.path(peer),
             };
-            let (sends, expects) = (pair.send.block.len() as u64, pair.recv.block.len() as u64);
-            self.said.push(Greeting { sends, expects, is_in_place, landing, needs });
+            let mut buffer = None;
+            if let (Some(path), Some(gpu)) = (path, &mut gpu)
+                && pair.longest() > 0
+                && !pair.has_host_block()
+            {
+                buffer = RemoteBuffer::direct(&pair.recv, path, is_in_place);
+                if buffer.is_none() {
+                    let staging = gpu.staging()?;
+                    buffer =
+                        RemoteBuffer::at(staging.start + (staged * chunk) as u64, &staging, path)
+                            .map(|it| RemoteBuffer { is_staged: true, ..it });
+                    staged += 1;
+                    needs.rounds = needs.rounds.max(pair.recv.len().div_ceil(chunk) as u64);
+                }
+            }
+            let (sends, expects) = (pair.send.len() as u64, pair.recv.len() as u64);
+            self.sent.push(Header { sends, expects, buffer, needs });
         }
 
-        self.heard.clear();
-        let said = self.said.iter().map(|&greeting| Greeting { needs, ..greeting });
-        talk.swap(&mut self.mail, said, |greeting| self.heard.push(greeting))?;
-        if let Some(peer) = self.heard.iter().position(|theirs| theirs.is_in_place != is_in_place) {
-            let peer = talk.member(peer);
+        self.received.clear();
+        let header = |peer: usize| Header { needs, ..self.sent[peer] };
+        control.alltoall(&mut self.messages, header, |theirs| self.received.push(theirs))?;
+        if let Some(peer) = self.received.iter().position(|it| it.needs.is_in_place != is_in_place)
+        {
+            let peer = control.member(peer);
             return Err(Error::InvalidArgument(format!(
                 "either this rank or {peer} works in place; all ranks must, or none"
             )));
         }
-        Ok(self.heard.iter().fold(needs, |all, theirs| all.and(theirs.needs)))
+        self.needs = self.received.iter().fold(needs, |all, theirs| all.and(theirs.needs));
+        Ok(())
     }
 
     /// Also cuts each receive block to what its peer sends.
-    pub(super) fn compare_lengths(&mut self, talk: &mut Talk<'_>, takes_less: bool) -> Result<()> {
-        let rank = talk.rank();
-        for (peer, (ours, theirs)) in self.said.iter().zip(&self.heard).enumerate() {
-            talk.compare((peer, theirs.sends), (rank, ours.expects), takes_less)?;
-            talk.compare((rank, ours.sends), (peer, theirs.expects), takes_less)?;
-            self.pairs[peer].recv.block.truncate(theirs.sends as usize);
+    pub(super) fn compare_lengths(&mut self, rank: usize, takes_less: bool) -> Result<()> {
+        for (peer, (ours, theirs)) in self.sent.iter().zip(&self.received).enumerate() {
+            compare((peer, theirs.sends), (rank, ours.expects), takes_less)?;
+            compare((rank, ours.sends), (peer, theirs.expects), takes_less)?;
+            self.pairs[peer].recv.truncate(theirs.sends as usize);
         }
         Ok(())
     }
 
-    /// This rank's landing and the peer's, if the pair pushes. Both sides find the same.
-    pub(super) fn landings(&self, peer: usize) -> Option<(Landing, Landing)> {
-        self.said[peer].landing.zip(self.heard[peer].landing)
+    /// This rank's buffer and the peer's, if the pair goes from GPU to GPU. Both find the same.
+    pub(super) fn buffers(&self, peer: usize) -> Option<(RemoteBuffer, RemoteBuffer)> {
+        self.sent[peer].buffer.zip(self.received[peer].buffer)
+    }
+
+    /// The blocks that go through the proxy, by peer. The other pairs are empty.
+    pub(super) fn proxied(&self, rank: usize) -> impl Iterator<Item = &Pair> {
+        self.pairs.iter().enumerate().map(move |(peer, pair)| {
+            let stays = peer == rank && self.needs.is_in_place;
+            if stays || self.buffers(peer).is_some() { &Pair::EMPTY } else { pair }
+        })
     }
 }
 
-/// The receive block itself, if the peer can write all of it at once.
-fn in_place_of(recv: &Located, reach: &Reach, placement: Placement) -> Option<Landing> {
-    let Some(allocation) = recv.home.allocation() else { return Some(Landing::default()) };
-    let start = recv.block.as_contiguous().filter(|_| placement == Placement::Separate)?;
-    landing_at(start.addr() as u64, &allocation, reach)
-}
-
-fn landing_at(address: u64, allocation: &Allocation, reach: &Reach) -> Option<Landing> {
-    let export = match reach {
-        Reach::SameGpu => None,
-        _ if allocation.kind != MemoryKind::Exportable => return None,
-        Reach::OtherGpu { .. } => None,
-        Reach::OtherProcess(_) => Some(Export::of(allocation).ok()?),
-    };
-    Some(Landing { address, export, is_staged: false })
+pub(super) fn compare(
+    (sender, sent): (usize, u64),
+    (receiver, expected): (usize, u64),
+    takes_less: bool,
+) -> Result<()> {
+    match sent == expected || takes_less && sent < expected {
+        true => Ok(()),
+        false => Err(Error::LengthMismatch { sender, receiver, sent, expected }),
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::control::{read_letter, write_letter};
+    use super::super::control::{decode, encode};
     use super::*;
 
     #[test]
-    fn the_longest_greeting_fits_a_letter() {
+    fn the_longest_header_fits_a_message() {
         let longest = postcard::to_allocvec(&([u64::MAX; 4], [[u8::MAX; 32]; 2])).unwrap();
         let export = Some(postcard::from_bytes(&longest).unwrap());
-        let greeting = Greeting {
+        let header = Header {
             sends: u64::MAX,
             expects: u64::MAX,
-            is_in_place: true,
-            landing: Some(Landing { address: u64::MAX, export, is_staged: true }),
+
+            buffer: Some(RemoteBuffer { address: u64::MAX, export, is_staged: true }),
             needs: Needs { rounds: u64::MAX, sms: u32::MAX, ..Needs::default() },
         };
-        assert_eq!(read_letter(&write_letter(&greeting)), Some(greeting));
+        assert_eq!(decode(&encode(&header)), Some(header));
     }
 
     #[test]
-    fn payload_is_not_a_greeting() {
-        assert_eq!(read_letter::<Greeting>(&write_letter(&()).map(|_| 0)), None);
+    fn payload_is_not_a_header() {
+        assert_eq!(decode::<Header>(&encode(&()).map(|_| 0)), None);
     }
 }

@@ -2,159 +2,208 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sidestep_gpu::raw::{Export, Importer, ProcessToken, open_peer, time_shared_id};
+use sidestep_gpu::raw::{Export, Import, Importer, ProcessToken, Queue, open_peer, time_shared_id};
 use sidestep_gpu::{Device, DeviceBuffer};
 use sidestep_transport::Key;
 
-use super::control::{Lifeline, Mail, Talk};
-use super::desk::Desk;
+use super::control::Control;
 use super::flag::{Flag, OwnFlag};
-use super::gpu::{Gpu, allocate};
-use super::thread::Watcher;
-use crate::{Error, Result};
+use super::gpu::allocate;
+use super::thread::Thread;
+use crate::engine::Liveness;
+use crate::{Context, Error, Result};
 
 /// The driver's unit of mapping, so the probe shares its mapping with nothing else.
 const PROBE: usize = 2 << 20;
+const MONITOR_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How a peer's GPU memory is reached.
-pub(super) enum Reach {
+pub(super) enum Path {
     SameGpu,
     OtherGpu { _peer: Device },
     OtherProcess(Arc<Importer>),
 }
 
-pub(super) struct Link {
-    pub reach: Reach,
-    pub flag: Arc<Flag>,
-    /// The step at which the peer has done its part of the last call.
-    pub awaited: u64,
-    lifeline: Lifeline,
-}
-
 /// What a rank with a GPU tells the others.
-#[derive(Clone, Serialize, Deserialize)]
-struct Card {
+#[derive(Serialize, Deserialize)]
+struct PeerInfo {
     process: ProcessToken,
+    /// Unique in that process.
+    id: u64,
     ordinal: usize,
     time_shared_gpu: Option<[u8; 16]>,
     flag_key: Vec<u8>,
     flag_address: u64,
     probe: Option<Export>,
-    desk: u64,
+}
+
+/// What all ranks of a team are, if they share one GPU.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sharing {
+    /// Threads of a process, in which no other team has this id.
+    Threads(u64),
+    /// Processes that take turns on it.
+    Processes,
+}
+
+struct Peer {
+    path: Path,
+    flag: Arc<Flag>,
+    /// The step at which the peer has done its part of the last call.
+    awaited: u64,
+    liveness: Liveness,
 }
 
 struct Own {
     flag: OwnFlag,
-    card: Card,
+    info: PeerInfo,
     _probe: DeviceBuffer,
 }
 
-pub(super) struct Links {
-    watcher: Option<Watcher>,
-    pub peers: Vec<Option<Link>>,
-    pub desk: Option<Arc<Desk>>,
-    /// Every peer is another process that takes turns on this rank's GPU.
-    pub is_time_shared: bool,
-    /// The most links that any rank has.
-    pub most_peers: usize,
+#[derive(Default)]
+pub(super) struct Peers {
+    monitor: Option<(Sender<()>, Thread)>,
+    /// By rank.
+    connected: Vec<Option<Peer>>,
+    pub sharing: Option<Sharing>,
+    /// The most peers that any rank is connected to.
+    pub most_connected: usize,
     /// The last value for the flags. It is the same on every rank.
-    pub step: u64,
+    step: u64,
     own: Option<Own>,
 }
 
-impl Links {
-    pub(super) fn new(size: usize) -> Self {
-        let peers = (0..size).map(|_| None).collect();
-        Self {
-            watcher: None,
-            peers,
-            desk: None,
-            is_time_shared: false,
-            most_peers: 0,
-            step: 0,
-            own: None,
-        }
-    }
-
+impl Peers {
+    /// Whether the peers know of this rank's GPU.
     pub(super) fn is_announced(&self) -> bool {
         self.own.is_some()
     }
 
-    pub(super) fn own_flag(&self) -> Option<&Flag> {
-        self.own.as_ref().map(|own| &own.flag.flag)
+    pub(super) fn path(&self, peer: usize) -> Option<&Path> {
+        Some(&self.connected.get(peer)?.as_ref()?.path)
     }
 
-    pub(super) fn reach(&self, peer: usize, rank: usize) -> Option<&Reach> {
-        if peer == rank { Some(&Reach::SameGpu) } else { Some(&self.peers[peer].as_ref()?.reach) }
-    }
-
-    /// Links every pair that can be and is not yet. Collective.
+    /// Connects every pair that can be and is not yet. Collective.
     #[cold]
-    pub(super) fn connect(&mut self, talk: &mut Talk<'_>, gpu: Option<&Gpu>) -> Result<()> {
-        let (rank, size) = (talk.rank(), talk.size());
-        if let (Some(gpu), None) = (gpu, &self.own) {
-            self.own = Some(Own::new(talk, &gpu.device)?);
+    pub(super) fn connect(
+        &mut self,
+        control: &mut Control<'_>,
+        device: Option<&Device>,
+    ) -> Result<()> {
+        let (rank, size) = (control.rank(), control.size());
+        if let (Some(device), None) = (device, &self.own) {
+            self.own = Some(Own::new(control.context(), device)?);
         }
-        let own = self.own.as_ref().map(|own| &own.card);
-        let card = postcard::to_allocvec(&own).expect("plain data encodes into a vector");
-        let cards = talk.exchange_bytes(vec![card; size])?;
-        let cards: Vec<Option<Card>> =
-            cards.iter().map(|card| postcard::from_bytes(card).ok().flatten()).collect();
+        let own = postcard::to_allocvec(&self.own.as_ref().map(|own| &own.info));
+        let infos = control.exchange_bytes(&vec![own.expect("plain data encodes"); size])?;
+        let infos: Vec<Option<PeerInfo>> =
+            infos.iter().map(|info| postcard::from_bytes(info).ok().flatten()).collect();
 
+        self.connected.resize_with(size, || None);
         for peer in (0..size).filter(|&peer| peer != rank) {
-            if let (Some(gpu), Some(card), None) = (gpu, &cards[peer], &self.peers[peer]) {
-                self.peers[peer] = Link::open(talk, &gpu.device, peer, card);
+            if let (Some(device), Some(info), None) = (device, &infos[peer], &self.connected[peer])
+            {
+                self.connected[peer] = Peer::open(control, device, peer, info);
             }
         }
-        let (mail, mut verdicts) = (&mut Mail::default(), Vec::new());
-        talk.swap(mail, self.peers.iter().map(Option::is_some), |has| verdicts.push(has))?;
-        for (link, is_mutual) in self.peers.iter_mut().zip(verdicts) {
-            link.take_if(|_| !is_mutual);
+        let (is_open, mut answers) = (|peer: usize| self.connected[peer].is_some(), Vec::new());
+        control.alltoall(&mut Vec::new(), is_open, |answer| answers.push(answer))?;
+        for (peer, is_mutual) in self.connected.iter_mut().zip(answers) {
+            peer.take_if(|_| !is_mutual);
         }
 
-        let links = || self.peers.iter().flatten();
-        let is_foreign = |link: &&Link| matches!(link.reach, Reach::OtherProcess(_));
-        let watched: Vec<_> = links()
-            .filter(is_foreign)
-            .map(|link| (link.lifeline.clone(), link.flag.clone()))
-            .collect();
-        let gpu_of = |card: &Option<Card>| card.as_ref()?.time_shared_gpu;
-        self.is_time_shared = watched.len() == size - 1
-            && size > 1
-            && cards.iter().all(|card| gpu_of(card).is_some() && gpu_of(card) == gpu_of(&cards[0]));
-        if !watched.is_empty() {
-            self.watcher = Some(Watcher::start(watched)?);
+        let peers = || self.connected.iter().flatten();
+        let threads = peers().filter(|peer| matches!(peer.path, Path::SameGpu)).count();
+        let processes = peers().filter(|peer| matches!(peer.path, Path::OtherProcess(_)));
+        let processes: Vec<_> =
+            processes.map(|it| (it.liveness.clone(), it.flag.clone())).collect();
+        let gpu_of = |info: &Option<PeerInfo>| info.as_ref()?.time_shared_gpu;
+        let take_turns =
+            infos.iter().all(|it| gpu_of(it).is_some() && gpu_of(it) == gpu_of(&infos[0]));
+        self.sharing = match &infos[0] {
+            Some(first) if threads == size - 1 => Some(Sharing::Threads(first.id)),
+            _ => (take_turns && processes.len() == size - 1).then_some(Sharing::Processes),
+        };
+        if !processes.is_empty() {
+            self.monitor = Some(monitor(processes)?);
         }
-        let neighbours = links().filter(|link| matches!(link.reach, Reach::SameGpu)).count();
-        if let (Some(gpu), Some(first), true) = (gpu, &cards[0], neighbours == size - 1) {
-            self.desk = Desk::join(first.desk, &gpu.device, size)?;
-        }
-        let step = self.own_flag().map_or(0, Flag::step).max(self.step);
-        let [most_peers, step] = talk.most(mail, [links().count() as u64, step])?;
-        (self.most_peers, self.step) = (most_peers as usize, step);
+        let step = self.own.as_ref().map_or(0, |own| own.flag.flag.step()).max(self.step);
+        let [most_connected, step] = control.max([peers().count() as u64, step])?;
+        (self.most_connected, self.step) = (most_connected as usize, step);
         Ok(())
     }
 
-    /// Lets go of the memory that peers have freed. If there is any, that waits for the GPU.
+    /// What to add to an address in a peer's allocation, with wrapping, to find it in this process.
+    /// That holds while `imports` lives, and for the work that is enqueued until then.
+    pub(super) fn import(
+        &self,
+        peer: usize,
+        export: Option<Export>,
+        imports: &mut Vec<Arc<Import>>,
+    ) -> Result<u64> {
+        let (Some(Path::OtherProcess(importer)), Some(export)) = (self.path(peer), export) else {
+            return Ok(0);
+        };
+        let import = importer.import(&export)?;
+        let shift = import.start.wrapping_sub(export.start);
+        imports.push(import);
+        Ok(shift)
+    }
+
+    /// Unmaps the memory that peers have freed. If there is any, that waits for the GPU.
     pub(super) fn tidy(&self) {
-        for link in self.peers.iter().flatten() {
-            if let Reach::OtherProcess(importer) = &link.reach {
+        for peer in self.connected.iter().flatten() {
+            if let Path::OtherProcess(importer) = &peer.path {
                 importer.tidy();
             }
         }
     }
 
+    /// The flags' values in the next round: a rank is ready, and has done its part.
+    pub(super) fn next_steps(&mut self) -> [u64; 2] {
+        self.step += 2;
+        [self.step - 1, self.step]
+    }
+
+    /// The open call has ended well only if this peer gets to `step`.
+    pub(super) fn expect(&mut self, peer: usize, step: u64) {
+        self.connected[peer].iter_mut().for_each(|peer| peer.awaited = step);
+    }
+
+    /// Enqueues a write of `step` to this rank's flag.
+    pub(super) fn signal(&self, queue: &Queue<'_>, step: u64) -> Result<()> {
+        let own = self.own.as_ref().expect("a rank with peers has a flag");
+        // SAFETY: a team unpins the flags only after its last call has ended.
+        Ok(unsafe { queue.signal(own.flag.flag.address(), step) }?)
+    }
+
+    /// Holds the stream until those of `ranks` that are connected have got to `step`.
+    pub(super) fn wait(
+        &self,
+        queue: &Queue<'_>,
+        ranks: impl Iterator<Item = usize>,
+        step: u64,
+    ) -> Result<()> {
+        let peers = ranks.filter_map(|rank| self.connected[rank].as_ref());
+        let flags: Vec<_> = peers.map(|peer| peer.flag.address()).collect();
+        // SAFETY: as in `signal`.
+        Ok(unsafe { queue.await_signals(&flags, step) }?)
+    }
+
     /// Fails if a peer went before it had sent all that it owed.
-    pub(super) fn check(&self, talk: &Talk<'_>) -> Result<()> {
-        for (peer, link) in self.peers.iter().enumerate() {
-            if let Some(link) = link
-                && link.flag.is_gone()
-                && link.flag.step() < link.awaited
+    pub(super) fn check(&self, control: &Control<'_>) -> Result<()> {
+        for (rank, peer) in self.connected.iter().enumerate() {
+            if let Some(Peer { flag, awaited, liveness, .. }) = peer
+                && flag.is_gone()
+                && flag.step() < *awaited
             {
-                let peer = talk.member(peer);
-                return Err(match link.lifeline.check() {
+                let peer = control.member(rank);
+                return Err(match liveness.check() {
                     Err(cause) => Error::PeerLost { peer, cause: cause.to_string() },
                     Ok(()) => Error::PeerFailed { peer },
                 });
@@ -165,52 +214,66 @@ impl Links {
 
     /// Tells the peers that this rank's GPU has stopped for good.
     pub(super) fn give_up(&self) {
-        self.own_flag().into_iter().for_each(Flag::release);
+        self.own.iter().for_each(|own| own.flag.flag.release());
     }
 
     /// Whether no peer will write to this rank any more.
     pub(super) fn have_stopped(&self) -> bool {
-        let mut links = self.peers.iter().flatten();
-        links.all(|link| link.flag.is_gone() || link.flag.step() >= link.awaited)
+        let mut peers = self.connected.iter().flatten();
+        peers.all(|peer| peer.flag.is_gone() || peer.flag.step() >= peer.awaited)
     }
+}
+
+/// Starts a thread that releases the streams that wait for a dead process. It never calls the
+/// driver, in which the program may be waiting for just such a stream.
+fn monitor(peers: Vec<(Liveness, Arc<Flag>)>) -> Result<(Sender<()>, Thread)> {
+    let (stop, stopped) = mpsc::channel();
+    let thread = Thread::spawn("sidestep-peers", move || {
+        while stopped.recv_timeout(MONITOR_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            let dead = peers.iter().filter(|(liveness, _)| liveness.check().is_err());
+            dead.for_each(|(_, flag)| flag.release());
+        }
+    })?;
+    Ok((stop, thread))
 }
 
 impl Own {
-    fn new(talk: &Talk<'_>, device: &Device) -> Result<Self> {
-        let flag = OwnFlag::new(talk.context(), device)?;
-        let heap = talk.context().registry().heap()?;
-        let key = heap.key(ptr::without_provenance(flag.home), 1);
+    fn new(context: &Context, device: &Device) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let flag = OwnFlag::new(context, device)?;
+        let heap = context.registry().heap()?;
+        let key = heap.key(ptr::without_provenance(flag.page), 1);
         let (probe, allocation) = allocate(device, PROBE)?;
         let _current = device.enter()?;
-        let card = Card {
+        let info = PeerInfo {
             process: ProcessToken::own(),
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             ordinal: device.ordinal(),
             time_shared_gpu: time_shared_id(device),
             flag_key: key.map_or(Vec::new(), |key| key.as_bytes().into()),
-            flag_address: flag.home as u64,
+            flag_address: flag.page as u64,
             probe: Export::of(&allocation).ok(),
-            desk: Desk::fresh_name(),
         };
-        Ok(Self { flag, card, _probe: probe })
+        Ok(Self { flag, info, _probe: probe })
     }
 }
 
-impl Link {
-    /// Whatever fails, the pair can still go through host memory.
-    fn open(talk: &Talk<'_>, device: &Device, peer: usize, card: &Card) -> Option<Self> {
-        let page = (card.flag_address, rustix::param::page_size());
-        let (page, lifeline) = talk.map(peer, &Key::new(&card.flag_key)?, page)?;
-        let reach = if card.process != ProcessToken::own() {
-            let importer = Importer::new(card.process, device);
-            importer.import(card.probe.as_ref()?).ok()?;
-            Reach::OtherProcess(importer)
-        } else if card.ordinal != device.ordinal() {
-            Reach::OtherGpu { _peer: open_peer(device, card.ordinal).ok()? }
+impl Peer {
+    /// Whatever fails, the pair can still go through the proxy.
+    fn open(control: &Control<'_>, device: &Device, rank: usize, info: &PeerInfo) -> Option<Self> {
+        let page = (info.flag_address, rustix::param::page_size());
+        let (page, liveness) = control.map(rank, &Key::new(&info.flag_key)?, page)?;
+        let path = if info.process != ProcessToken::own() {
+            let importer = Importer::new(info.process, device);
+            importer.import(info.probe.as_ref()?).ok()?;
+            Path::OtherProcess(importer)
+        } else if info.ordinal != device.ordinal() {
+            Path::OtherGpu { _peer: open_peer(device, info.ordinal).ok()? }
         } else {
-            Reach::SameGpu
+            Path::SameGpu
         };
-        // SAFETY: the page has just been mapped.
+        // SAFETY: the page has just been mapped, and the peer has named it as its flag's.
         let flag = Arc::new(unsafe { Flag::open(device, page) }.ok()?);
-        Some(Self { reach, flag, awaited: 0, lifeline })
+        Some(Self { path, flag, awaited: 0, liveness })
     }
 }

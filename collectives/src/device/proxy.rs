@@ -1,32 +1,34 @@
-//! Pairs that go through pinned host memory: those on other nodes, and those with a host block.
+//! Pairs that go through host staging: those on other nodes, and those with a host block.
 //!
 //! A chunk of each block goes in each round. The stream packs round `r + 1` and unpacks round
-//! `r - 1` while a thread moves round `r`, as an ordinary call on a tag of its own. All of the GPU's
-//! part is enqueued by the caller, so the thread never needs the driver.
+//! `r - 1` while the proxy thread moves round `r`, as an ordinary call on a tag of its own. All of
+//! the GPU's part is enqueued by the caller, so the thread never needs the driver.
 
-use std::ops::Range;
-use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
-use sidestep_gpu::raw::{Queue, Rows};
-use sidestep_transport::spawn_without_signals;
+use sidestep_gpu::raw::Queue;
 
-use super::chunks::{self, RELAY_SLOT, chunk_of, relay_chunk};
-use super::control::Talk;
-use super::gpu::{Located, Pair};
-use super::staging::HostBuffer;
-use crate::args::{Block, Blocks, CollArgs, Stores};
-use crate::args::{Form, Placement};
+use super::chunks::Direction::{self, Pack, Unpack};
+use super::chunks::{PROXY_SLOT, chunk_of, proxy_chunk};
+use super::control::Control;
+use super::handshake::Handshake;
+use super::location::Pair;
+use super::staging::{Chunk, HostBuffer};
+use super::thread::Thread;
+use crate::args::{Blocks, CollArgs, Form, Placement};
 use crate::engine::TagHandle;
-use crate::{Error, Member, Result};
+use crate::{Error, Result};
 
-/// The buffer starts with two words, each the number of a round. Four slots follow.
+/// The buffer starts with words that hold the last round that the stream has packed, that has
+/// arrived, and that the thread has finished; and one that says that no more will be packed.
 const PACKED: usize = 0;
 const ARRIVED: usize = 128;
+const FINISHED: usize = 256;
+const STOPPED: usize = 384;
+/// Four slots follow.
 const SLOTS: usize = 4096;
 /// Above every round's number.
 const NEVER: u64 = 1 << 62;
@@ -43,242 +45,125 @@ struct Round {
     index: usize,
     chunk: usize,
     has_gpu: bool,
-    /// For each rank, if it is relayed.
-    pairs: Arc<Pairs>,
-}
-
-struct Pairs(Vec<Option<Pair>>);
-
-/// One block's share of a round, and its place in the buffer.
-struct Part {
-    of: Located,
-    range: Range<usize>,
-    offset: usize,
+    /// A rank that fails or leaves stops every tag of its peers too. So the last round of a call
+    /// that some rank does not wait for is finished only once all ranks have their bytes.
+    ends_in_barrier: bool,
+    pairs: Arc<[Pair]>,
 }
 
 impl Round {
-    /// What goes to `peer`, and what comes from it. Rounds take turns in two pairs of slots.
-    fn parts(&self, peer: usize) -> Option<[Part; 2]> {
-        let Pair { send, recv } = self.pairs.0[peer]?;
-        Some([(send, 0), (recv, 1)].map(|(of, side)| {
-            let slot = (self.number % 2) as usize * 2 + side;
-            let range = chunk_of(of.block.len(), self.chunk, self.index);
-            Part { of, range, offset: SLOTS + slot * RELAY_SLOT + peer * self.chunk }
-        }))
+    /// What goes to each rank, or what comes from it. Rounds take turns in two pairs of slots.
+    fn chunks(&self, way: Direction) -> impl Iterator<Item = Chunk> {
+        let slot = SLOTS + (self.number as usize % 2 * 2 + way as usize) * PROXY_SLOT;
+        self.pairs.iter().enumerate().map(move |(peer, pair)| {
+            let of = if way == Pack { pair.send } else { pair.recv };
+            let range = chunk_of(of.len(), self.chunk, self.index);
+            Chunk { of, range, offset: slot + peer * self.chunk }
+        })
     }
 
-    fn all_parts(&self) -> impl Iterator<Item = [Part; 2]> {
-        (0..self.pairs.0.len()).filter_map(|peer| self.parts(peer))
+    /// Says whether the stream has packed it. If not, it never will.
+    fn await_packed(&self, buffer: &HostBuffer) -> bool {
+        let is_packed = || !self.has_gpu || buffer.word(PACKED).load(Acquire) >= self.number;
+        let since = Instant::now();
+        while !is_packed() && buffer.word(STOPPED).load(Acquire) == 0 {
+            if since.elapsed() < SPIN { std::thread::yield_now() } else { std::thread::sleep(NAP) }
+        }
+        is_packed()
+    }
+
+    /// The thread's part, once it is packed.
+    fn exchange(&self, tag: &TagHandle, buffer: &HostBuffer) -> Result<()> {
+        let places = |way| self.chunks(way).map(|chunk| buffer.block(&chunk)).collect::<Vec<_>>();
+        let lists = [Pack, Unpack].map(places);
+        let [from, to] = lists.each_ref().map(|list| Blocks::Listed(list));
+        // SAFETY: the stream has left this round's slots, and comes back only once it has arrived.
+        // A call with host blocks blocks until then.
+        unsafe {
+            buffer.copy_on_cpu(Pack, self.chunks(Pack));
+            tag.run(CollArgs::new(Form::Listed, Placement::Separate, from, to))?;
+            buffer.copy_on_cpu(Unpack, self.chunks(Unpack));
+        }
+        buffer.word(ARRIVED).store(self.number, Release);
+        if self.ends_in_barrier { tag.run_internal(CollArgs::EMPTY) } else { Ok(()) }
     }
 }
 
-struct Shared {
-    /// The buffer's address. It outlives the thread.
-    start: usize,
-    is_stopped: AtomicBool,
-    failure: OnceLock<Error>,
-    member: Member,
-}
-
-impl Shared {
-    fn at(&self, offset: usize) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.start + offset)
-    }
-
-    fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: the word is in the buffer, aligned, and only accessed whole.
-        unsafe { AtomicU64::from_ptr(self.at(offset).cast()) }
-    }
-}
-
-pub(super) struct Relay {
-    rounds: Option<Sender<Round>>,
-    thread: Option<JoinHandle<()>>,
+pub(super) struct Proxy {
+    thread: Option<(Sender<Round>, Thread)>,
+    /// The last round of the last call that was enqueued whole.
     last_round: u64,
-    shared: Arc<Shared>,
-    buffer: HostBuffer,
+    buffer: Arc<HostBuffer>,
 }
 
-impl Relay {
+impl Proxy {
     /// Collective.
     #[cold]
-    pub(super) fn start(talk: &mut Talk<'_>) -> Result<Self> {
-        let context = talk.context().clone();
-        let buffer = HostBuffer::new(&context, SLOTS + 4 * RELAY_SLOT)?;
-        let engine = talk.open_tag()?;
-        let shared = Arc::new(Shared {
-            start: buffer.start(),
-            is_stopped: AtomicBool::new(false),
-            failure: OnceLock::new(),
-            member: talk.member(talk.rank()),
-        });
-        let ((rounds, queue), theirs) = (mpsc::channel(), shared.clone());
-        let thread =
-            spawn_without_signals("sidestep-relay", move || serve(engine, &queue, &theirs))?;
-        Ok(Self { rounds: Some(rounds), thread: Some(thread), last_round: 0, shared, buffer })
+    pub(super) fn start(control: &mut Control<'_>) -> Result<Self> {
+        let buffer = Arc::new(HostBuffer::new(control.context(), SLOTS + 4 * PROXY_SLOT)?);
+        let (tag, peer) = (control.open_tag()?, control.member(control.rank()));
+        let ((rounds, inbox), shared) = (mpsc::channel::<Round>(), buffer.clone());
+        let thread = Thread::spawn("sidestep-proxy", move || {
+            for round in inbox {
+                if !round.await_packed(&shared) {
+                    tag.refuse(Error::PeerFailed { peer });
+                    break;
+                }
+                // The team keeps the error.
+                let Ok(()) = round.exchange(&tag, &shared) else { break };
+                shared.word(FINISHED).store(round.number, Release);
+            }
+            [ARRIVED, FINISHED].into_iter().for_each(|it| shared.word(it).store(NEVER, Release));
+        })?;
+        Ok(Self { thread: Some((rounds, thread)), last_round: 0, buffer })
     }
 
-    /// Enqueues the rounds for a team whose longest relayed block has `longest` bytes. Collective.
-    ///
-    /// # Safety
-    /// GPU blocks must be valid until the stream has passed the call, and host blocks until
-    /// [`is_idle`](Self::is_idle) or [`join`](Self::join).
-    pub(super) unsafe fn enqueue(
+    /// Enqueues the rounds for a team whose longest proxied block has `longest` bytes. Collective.
+    pub(super) fn enqueue(
         &mut self,
-        talk: &mut Talk<'_>,
+        control: &mut Control<'_>,
         queue: Option<&Queue<'_>>,
-        (pairs, relayed): (&[Pair], &[usize]),
+        handshake: &Handshake,
         longest: usize,
-        copies: &mut Vec<Rows>,
     ) -> Result<()> {
-        self.check()?;
-        let mut chosen = vec![None; pairs.len()];
-        relayed.iter().for_each(|&peer| chosen[peer] = Some(pairs[peer]));
-        let (pairs, chunk) = (Arc::new(Pairs(chosen)), relay_chunk(pairs.len(), longest));
-        let mut gpu = match queue.filter(|_| !relayed.is_empty()) {
-            Some(queue) => {
-                let buffer = self.buffer.address(queue.stream().device())?;
-                Some(GpuPart { queue, buffer, copies })
+        let pairs: Arc<[Pair]> = handshake.proxied(control.rank()).copied().collect();
+        let queue = queue.filter(|_| pairs.iter().any(|pair| pair.longest() > 0));
+        let copy = |way, round: &Round| {
+            let Some(queue) = queue else { return Ok(()) };
+            if way == Unpack {
+                self.buffer.wait(queue, ARRIVED, round.number)?;
             }
-            None => None,
+            // SAFETY: the thread touches a round's slots only between `PACKED` and `ARRIVED`. The
+            // round that had them before was unpacked earlier in the stream.
+            unsafe { self.buffer.copy_on_gpu(queue, way, round.chunks(way)) }?;
+            if way == Pack { self.buffer.signal(queue, PACKED, round.number) } else { Ok(()) }
         };
-        let (has_gpu, mut earlier) = (gpu.is_some(), None);
-        // SAFETY: the caller's promise.
-        unsafe {
-            for index in 0..longest.div_ceil(chunk) {
-                let number = self.last_round + 1;
-                let round = Round { number, index, chunk, has_gpu, pairs: pairs.clone() };
-                gpu.iter_mut().try_for_each(|gpu| gpu.pack(&round))?;
-                talk.meet()?;
-                // A thread that has ended has left its error, and released the stream.
-                self.rounds.iter().for_each(|rounds| drop(rounds.send(round.clone())));
-                self.last_round = number;
-                if let Some((gpu, earlier)) = gpu.as_mut().zip(earlier.replace(round)) {
-                    gpu.unpack(&earlier)?;
-                }
-            }
-            gpu.zip(earlier).map_or(Ok(()), |(mut gpu, last)| gpu.unpack(&last))
+        let (chunk, has_gpu, mut earlier) =
+            (proxy_chunk(pairs.len(), longest), queue.is_some(), None);
+        let count = longest.div_ceil(chunk);
+        for (index, number) in (0..count).zip(self.last_round + 1..) {
+            let ends_in_barrier = handshake.needs.is_async && index + 1 == count;
+            let round =
+                Round { number, index, chunk, has_gpu, ends_in_barrier, pairs: pairs.clone() };
+            copy(Pack, &round)?;
+            control.barrier()?;
+            // A thread that has ended has failed the team, and released the stream.
+            self.thread.iter().for_each(|(rounds, _)| drop(rounds.send(round.clone())));
+            earlier.replace(round).map_or(Ok(()), |earlier| copy(Unpack, &earlier))?;
         }
+        earlier.map_or(Ok(()), |last| copy(Unpack, &last))?;
+        self.last_round += count as u64;
+        Ok(())
     }
 
+    /// Whether the thread has finished every call that was enqueued whole, or has failed.
     pub(super) fn is_idle(&self) -> bool {
-        self.shared.word(ARRIVED).load(Ordering::Acquire) >= self.last_round
+        self.buffer.word(FINISHED).load(Acquire) >= self.last_round
     }
 
-    pub(super) fn check(&self) -> Result<()> {
-        self.shared.failure.get().cloned().map_or(Ok(()), Err)
+    /// Ends the thread, after the rounds that were packed. The GPU must have finished, or failed.
+    pub(super) fn stop(&mut self) {
+        self.buffer.word(STOPPED).store(1, Release);
+        self.thread = None;
     }
-
-    /// The thread leaves its team after the rounds that it has, so no peer waits for more.
-    pub(super) fn close(&mut self) {
-        self.rounds = None;
-    }
-
-    /// Ends the thread. The GPU must have finished, or failed.
-    pub(super) fn join(&mut self) {
-        self.close();
-        self.shared.is_stopped.store(true, Ordering::Release);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
-    }
-}
-
-impl Drop for Relay {
-    fn drop(&mut self) {
-        self.join();
-    }
-}
-
-struct GpuPart<'a> {
-    queue: &'a Queue<'a>,
-    buffer: u64,
-    copies: &'a mut Vec<Rows>,
-}
-
-impl GpuPart<'_> {
-    /// The signal also frees the round's incoming slot, which was unpacked earlier in the stream.
-    unsafe fn pack(&mut self, round: &Round) -> Result<()> {
-        self.copies.clear();
-        // SAFETY: the caller's promise, and the parts lie in the buffer.
-        unsafe {
-            for [Part { of, range, offset }, _] in round.all_parts() {
-                if !of.home.is_host() {
-                    chunks::pack(&of.block, range, self.buffer + offset as u64, self.copies);
-                }
-            }
-            self.queue.copy(self.copies)?;
-            Ok(self.queue.signal(self.buffer + PACKED as u64, round.number)?)
-        }
-    }
-
-    unsafe fn unpack(&mut self, round: &Round) -> Result<()> {
-        self.copies.clear();
-        // SAFETY: the caller's promise, and the parts lie in the buffer.
-        unsafe {
-            for [_, Part { of, range, offset }] in round.all_parts() {
-                if !of.home.is_host() {
-                    chunks::unpack(&of.block, range, self.buffer + offset as u64, self.copies);
-                }
-            }
-            self.queue.await_signals(&[self.buffer + ARRIVED as u64], round.number)?;
-            Ok(self.queue.copy(self.copies)?)
-        }
-    }
-}
-
-fn serve(engine: TagHandle, rounds: &Receiver<Round>, shared: &Shared) {
-    for round in rounds {
-        // SAFETY: the promise of `enqueue`'s caller.
-        let outcome = unsafe { move_round(&engine, &round, shared) };
-        if let Err(error) = outcome {
-            shared.failure.get_or_init(|| error);
-            return shared.word(ARRIVED).store(NEVER, Ordering::Release);
-        }
-        shared.word(ARRIVED).store(round.number, Ordering::Release);
-    }
-}
-
-unsafe fn move_round(engine: &TagHandle, round: &Round, shared: &Shared) -> Result<()> {
-    if round.has_gpu && !await_packed(round.number, shared) {
-        let peer = shared.member.clone();
-        return Err(engine.refuse(Error::PeerFailed { peer }));
-    }
-    let slot = |part: Part| Block::contiguous(shared.at(part.offset), part.range.len());
-    let blocks = |peer| round.parts(peer).map_or([Block::EMPTY; 2], |parts| parts.map(slot)).into();
-    let (sent, received): (Vec<_>, Vec<_>) =
-        (0..round.pairs.0.len()).map::<(_, _), _>(blocks).unzip();
-    // SAFETY: the caller's promise. The GPU has left this round's slots.
-    unsafe {
-        for [Part { of, range, offset }, _] in round.all_parts() {
-            if of.home.is_host() {
-                of.block.pack(range, shared.at(offset), Stores::Cached);
-            }
-        }
-        engine.run(CollArgs::new(
-            Form::Listed,
-            Placement::Separate,
-            Blocks::Listed(&sent),
-            Blocks::Listed(&received),
-        ))?;
-        for [_, Part { of, range, offset }] in round.all_parts() {
-            if of.home.is_host() {
-                of.block.unpack(range, shared.at(offset), Stores::Cached);
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Says whether the GPU has packed the round. If not, it never will.
-fn await_packed(round: u64, shared: &Shared) -> bool {
-    let (since, is_packed) =
-        (Instant::now(), || shared.word(PACKED).load(Ordering::Acquire) >= round);
-    while !is_packed() {
-        if shared.is_stopped.load(Ordering::Acquire) {
-            return is_packed();
-        }
-        if since.elapsed() < SPIN { thread::yield_now() } else { thread::sleep(NAP) }
-    }
-    true
 }

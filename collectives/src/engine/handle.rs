@@ -317,6 +317,12 @@ impl TagHandle {
         )
     }
 
+    /// Likewise, for bytes of the library's own.
+    pub(crate) fn run_internal(&self, args: CollArgs<'_>) -> Result<()> {
+        let options = Options { is_internal: true, ..Options::default() };
+        submit(&self.queue, self.tag, Job::Waiting(StoredArgs::new(&args), options), &mut || {})
+    }
+
     /// Fails the team in place of this tag's next call, and gives the error.
     pub(crate) fn refuse(&self, error: Error) -> Error {
         submit(&self.queue, self.tag, Job::Refusal(error.into()), &mut || {})

@@ -81,6 +81,28 @@ pub(crate) fn refusals(rank: &mut Rank) {
     }
 }
 
+/// Rank 1 fails the team, or leaves it, while a good call still waits for rank 2's GPU.
+pub(crate) fn earlier_calls_still_deliver(rank: &mut Rank) {
+    const LEN: usize = 4 << 20;
+    let buffers = buffers(rank, LEN);
+    let [send, recv] = buffers.each_ref().map(|buffer| buffer.as_slice());
+    let short = recv.slice(0..rank.size).unwrap();
+    for (call, how) in ["overlap", "short block", "host slice", "drop"].into_iter().enumerate() {
+        rank.begin(how);
+        let (mut team, stream) = (rank.founder.team(), &rank.stream);
+        rank.work.delay(stream, Duration::from_millis(if rank.me == 2 { 300 } else { 0 }));
+        enqueue_checked((&mut team, &rank.work), stream, &buffers, (3 * call, LEN));
+        match (rank.me, how) {
+            (1, "overlap") => assert!(team.alltoall_on(stream, send, send).is_err()),
+            (1, "short block") => assert!(team.alltoall_on(stream, send, short).is_err()),
+            (1, "host slice") => assert!(team.alltoall_in_place(&mut [0u8]).is_err()),
+            (1, _) => drop(team),
+            _ => assert!(team.alltoall_on(stream, send, recv).is_err()),
+        }
+        rank.work.assert_checks(stream);
+    }
+}
+
 fn while_capturing(rank: &mut Rank, send: DeviceSlice<'_>, recv: DeviceSlice<'_>) -> Result<()> {
     capturing(&rank.stream, || rank.team.alltoall_on(&rank.stream, send, recv))
 }

@@ -52,6 +52,7 @@ fn tests() -> Vec<Case> {
             route,
             &[Threads(8), Processes(4)],
         );
+        add("earlier_calls", faults::earlier_calls_still_deliver, route, &both);
         add("late_cuda", layouts::cuda_after_the_vote, route, &[Processes(3)]);
         add("exit_without_close", lifetime::exit_without_close, route, &[Processes(2)]);
     }
