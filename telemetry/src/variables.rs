@@ -82,7 +82,7 @@ impl Variables {
 fn duration(text: &str) -> Option<Duration> {
     let is_unit = |unit| matches!(unit, "" | "d" | "h" | "m" | "s" | "ms" | "us" | "ns");
     let is_plain = text != "0" && text.split(|c: char| c.is_ascii_digit()).all(is_unit);
-    units::duration(text).filter(|time| is_plain && u64::try_from(time.as_nanos()).is_ok())
+    units::duration(text).filter(|_| is_plain)
 }
 
 #[cfg(test)]

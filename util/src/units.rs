@@ -5,14 +5,15 @@ use std::time::Duration;
 
 const SIZE_UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 
-/// In nanoseconds.
-const TIME_UNITS: [(&str, u128); 6] = [
-    ("h", 3_600_000_000_000),
-    ("min", 60_000_000_000),
-    ("s", 1_000_000_000),
-    ("ms", 1_000_000),
-    ("us", 1_000),
-    ("ns", 1),
+/// Nanoseconds, and their spellings. The first is canonical.
+const TIME_UNITS: [(u128, &[&str]); 7] = [
+    (86_400_000_000_000, &["d", "day", "days"]),
+    (3_600_000_000_000, &["h", "hr", "hrs", "hour", "hours"]),
+    (60_000_000_000, &["min", "m", "mins", "minute", "minutes"]),
+    (1_000_000_000, &["s", "sec", "secs", "second", "seconds"]),
+    (1_000_000, &["ms", "msec", "millisecond", "milliseconds"]),
+    (1_000, &["us", "\u{b5}s", "\u{3bc}s", "usec", "microsecond", "microseconds"]),
+    (1, &["ns", "nsec", "nanosecond", "nanoseconds"]),
 ];
 
 /// Reads on, 1, yes, y or true, and their opposites.
@@ -57,28 +58,33 @@ fn size_as_fraction(text: &str) -> Option<(u128, u128)> {
     let prefix = ["bytes", "byte", "ib", "b", "i"].iter().find_map(|end| unit.strip_suffix(end));
     let power =
         ["", "k", "m", "g", "t", "p", "e"].iter().position(|it| *it == prefix.unwrap_or(unit))?;
-    let (digits, decimals): (u64, _) = match number.trim_end().split_once('.') {
-        _ if power == 0 => (whole_number(number)?, 0),
-        Some((whole, part)) => (format!("{whole}{part}").parse().ok()?, part.len()),
-        None => (number.trim_end().parse().ok()?, 0),
-    };
-    Some((u128::from(digits) << (10 * power), 10u128.checked_pow(decimals as u32)?))
+    if power == 0 {
+        return Some((whole_number(number)?, 1));
+    }
+    decimal(number.trim_end()).map(|(digits, divisor)| (digits << (10 * power), divisor))
 }
 
-/// Reads `1.5 min`, `1h30m` or `2 µs`. Only 0 needs no unit.
+/// Reads `1.5 min`, `1h30m` or `2 µs`, up to 2⁶⁴ ns. Only 0 needs no unit.
 pub fn duration(text: &str) -> Option<Duration> {
-    // `humantime` knows only the short names of the small units, and wants a digit before a point.
-    let short = [
-        ("second", "sec"),
-        ("secs", "s"),
-        ("milli", "m"),
-        ("micro", "u"),
-        ("nano", "n"),
-        ("μ", "u"),
-    ];
-    let text =
-        short.iter().fold(text.to_lowercase(), |text, (long, short)| text.replace(long, short));
-    humantime::parse_duration(&if text.starts_with('.') { format!("0{text}") } else { text }).ok()
+    let text = text.trim().to_lowercase();
+    let (mut rest, mut total) = (if text == "0" { "0s" } else { &text }, 0u64);
+    while !rest.is_empty() {
+        let (number, tail) = rest.split_at(rest.find(char::is_alphabetic)?);
+        let (name, tail) =
+            tail.split_at(tail.find(|c: char| !c.is_alphabetic()).unwrap_or(tail.len()));
+        let (unit, _) = TIME_UNITS.iter().find(|(_, names)| names.contains(&name))?;
+        let (digits, divisor) = decimal(number.trim())?;
+        total = total.checked_add(((digits * unit + divisor / 2) / divisor).try_into().ok()?)?;
+        rest = tail;
+    }
+    (!text.is_empty()).then_some(Duration::from_nanos(total))
+}
+
+/// Reads `1.5` as 15 and 10. The first is below 2⁶⁴, so it can be scaled.
+fn decimal(text: &str) -> Option<(u128, u128)> {
+    let (whole, part) = text.split_once('.').unwrap_or((text, ""));
+    let digits: u64 = format!("{whole}{part}").parse().ok()?;
+    Some((digits.into(), 10u128.checked_pow(part.len() as u32)?))
 }
 
 /// Displays a size in the unit that suits it, with at most one decimal.
@@ -105,14 +111,14 @@ impl Display for Bytes {
     }
 }
 
-/// Displays a time in the largest unit that divides it.
+/// Displays a time in the largest unit that divides it, up to hours.
 pub struct Exact(pub Duration);
 
 impl Display for Exact {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let time = self.0.as_nanos();
-        match TIME_UNITS.iter().find(|(_, unit)| time > 0 && time.is_multiple_of(*unit)) {
-            Some((name, unit)) => write!(f, "{} {name}", time / unit),
+        match TIME_UNITS[1..].iter().find(|(unit, _)| time > 0 && time.is_multiple_of(*unit)) {
+            Some((unit, names)) => write!(f, "{} {}", time / unit, names[0]),
             None => f.write_str("0"),
         }
     }
@@ -136,11 +142,11 @@ impl Display for Seconds {
 
 /// A time to three digits, from nanoseconds to seconds, for a table.
 pub fn three_digits(nanoseconds: u64) -> String {
-    match TIME_UNITS[2..5].iter().find(|(_, unit)| u128::from(nanoseconds) >= *unit) {
-        Some(&(name, unit)) => {
+    match TIME_UNITS[3..6].iter().find(|(unit, _)| u128::from(nanoseconds) >= *unit) {
+        Some(&(unit, names)) => {
             let decimals =
                 2usize.saturating_sub((u128::from(nanoseconds) / unit).ilog10() as usize);
-            format!("{:.decimals$} {name}", nanoseconds as f64 / unit as f64)
+            format!("{:.decimals$} {}", nanoseconds as f64 / unit as f64, names[0])
         }
         None => format!("{nanoseconds} ns"),
     }
@@ -186,7 +192,18 @@ mod tests {
         ] {
             assert_eq!(duration(text), Some(Duration::from_micros(1500)), "{text}");
         }
-        for text in ["", "5", "s", "1h30", "1,5 s", "-1s", "1e3 s", "99999999999999999999 h"] {
+        for text in [
+            "",
+            "5",
+            "s",
+            "1h30",
+            "1,5 s",
+            "-1s",
+            "1e3 s",
+            "1 30m",
+            "1.5.2s",
+            "18446744073709551615s 1000000000ns",
+        ] {
             assert_eq!(duration(text), None, "{text}");
         }
     }
