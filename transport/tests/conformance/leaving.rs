@@ -7,7 +7,7 @@ use sidestep_transport::{Await, Error, LinkId, Medium};
 
 use crate::connecting::assert_works;
 use crate::node::{Area, Node, Pair, Subject, Window, pattern, until};
-use crate::process::{PEER_AREA, Peer, allow_output};
+use crate::process::{PEER_AREA, Peer, allow_output, flood};
 
 const LOSS_DEADLINE: Duration = Duration::from_secs(20);
 /// What the contract adds to that where only the peer's process could answer.
@@ -42,18 +42,6 @@ pub(crate) fn with_peer(subject: &Subject) -> (Node, Area, Window, Peer) {
     node.post(window.link, window.put(0, &local, 0, 8), None, Await::Remote);
     node.finish();
     (node, local, window, peer)
-}
-
-/// Puts in the first half of the areas and gets in the second, more than a socket's buffers hold.
-pub(crate) fn flood(node: &mut Node, local: &Area, window: &Window) {
-    const HALF: usize = PEER_AREA / 2;
-    for round in 0..12 {
-        let put = window.put(8, local, 8, HALF - 8);
-        node.post(window.link, put, None, Await::Remote);
-        node.post(window.link, put, window.signal(0, round + 1), Await::Local);
-        let at = HALF + round as usize * 32_768;
-        node.post(window.link, window.get(at, local, at, 32_768), None, Await::Remote);
-    }
 }
 
 pub(crate) fn a_killed_idle_peer_is_noticed(subject: &Subject) {

@@ -13,9 +13,8 @@ use std::{env, thread};
 
 use rustix::net::{RecvFlags, recv};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
-use sidestep_transport::{Key, LinkId, ProcessId};
+use sidestep_transport::{Await, Key, LinkId, ProcessId};
 
-use crate::leaving::flood;
 use crate::node::{Area, Node, Subject, Window};
 
 const CASE: &str = "CONFORMANCE_CASE";
@@ -204,4 +203,16 @@ fn receive(socket: &mut UnixStream) -> Vec<u8> {
     let mut message = vec![0; usize::from_ne_bytes(len)];
     socket.read_exact(&mut message).unwrap();
     message
+}
+
+/// Puts in the first half of the areas and gets in the second, more than a socket's buffers hold.
+pub(crate) fn flood(node: &mut Node, local: &Area, window: &Window) {
+    const HALF: usize = PEER_AREA / 2;
+    for round in 0..12 {
+        let put = window.put(8, local, 8, HALF - 8);
+        node.post(window.link, put, None, Await::Remote);
+        node.post(window.link, put, window.signal(0, round + 1), Await::Local);
+        let at = HALF + round as usize * 32_768;
+        node.post(window.link, window.get(at, local, at, 32_768), None, Await::Remote);
+    }
 }
