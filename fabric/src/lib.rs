@@ -20,7 +20,6 @@ mod topology;
 pub use digest::Digest;
 pub use fault::Fault;
 pub use input::InputError;
-pub use names::Endpoint;
 pub use outcome::{Outcome, Status};
 pub use plan::{Hostfile, Naming, Plan};
 pub use report::Report;

@@ -1,34 +1,8 @@
 //! What a node is called, and whether a process is on it.
 
 use std::env;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-
-/// A host and perhaps a port, as in `node1:29500` or `[::1]:29500`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint {
-    pub(crate) host: String,
-    pub(crate) port: Option<u16>,
-}
-
-impl FromStr for Endpoint {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str = "expected HOST or HOST:PORT, with an IPv6 address in [ ]";
-        let (host, port) = match text.trim().rsplit_once(':') {
-            Some((host, port)) if !port.ends_with(']') => (host, Some(port)),
-            _ => (text.trim(), None),
-        };
-        let port = port.map(|port| port.parse().ok().filter(|port| *port > 0).ok_or(EXPECTED));
-        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
-        if host.is_empty() || bracketed.is_none() && host.contains(':') {
-            return Err(EXPECTED);
-        }
-        Ok(Self { host: bracketed.unwrap_or(host).into(), port: port.transpose()? })
-    }
-}
 
 /// The machine that a process is on.
 #[derive(Clone, Debug)]

@@ -3,6 +3,7 @@
 //! Sidestep runs inside another program's process. Its threads, descriptors and writes go through
 //! here, so that the program notices none of them.
 
+pub mod address;
 pub mod atomic;
 mod bare;
 mod binary;

@@ -3,6 +3,7 @@
 use std::env;
 
 use sidestep::Rendezvous;
+use sidestep_util::address;
 
 /// Where ranks under `mpirun` meet, unless `MASTER_PORT` is set.
 const PORT: &str = "19500";
@@ -44,8 +45,7 @@ impl Place {
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let loopback = (on_this_node == self.size).then(|| "127.0.0.1".into());
         let host = variable("MASTER_ADDR").or(loopback)?;
-        let host = if host.contains(':') { format!("[{host}]") } else { host };
         let port = variable("MASTER_PORT").unwrap_or_else(|| PORT.into());
-        Some(Rendezvous::new(&format!("{host}:{port}"), self.rank, self.size))
+        Some(Rendezvous::new(&address::join(&host, port), self.rank, self.size))
     }
 }

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use sidestep_fabric::launch::{Launcher, Options, Store, launch};
-use sidestep_fabric::{Endpoint, Spec, Status, sim};
-use sidestep_util::warn;
+use sidestep_fabric::{Spec, Status, sim};
+use sidestep_util::{address, warn};
 
 use crate::library::Library;
 use crate::{print, search};
@@ -58,7 +58,13 @@ struct Torchrun {
     node_rank: Option<usize>,
     /// Where the other nodes reach node 0
     #[arg(long = "rdzv_endpoint", alias = "rdzv-endpoint", value_name = "HOST:PORT")]
-    rdzv_endpoint: Option<Endpoint>,
+    #[arg(value_parser = endpoint)]
+    rdzv_endpoint: Option<(String, Option<u16>)>,
+}
+
+fn endpoint(text: &str) -> Result<(String, Option<u16>), &'static str> {
+    let found = address::host_and_port(text.trim()).map(|(host, port)| (host.into(), port));
+    found.ok_or("expected HOST or HOST:PORT, with an IPv6 address in [ ]")
 }
 
 #[derive(clap::Args)]

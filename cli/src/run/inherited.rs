@@ -31,7 +31,8 @@ static BEFORE_THE_RUNTIME: extern "C" fn() = {
 
 pub(super) fn restore(command: &mut Command) {
     let Some(&Inherited { on_sigpipe, is_closed }) = INHERITED.get() else { return };
-    // SAFETY: both calls are async-signal-safe, and an inherited disposition is no function.
+    // SAFETY: both calls are async-signal-safe. `exec` resets handlers, so the inherited
+    // disposition is SIG_DFL or SIG_IGN, and no function.
     unsafe {
         command.pre_exec(move || {
             libc::signal(libc::SIGPIPE, on_sigpipe);

@@ -15,7 +15,6 @@ use sidestep::raw::Environment;
 use sidestep_util::warn;
 
 use crate::library::Library;
-use exec_error::ExecError;
 
 /// As in `env` and `timeout`: the wrapper failed, not the program.
 pub(crate) const OWN_FAILURE: u8 = 125;
@@ -89,9 +88,9 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     options.extend(env::var_os("ASAN_OPTIONS"));
     command.env("ASAN_OPTIONS", options);
     inherited::restore(&mut command);
-    let error = ExecError::explain(program, command.exec());
-    warn(&error);
-    give_up(error.status())
+    let (cause, status) = exec_error::explain(program, &command.exec());
+    warn(format_args!("cannot run {program:?}: {cause}"));
+    give_up(status)
 }
 
 /// Hydra, the launcher of MPICH and Intel MPI, ignores a rank that exits before `MPI_Init`, and

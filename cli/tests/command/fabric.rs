@@ -236,6 +236,8 @@ fn a_refused_launch_starts_nothing() {
         assert!(!install.path("ran").exists());
     }
     finish(launch(&install, json!({}), "").args(["--nnodes", "2"])).assert_said(1, "--nnodes is 2");
+    let no_host = finish(launch(&install, json!({}), "").args(["--rdzv_endpoint", "29500"]));
+    assert!(no_host.status == Some(2) && no_host.stderr.contains("expected HOST or HOST:PORT"));
 }
 
 #[test]

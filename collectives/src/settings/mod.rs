@@ -16,8 +16,6 @@ pub use environment::{Environment, Origin, UnknownVariable};
 pub use error::SettingError;
 pub use file::SettingsFile;
 pub use rendezvous::Secret;
-#[cfg(feature = "rendezvous")]
-pub(crate) use rendezvous::host_and_port;
 pub use rules::{Choice, Rule, Shape, SizeRules};
 pub use table::{Setting, Settings, SettingsBuilder};
 pub use values::{Algorithm, CmaMode, Device, FlowMode, Transports};

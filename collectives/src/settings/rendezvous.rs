@@ -2,11 +2,10 @@
 
 use std::ffi::OsStr;
 use std::fmt;
-use std::net::Ipv6Addr;
 use std::os::unix::ffi::OsStrExt;
 
+use sidestep_util::address::host_and_port;
 use sidestep_util::syntax::Syntax;
-use sidestep_util::units::whole_number;
 
 /// Bytes that the ranks of a job share. Sidestep never prints or sends them.
 #[derive(Clone, PartialEq, Eq)]
@@ -64,30 +63,4 @@ impl Syntax<String> for HostAndPort {
     fn is_valid(&self, value: &String) -> bool {
         host_and_port(value).is_some()
     }
-}
-
-/// Also takes PyTorch's `tcp://host:port`. An IPv6 host comes without its brackets.
-pub(crate) fn host_and_port(text: &str) -> Option<(&str, Option<u16>)> {
-    let text = match text.split_once("://") {
-        Some((scheme, rest)) => scheme.eq_ignore_ascii_case("tcp").then_some(rest)?,
-        None => text,
-    };
-    if let Some(host) = host(text) {
-        return Some((host, None));
-    }
-    let (name, port) = text.rsplit_once(':')?;
-    let port = whole_number(port).filter(|&port| port != 0)?;
-    // Without brackets, a mistyped IPv6 address could pass for a shorter one and a port.
-    let is_clear = name.starts_with('[') || !name.contains(':');
-    Some((host(name).filter(|_| is_clear)?, Some(port)))
-}
-
-fn host(text: &str) -> Option<&str> {
-    let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
-    let fits_a_name = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-    // Digits alone are a port that has lost its host.
-    let is_name = text.len() <= 255
-        && text.chars().all(fits_a_name)
-        && text.contains(|c: char| !c.is_numeric());
-    (is_name || bare.parse::<Ipv6Addr>().is_ok()).then_some(bare)
 }

@@ -1,7 +1,7 @@
 //! Takes typed fields out of JSON as people type it, with errors that name the field.
 //!
-//! Deriving `Deserialize` is no shorter: it needs a `Deserializer` of its own to fold names and take
-//! quoted numbers, and a function for each range and default.
+//! Deriving `Deserialize` is no shorter: it needs a `Deserializer` of its own to fold names and
+//! take quoted numbers, and a function for each range and default.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -106,15 +106,15 @@ impl Fields {
         value.ok_or_else(|| self.fail(name, FieldError::new("it is required"))).unwrap_or_default()
     }
 
-    /// Returns `parsed` if all is well. A misspelt name is told first, as it explains a missing one.
+    /// Returns `parsed` if all is well. A misspelt name comes first: it explains a missing one.
     pub(crate) fn finish<T>(self, parsed: T) -> Parsed<T> {
         let Some(key) = self.unread.keys().next() else { return self.first_error.map(|()| parsed) };
         if let Some(name) = self.known.iter().find(|name| fold(name) == fold(key)) {
             return Err(FieldError::new("it is given twice").within(name));
         }
-        let nearest = nearest(key, self.known);
-        Err(FieldError::new(format!("there is no such field; the nearest is `{nearest}`"))
-            .within(key))
+        let problem =
+            format!("there is no such field; the nearest is `{}`", nearest(key, self.known));
+        Err(FieldError::new(problem).within(key))
     }
 
     fn fail(&mut self, name: &str, error: FieldError) {

@@ -90,9 +90,9 @@ impl Job {
         let is_spread_out = plan.nodes().len() > 1;
         let first = plan.nodes()[0].report.names();
         let first = if is_spread_out { first.on_network() } else { "127.0.0.1" };
-        let host = endpoint.map(|given| &given.host).or(spec.master_addr.as_ref());
+        let host = endpoint.map(|(host, _)| host).or(spec.master_addr.as_ref());
         let host = host.map_or(first, String::as_str);
-        let port = endpoint.and_then(|given| given.port).or(spec.master_port);
+        let port = endpoint.and_then(|(_, port)| *port).or(spec.master_port);
         let mut planned = plan.environment.nccl_env.clone();
         planned.extend(plan.environment.sidestep_env.clone());
         planned.insert("MASTER_ADDR".into(), host.into());
@@ -126,11 +126,7 @@ impl Job {
             level: spec.honesty_level,
             seed,
             probe_bytes: spec.probe_bytes,
-            probe_address: if host.contains(':') {
-                format!("[{host}]:{port}")
-            } else {
-                format!("{host}:{port}")
-            },
+            probe_address: sidestep_util::address::join(host, port),
             secret: Digest(random).hex(),
             forwarded: forwarded(),
             planned,

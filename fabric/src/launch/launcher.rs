@@ -9,7 +9,7 @@ use std::{env, fs, io};
 use super::phase::{Phase, Role, own_command};
 use super::store::Attempt;
 use crate::names::Here;
-use crate::{Endpoint, Fault, Hostfile, Naming, Plan, Report};
+use crate::{Fault, Hostfile, Naming, Plan, Report};
 
 /// What starts the ranks.
 #[derive(Clone, Debug)]
@@ -25,8 +25,8 @@ pub enum Launcher {
         nproc_per_node: Option<usize>,
         /// This node's place in the plan. By default it is found by the host name.
         node_rank: Option<usize>,
-        /// Where rank 0 is reached.
-        endpoint: Option<Endpoint>,
+        /// The host, and perhaps the port, where rank 0 is reached.
+        endpoint: Option<(String, Option<u16>)>,
     },
 }
 

@@ -4,11 +4,11 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::process::Command;
 
+use sidestep_util::address::host_and_port;
 use sidestep_util::text::unquoted;
 use sidestep_util::units::whole_number;
 
 use super::wire::MOST_RANKS;
-use crate::settings::host_and_port;
 use crate::{Error, Result};
 
 /// Below Linux's ports for outgoing connections, and torchrun's defaults of 29400 and 29500. As

@@ -21,11 +21,12 @@ use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use sidestep_util::address::host_and_port;
+
 use self::address::Address;
 use self::config::Config;
 use self::launcher::Placement;
 use self::wire::Identity;
-use crate::settings::host_and_port;
 use crate::setup::Bootstrap;
 use crate::{Error, Result, Secret, Settings};
 
