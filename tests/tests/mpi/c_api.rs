@@ -26,6 +26,10 @@ pub(crate) fn tests() -> Vec<Trial> {
         site(2, Route::AUTO).test("c_api::bad_arguments", |site| {
             cases(site, &["bad_handles", "bad_blocks", "struct_sizes"])?.run()?.require_success()
         }),
+        site(2, Route::SHM).test("c_api::a_program_for_the_first_release", |site| {
+            let job = Job::new(site, build("release", &["release"], site.mpi)?);
+            job.loading(Loading::AsIs).args([free_address()?]).run()?.require_success()
+        }),
         site(3, Route::SHM).test("c_api::killed_peer", |site| {
             let outcome = cases(site, &["killed_peer"])?.keep_survivors().run()?;
             outcome.require_no_failed_check()?;
@@ -97,15 +101,22 @@ fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
-fn exports() -> Result {
-    let library = artifact("libsidestep.so")?;
-    let symbols = output(Command::new("nm").args(["-D", "--defined-only", "-j"]).arg(library))?;
-    let header = fs::read_to_string(include().join("sidestep.h"))?;
+fn functions(header: &Path) -> Result<BTreeSet<String>> {
+    let header = fs::read_to_string(header)?;
     let declarations = header.lines().filter(|line| line.starts_with(char::is_lowercase));
     let declared = declarations.filter(|line| !line.starts_with("typedef")).filter_map(|line| {
         line.split_once('(')?.0.rsplit([' ', '*']).next().filter(|it| it.starts_with("sidestep_"))
     });
-    assert_eq!(symbols.lines().collect::<BTreeSet<_>>(), declared.collect());
+    Ok(declared.map(String::from).collect())
+}
+
+fn exports() -> Result {
+    let library = artifact("libsidestep.so")?;
+    let symbols = output(Command::new("nm").args(["-D", "--defined-only", "-j"]).arg(library))?;
+    let symbols: BTreeSet<_> = symbols.lines().map(String::from).collect();
+    assert_eq!(symbols, functions(&include().join("sidestep.h"))?);
+    let released = functions(&Program::source("release/sidestep.h"))?;
+    assert_eq!(released.intersection(&symbols).count(), 27, "of {released:?}");
 
     let dynamic = output(Command::new("readelf").arg("-d").arg(library))?;
     assert!(dynamic.contains("[libsidestep.so.1]"), "{dynamic}");
