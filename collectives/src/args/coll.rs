@@ -86,12 +86,13 @@ impl<'a> CollArgs<'a> {
         stream: None,
     };
 
-    /// In place, `send` and `recv` are the same blocks.
+    /// In place, `send` and `recv` are the same blocks. A list has a block for each rank.
     ///
     /// # Safety
     /// For each call that is made with these arguments, from its start until it has ended (on its
     /// stream, if it has one) or its team is dropped:
     /// - every rank's two blocks, and their [`Element`](super::block::Element)s, are alive;
+    /// - no block of `recv` overlaps another, or in a separate call one of `send`;
     /// - nothing else writes a block of `send`, or touches one of `recv`.
     ///
     /// With [`Form::Even`], all blocks of one side are equally long. Only the calls that say so

@@ -30,21 +30,21 @@ impl Liveness {
 impl Engine {
     /// Gives the team the name that reports and messages use.
     pub(crate) fn set_name(&mut self, name: &str) {
-        name.clone_into(&mut self.group.name);
-        self.group.stats().inspect(|stats| stats.set_name(name));
+        name.clone_into(&mut self.team.name);
+        self.team.stats().inspect(|stats| stats.set_name(name));
     }
 
     /// Gives the team's error, if it has failed.
     pub(crate) fn check(&self) -> Result<()> {
-        self.health.error(&self.group).map_or(Ok(()), Err)
+        self.health.error(&self.team).map_or(Ok(()), Err)
     }
 
     /// Who is to serve the next call of an MPI program.
     pub(crate) fn select(&self, args: &CollArgs<'_>) -> Selection {
-        match self.group.selector.select(&self.group.roster, args) {
+        match self.team.selector.select(&self.team.roster, args) {
             Selection::Rejoin if self.health.has_failed() => Selection::Sidestep,
             Selection::Rejoin => {
-                self.group.context.history(|history| history.needs_all_links = true);
+                self.team.context.history(|history| history.needs_all_links = true);
                 Selection::Rejoin
             }
             selection => selection,
@@ -60,13 +60,13 @@ impl Engine {
         if self.health.has_failed() {
             return;
         }
-        let (op, rank) = (&mut self.ops[0], self.group.rank());
+        let (op, rank) = (&mut self.ops[0], self.team.rank());
         op.round.call.seq += 1;
         op.finished = op.round.call.seq;
-        let next = (rank + 1) % self.group.size();
+        let next = (rank + 1) % self.team.size();
         if let Some(endpoint) = op.round.endpoints.get(index_of(next, rank)) {
             endpoint.outgoing.write(Slot::FALLBACK, FallbackNotice { block_len: block_len as u64 });
-            let rail = &mut self.group.rails[endpoint.rail];
+            let rail = &mut self.team.rails[endpoint.rail];
             endpoint.publish(rail, Slot::FALLBACK, size_of::<FallbackNotice>(), op.finished);
         }
     }
@@ -76,15 +76,14 @@ impl Engine {
     pub(crate) fn may_be_split(&self) -> bool {
         let round = &self.ops[0].round;
         let mut closes = round.endpoints.iter().filter_map(|peer| peer.peer_close());
-        self.group.selector.ever_prefers_host()
-            && closes.all(|it| it.finished + 1 >= round.call.seq)
+        self.team.selector.ever_prefers_host() && closes.all(|it| it.finished + 1 >= round.call.seq)
     }
 
     /// Starts a round trip on each network link, by which UCX has opened all of its sockets.
     pub(crate) fn probe_links(&mut self) {
         let open = self.ops[0].round.endpoints.iter().filter(|it| it.stage == Stage::Open);
         for endpoint in open.filter(|endpoint| !endpoint.is_mapped) {
-            endpoint.probe(&mut self.group.rails[endpoint.rail], Purpose::Message);
+            endpoint.probe(&mut self.team.rails[endpoint.rail], Purpose::Message);
         }
     }
 
@@ -101,17 +100,13 @@ impl Engine {
     /// The calls from here to [`end_steps`](Self::end_steps) are one of the program's, with `args`.
     pub(crate) fn begin_steps(&mut self, args: &CollArgs<'_>) {
         let op = &mut self.ops[0];
-        op.meter.begin_steps(
-            self.group.context.recorder(),
-            op.round.call.seq,
-            args.longest_block(),
-        );
+        op.meter.begin_steps(self.team.context.recorder(), op.round.call.seq, args.longest_block());
     }
 
     pub(crate) fn end_steps(&mut self) {
         let op = &mut self.ops[0];
         op.meter.end_steps(op.round.call.seq);
-        op.end_measuring(&self.group);
+        op.end_measuring(&self.team);
     }
 
     /// Where `len` bytes of a peer's heap are in this process, if it shares memory with this rank.
@@ -121,8 +116,8 @@ impl Engine {
         key: &Key,
         (address, len): (u64, usize),
     ) -> Option<(*mut u8, Liveness)> {
-        let endpoint = &self.ops[0].round.endpoints[index_of(peer, self.group.rank())];
-        let link = endpoint.is_mapped.then(|| endpoint.wire().link)?;
+        let endpoint = &self.ops[0].round.endpoints[index_of(peer, self.team.rank())];
+        let link = endpoint.is_mapped.then(|| endpoint.connection().link)?;
         let interface = endpoint.mailbox.interface().clone();
         let import = interface.with(|transport| transport.import(link, key)).ok()?;
         endpoint.unimport(import.id);

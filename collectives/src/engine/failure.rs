@@ -6,8 +6,8 @@ use std::time::Duration;
 use sidestep_transport::flow::Nanos;
 use sidestep_util::QuietFloats;
 
-use super::group::Group;
 use super::op::Op;
+use super::state::TeamState;
 use crate::Error;
 use crate::observe::PendingWrite;
 use crate::protocol::mailbox::Slot;
@@ -40,47 +40,52 @@ impl Health {
         self.cause.is_some()
     }
 
-    pub(super) fn error(&self, group: &Group) -> Option<Error> {
-        Some(self.cause.as_ref()?.error(&group.roster.members, group.rank()))
+    pub(super) fn is_reporting(&self) -> bool {
+        self.report.is_some()
+    }
+
+    pub(super) fn error(&self, team: &TeamState) -> Option<Error> {
+        Some(self.cause.as_ref()?.error(&team.roster.members, team.rank()))
     }
 
     /// The error, once the open calls may return it.
     #[inline]
-    pub(super) fn outcome(&self, group: &Group) -> Option<Error> {
-        self.is_wound_down.then(|| self.error(group))?
+    pub(super) fn outcome(&self, team: &TeamState) -> Option<Error> {
+        self.is_wound_down.then(|| self.error(team))?
     }
 
     #[cold]
-    pub(super) fn fail(&mut self, group: &Group, ops: &mut [Op], cause: Cause) {
+    pub(super) fn fail(&mut self, team: &TeamState, ops: &mut [Op], cause: Cause) {
         if self.has_failed() {
             return;
         }
         let _quiet = QuietFloats::enter();
         for op in ops.iter_mut().filter(|op| op.is_open()) {
             (self.must_drain, op.stall.watchdog) = (true, None);
-            op.end_measuring(group);
+            op.end_measuring(team);
         }
         self.cause = Some(cause);
-        self.report = self.error(group).and_then(|it| group.context.recorder().start_failing(&it));
+        self.report = self.error(team).and_then(|it| team.context.recorder().start_failing(&it));
     }
 
     /// Sends the close messages, once. Nothing that touches a peer's buffers may be in flight.
-    pub(super) fn close(&mut self, group: &mut Group, ops: &[Op]) -> Nanos {
+    pub(super) fn close(&mut self, team: &mut TeamState, ops: &[Op]) -> Nanos {
         *self.closed_at.get_or_insert_with(|| {
-            let (_quiet, rank) = (QuietFloats::enter(), group.rank());
+            let (_quiet, rank) = (QuietFloats::enter(), team.rank());
             let cause = self.cause.as_ref().unwrap_or(&Cause::Left { rank }).encode(rank);
-            for op in ops {
+            // A peer keeps all of its mailboxes until the default tag's message, so that goes last.
+            for op in ops.iter().rev() {
                 for endpoint in op.round.endpoints.iter().filter(|it| it.stage == Stage::Open) {
                     endpoint.outgoing.write(Slot::CLOSE, Close { finished: op.finished, cause });
                     endpoint.publish(
-                        &mut group.rails[endpoint.rail],
+                        &mut team.rails[endpoint.rail],
                         Slot::CLOSE,
                         size_of::<Close>(),
                         1,
                     );
                 }
             }
-            group.context.now()
+            team.context.now()
         })
     }
 
@@ -90,25 +95,25 @@ impl Health {
     /// Buffers are exposed only to peers that have entered the call, so each of them soon finishes,
     /// sees the close message and answers it, or is lost.
     #[cold]
-    pub(super) fn wind_down(&mut self, group: &mut Group, ops: &mut [Op]) -> bool {
+    pub(super) fn wind_down(&mut self, team: &mut TeamState, ops: &mut [Op]) -> bool {
         self.report = self.report.take().and_then(|report| report.wait(Duration::ZERO));
         let is_busy =
-            !Rail::drain_all(&mut group.rails) && self.must_drain && self.closed_at.is_none();
-        if self.is_wound_down || self.report.is_some() || is_busy {
+            !Rail::drain_all(&mut team.rails) && self.must_drain && self.closed_at.is_none();
+        if self.is_wound_down || self.is_reporting() || is_busy {
             return false;
         }
         // What an adapter has no room for moves only when it is polled, and this rank may never call again.
-        let deadline = self.close(group, ops) + FLUSH_PATIENCE;
-        let is_flushing = !Rail::drain_all(&mut group.rails) && group.context.now() < deadline;
+        let deadline = self.close(team, ops) + FLUSH_PATIENCE;
+        let is_flushing = !Rail::drain_all(&mut team.rails) && team.context.now() < deadline;
         if is_flushing || ops.iter().any(|op| self.exposed(op).next().is_some()) {
             return false;
         }
         for op in ops {
             for index in 0..op.round.pairs.len() {
-                let (pair, cx) = op.round.pair(index, &mut group.rails);
+                let (pair, cx) = op.round.pair(index, &mut team.rails);
                 pair.abandon(&cx);
             }
-            op.end(group, true);
+            op.end(team, true);
         }
         self.is_wound_down = true;
         true
@@ -123,8 +128,8 @@ impl Health {
     }
 
     /// The peers that a failed call waits for.
-    pub(super) fn awaited(&self, group: &Group, op: &Op) -> BTreeSet<usize> {
-        let in_flight = group.rails.iter().flat_map(|rail| rail.awaited(op.tag));
+    pub(super) fn awaited(&self, team: &TeamState, op: &Op) -> BTreeSet<usize> {
+        let in_flight = team.rails.iter().flat_map(|rail| rail.awaited(op.tag));
         in_flight.filter(|_| self.closed_at.is_none()).chain(self.exposed(op)).collect()
     }
 

@@ -54,10 +54,10 @@ impl EngineHandle {
         Self {
             queue: None,
             id: NEXT_ID.fetch_add(1, Relaxed),
-            rank: engine.group.rank(),
-            size: engine.group.size(),
-            takes_all: engine.group.selector.takes_all(),
-            context: engine.group.context.clone(),
+            rank: engine.team.rank(),
+            size: engine.team.size(),
+            takes_all: engine.team.selector.takes_all(),
+            context: engine.team.context.clone(),
             drive_host: drivers::help_all_teams,
             engine: Some(engine),
         }
@@ -66,21 +66,27 @@ impl EngineHandle {
     /// Makes a whole call, after the requests in flight. `idle` is called now and then after a short spin.
     #[inline(always)]
     pub(crate) fn run(&mut self, args: CollArgs<'_>, idle: &mut dyn FnMut()) -> Result<()> {
-        match self.own() {
-            Some(engine) => wait::run(engine, args, false, idle),
-            None => self.run_queued(Job::Waiting(StoredArgs::new(&args), Options::default()), idle),
-        }
+        self.run_with(args, Options::BLOCKING, idle)
     }
 
-    /// Likewise, for bytes of the library's own: they are not counted, and make no events.
+    /// Likewise, for bytes of the library's own.
     pub(crate) fn run_internal(
         &mut self,
         args: CollArgs<'_>,
         idle: &mut dyn FnMut(),
     ) -> Result<()> {
-        let options = Options { is_internal: true, ..Options::default() };
+        self.run_with(args, Options { is_internal: true, ..Options::BLOCKING }, idle)
+    }
+
+    #[inline(always)]
+    fn run_with(
+        &mut self,
+        args: CollArgs<'_>,
+        options: Options,
+        idle: &mut dyn FnMut(),
+    ) -> Result<()> {
         match self.own() {
-            Some(engine) => wait::run(engine, args, true, idle),
+            Some(engine) => wait::run(engine, args, options, idle),
             None => self.run_queued(Job::Waiting(StoredArgs::new(&args), options), idle),
         }
     }
@@ -143,7 +149,7 @@ impl EngineHandle {
         }
         if self.engine.is_none()
             && let Some(ticket) =
-                self.enqueue_if_busy(Job::Waiting(StoredArgs::new(&args), options))
+                self.enqueue_if_busy(|| Job::Waiting(StoredArgs::new(&args), options))
         {
             return ticket;
         }
@@ -209,11 +215,9 @@ impl EngineHandle {
         self.open_queue()?;
         // This makes the links that set-up has left out.
         self.run_internal(CollArgs::EMPTY, idle)?;
-        let (tag, letters) = self.with(Engine::invite_to_tag)?;
-        let letters = self.exchange_bytes(&letters, idle)?;
-        self.with(|engine| engine.accept_tag(tag, &letters))?;
-        self.run_internal(CollArgs::EMPTY, idle)?;
-        self.with(|engine| engine.open_tag(tag));
+        let (tag, invites) = self.with(Engine::invite_to_tag)?;
+        let invites = self.exchange_bytes(&invites, idle)?;
+        self.with(|engine| engine.accept_tag(tag, &invites))?;
         let queue = self.queue().clone();
         self.engine.take().into_iter().for_each(|engine| queue.lock().adopt(engine));
         Ok(TagHandle { queue, tag })
@@ -266,13 +270,13 @@ impl EngineHandle {
     }
 
     /// Queues behind the requests in flight. If there are none, takes the engine back instead.
-    fn enqueue_if_busy(&mut self, job: Job) -> Option<Ticket> {
+    fn enqueue_if_busy(&mut self, job: impl FnOnce() -> Job) -> Option<Ticket> {
         let queue = self.queue.as_ref()?;
         let mut locked = queue.lock();
         self.engine = locked.take_idle_engine();
         self.engine
             .is_none()
-            .then(|| Ticket::queued(queue, locked.push(Tag::DEFAULT, job), self.drive_host))
+            .then(|| Ticket::queued(queue, locked.push(Tag::DEFAULT, job()), self.drive_host))
     }
 
     /// Leaves the open call to the queue.
@@ -299,7 +303,11 @@ impl Drop for EngineHandle {
             }
             None => {}
         }
-        if let Some(engine) = self.engine.as_mut().filter(|_| !self.context.is_inherited()) {
+        // A team that has failed has closed already.
+        let is_open = |engine: &&mut Box<Engine>| !engine.health.has_failed();
+        if let Some(engine) =
+            self.engine.as_mut().filter(is_open).filter(|_| !self.context.is_inherited())
+        {
             engine.close();
             wait::flush(engine);
         }

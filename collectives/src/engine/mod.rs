@@ -8,7 +8,6 @@ mod connect;
 mod control;
 mod drivers;
 mod failure;
-mod group;
 mod handle;
 #[cfg(test)]
 pub(crate) mod model;
@@ -21,6 +20,7 @@ mod round;
 mod scratch;
 mod short;
 mod shuffle;
+mod state;
 #[cfg(any(test, feature = "sim"))]
 mod stepping;
 mod tags;

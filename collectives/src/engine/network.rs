@@ -3,8 +3,8 @@
 use sidestep_transport::Completion;
 use sidestep_transport::flow::Nanos;
 
-use super::group::Group;
 use super::op::Op;
+use super::state::TeamState;
 use crate::protocol::{Cause, Posted, Purpose, Rail};
 
 /// Bounds what is posted between two polls when nothing else does.
@@ -19,21 +19,21 @@ pub(super) struct Network {
 
 impl Network {
     /// Says whether anything completed or was posted.
-    pub(super) fn drive(&mut self, group: &mut Group, ops: &mut [Op]) -> Result<bool, Cause> {
+    pub(super) fn drive(&mut self, team: &mut TeamState, ops: &mut [Op]) -> Result<bool, Cause> {
         let mut has_moved = false;
-        for rail in 0..group.rails.len() {
-            if group.rails[rail].is_mapped() {
+        for rail in 0..team.rails.len() {
+            if team.rails[rail].is_mapped() {
                 continue;
             }
-            group.rails[rail].poll(&mut self.completions);
+            team.rails[rail].poll(&mut self.completions);
             has_moved |= !self.completions.is_empty();
-            let now = group.context.now();
+            let now = team.context.now();
             // Every completion is retired, or winding down would wait for it.
             let mut outcome = Ok(());
             for completion in self.completions.drain(..) {
-                let posted = group.rails[rail].retire(&completion);
+                let posted = team.rails[rail].retire(&completion);
                 outcome = outcome.and(complete(
-                    group,
+                    team,
                     &mut ops[posted.tag.index()],
                     posted,
                     completion,
@@ -41,30 +41,30 @@ impl Network {
                 ));
             }
             outcome?;
-            watch_for_loss(group, ops, rail, now);
-            has_moved |= self.post_segments(group, ops, rail, now);
+            watch_for_loss(team, ops, rail, now);
+            has_moved |= self.post_segments(team, ops, rail, now);
         }
         Ok(has_moved)
     }
 
     fn post_segments(
         &mut self,
-        group: &mut Group,
+        team: &mut TeamState,
         ops: &mut [Op],
         rail: usize,
         now: Nanos,
     ) -> bool {
         let mut has_posted = false;
         for _ in 0..SEGMENTS_PER_POLL {
-            let Some(turn) = group.rails[rail].flow.next(now) else { break };
+            let Some(turn) = team.rails[rail].flow.next(now) else { break };
             let mut order = (self.last_served + 1..ops.len()).chain(0..=self.last_served);
             let Some(nth) = order.find(|&nth| wants_turn(&mut ops[nth], turn.peer)) else {
                 continue;
             };
-            let (pair, mut cx) = ops[nth].round.pair(turn.peer, &mut group.rails);
+            let (pair, mut cx) = ops[nth].round.pair(turn.peer, &mut team.rails);
             let had_buffer = pair.post_segment(&mut cx, turn, now);
             if ops.iter_mut().any(|op| wants_turn(op, turn.peer)) {
-                group.rails[rail].flow.ready(turn.peer);
+                team.rails[rail].flow.ready(turn.peer);
             }
             self.last_served = nth;
             if !had_buffer {
@@ -81,21 +81,21 @@ fn wants_turn(op: &mut Op, index: usize) -> bool {
 }
 
 fn complete(
-    group: &mut Group,
+    team: &mut TeamState,
     op: &mut Op,
     Posted { index, purpose, .. }: Posted,
     completion: Completion,
     now: Nanos,
 ) -> Result<(), Cause> {
-    let is_paced = group.rails[op.round.endpoints[index].rail].flow.is_paced();
+    let is_paced = team.rails[op.round.endpoints[index].rail].flow.is_paced();
     if let Purpose::Segment { sent_at, .. } = purpose
-        && let Some(peer) = group.stats().filter(|_| is_paced).and_then(|it| it.peers.get(index))
+        && let Some(peer) = team.stats().filter(|_| is_paced).and_then(|it| it.peers.get(index))
     {
         peer.round_trips.add(1);
         peer.round_trip_time.add((now - sent_at).0);
     }
     op.has_moved = true;
-    let (pair, mut cx) = op.round.pair(index, &mut group.rails);
+    let (pair, mut cx) = op.round.pair(index, &mut team.rails);
     // A peer that has finished the call got everything, and only its answer was lost.
     if let Err(cause) = completion.result
         && cx.endpoint.peer_close().is_none_or(|close| close.finished < cx.call.seq)
@@ -106,15 +106,15 @@ fn complete(
     Ok(())
 }
 
-fn watch_for_loss(group: &mut Group, ops: &mut [Op], rail: usize, now: Nanos) {
-    let Rail { flow, interface, .. } = &mut group.rails[rail];
+fn watch_for_loss(team: &mut TeamState, ops: &mut [Op], rail: usize, now: Nanos) {
+    let Rail { flow, interface, .. } = &mut team.rails[rail];
     if flow.take_suspicion() && interface.with(|transport| transport.has_seen_loss()) {
         flow.lost();
     }
-    while let Some(index) = group.rails[rail].flow.overdue(now) {
+    while let Some(index) = team.rails[rail].flow.overdue(now) {
         // The tags share the link, so one probe serves them all.
         let _ = ops.iter_mut().any(|op| {
-            let (pair, mut cx) = op.round.pair(index, &mut group.rails);
+            let (pair, mut cx) = op.round.pair(index, &mut team.rails);
             pair.probe_tail(&mut cx)
         });
     }

@@ -4,11 +4,11 @@ use sidestep_telemetry::TimelineFile;
 use sidestep_transport::Direction;
 use sidestep_transport::flow::Nanos;
 
-use super::group::Group;
 use super::own::Own;
 use super::relay::{Deferred, Relay};
 use super::round::{Options, Round};
 use super::short;
+use super::state::TeamState;
 use crate::args::{CollArgs, Form, Placement, StoredArgs, Stores};
 use crate::memory::PinId;
 use crate::observe::{Events, Meter, Watchdog};
@@ -28,7 +28,7 @@ pub(super) struct Op {
     pub relay: Relay,
     /// In a team of one node, the longest block with which a call is short.
     short_limit: Option<usize>,
-    /// Since the last [`settle`](Self::settle).
+    /// Since the last [`end_step`](Self::end_step).
     pub has_moved: bool,
     pub meter: Meter,
     pub stall: Stall,
@@ -45,29 +45,29 @@ pub(super) struct Stall {
 }
 
 impl Op {
-    pub(super) fn new(group: &Group, tag: Tag, endpoints: Vec<Endpoint>) -> Self {
-        let (context, rank) = (&group.context, group.rank());
+    pub(super) fn new(team: &TeamState, tag: Tag, endpoints: Vec<Endpoint>) -> Self {
+        let (context, rank) = (&team.context, team.rank());
         let events = context.platform().has_events.then(|| {
             let timeline = context.settings().trace().map(|directory| TimelineFile {
                 directory: directory.into(),
-                world_rank: Some(group.member(rank).world_rank),
+                world_rank: Some(team.member(rank).world_rank),
                 job: context.recorder().job(),
             });
             // Telemetry takes one call at a time, so each tag is a communicator to it.
-            let hash = (group.roster.hash ^ u64::from(tag.0) << 56).max(1);
-            Events::open(hash, rank, &group.roster.members, timeline)
+            let hash = (team.roster.hash ^ u64::from(tag.0) << 56).max(1);
+            Events::open(hash, rank, &team.roster.members, timeline)
         });
         let events = events.unwrap_or_default();
         let eager_limit = endpoints.first().map_or(usize::MAX, |peer| peer.limits.direct);
-        let stats = group.stats.as_ref().map(|(stats, _)| stats.clone());
-        let answers_by_cpu = group.rails.iter().any(|rail| !rail.interface.limits.passive_target);
+        let stats = team.stats.as_ref().map(|(stats, _)| stats.clone());
+        let answers_by_cpu = team.rails.iter().any(|rail| !rail.interface.limits.passive_target);
         let mut meter = Meter::new(stats, context.platform().clock.clone(), answers_by_cpu);
         meter.is_counting &= tag == Tag::DEFAULT;
         Self {
             tag,
-            short_limit: (!group.has_network && events.communicator().is_none())
+            short_limit: (!team.has_network && events.communicator().is_none())
                 .then_some(eager_limit),
-            round: Round::new(group, endpoints, events),
+            round: Round::new(team, endpoints, events),
             finished: 0,
             own: Own::NONE,
             relay: Relay::default(),
@@ -86,27 +86,26 @@ impl Op {
     #[inline(always)]
     pub(super) fn start(
         &mut self,
-        group: &mut Group,
+        team: &mut TeamState,
         args: CollArgs<'_>,
         options: Options,
     ) -> Result<bool, Cause> {
         let call = &mut self.round.call;
         (call.placement, call.takes_less) = (args.placement(), args.form() == Form::AtMost);
-        let (way, longest) = (group.selector.way(&args, call.rank), args.longest_block());
+        let (way, longest) = (team.selector.way(&args, call.rank), args.longest_block());
         let is_short =
             matches!(way, Way::Direct(_)) && self.short_limit.is_some_and(|it| longest <= it);
         if self.meter.is_counting {
-            self.meter.count_call(group.context.recorder(), longest, is_short);
+            self.meter.count_call(team.context.recorder(), longest, is_short);
         }
         if !is_short {
-            return self.enter(group, way, &{ args }, options).map(|()| false);
+            return self.enter(team, way, &{ args }, options).map(|()| false);
         }
-        let mode = (options.is_blocking, !options.is_internal);
-        let is_done = short::exchange(group, &mut self.round, &mut self.meter, &args, mode)?;
+        let is_done = short::exchange(team, &mut self.round, &mut self.meter, &args, options)?;
         if is_done {
             self.finished = self.round.call.seq;
             if self.meter.is_timing() {
-                self.end_measuring(group);
+                self.end_measuring(team);
             }
         }
         Ok(is_done)
@@ -115,23 +114,23 @@ impl Op {
     #[inline(never)]
     fn enter(
         &mut self,
-        group: &mut Group,
+        team: &mut TeamState,
         way: Way,
         args: &CollArgs<'_>,
         options: Options,
     ) -> Result<(), Cause> {
         let _quiet = sidestep_util::QuietFloats::enter();
         self.round.call.is_payload = !options.is_internal;
-        if self.relay.invite_len.is_some() && way.needs_all_links(&group.roster.nodes) {
+        if self.relay.invite_len.is_some() && way.needs_all_links(&team.roster.nodes) {
             let call = Deferred { args: StoredArgs::new(args), way, options };
-            return self.relay.connect(group, &mut self.round, call);
+            return self.relay.connect(team, &mut self.round, call);
         }
-        self.own = Own::new(args, group.rank())?;
+        self.own = Own::new(args, team.rank())?;
         match way {
-            Way::Direct(direction) => self.enter_direct(group, direction, args, options.pin),
+            Way::Direct(direction) => self.enter_direct(team, direction, args, options.pin),
             // SAFETY: only a plain alltoall is relayed, and `Own::new` has compared its two sides.
             Way::Relayed(relaying) => unsafe {
-                self.relay.enter((group, &mut self.round), relaying, args)
+                self.relay.enter((team, &mut self.round), relaying, args)
             },
         }
     }
@@ -140,12 +139,12 @@ impl Op {
     #[inline(always)]
     fn enter_direct(
         &mut self,
-        group: &mut Group,
+        team: &mut TeamState,
         direction: Option<Direction>,
         args: &CollArgs<'_>,
         pin: Option<PinId>,
     ) -> Result<(), Cause> {
-        let (round, rank, size) = (&mut self.round, group.rank(), group.size());
+        let (round, rank, size) = (&mut self.round, team.rank(), team.size());
         (round.call.scheme, round.call.direction) = (Scheme::Direct, direction);
         let mut received = self.own.left();
 
@@ -158,14 +157,14 @@ impl Op {
             peer = if peer >= size { 0 } else { peer };
             if peer != rank {
                 let (send, recv) = args.pair(peer);
-                let (index, stated) = (index_of(peer, rank), (send.len(), recv.len()));
+                let (index, user_lens) = (index_of(peer, rank), (send.len(), recv.len()));
                 // SAFETY: the blocks of `CollArgs` are valid until the call ends.
-                unsafe { round.enlist(index, (send, recv), stated) }?;
+                unsafe { round.add_pair(index, (send, recv), user_lens) }?;
                 received = received.saturating_add(recv.len());
             }
             peer += 1;
         }
-        round.call.stores = Stores::for_total(received, group.oversubscription.cached_bytes());
+        round.call.stores = Stores::for_total(received, team.oversubscription.cached_bytes());
         if round.events.communicator().is_some() && round.call.is_payload {
             let lengths = round
                 .pending
@@ -174,15 +173,15 @@ impl Op {
             let bytes = (0..size).map(|peer| args.pair(peer).0.len()).sum();
             round.events.begin(args.pair(0), (bytes, LONGEST_COPY), lengths);
         }
-        round.begin(group, pin);
+        round.begin(team, pin);
         Ok(())
     }
 
-    /// Advances `count` pairs, after `seen` in this look. Says whether any are left to see.
+    /// Advances `count` pairs, after `seen` in this step. Says whether any are left to see.
     #[inline]
-    pub(super) fn visit(
+    pub(super) fn step_pairs(
         &mut self,
-        group: &mut Group,
+        team: &mut TeamState,
         seen: usize,
         count: usize,
     ) -> Result<bool, Cause> {
@@ -191,42 +190,42 @@ impl Op {
             self.meter.look(call.seq, pending.iter().copied(), |it| pairs[it].awaits_header());
         }
         let unseen = pending.len().saturating_sub(seen);
-        self.has_moved |= self.round.visit(&mut group.rails, unseen.min(count))?;
+        self.has_moved |= self.round.step_pairs(&mut team.rails, unseen.min(count))?;
         Ok(unseen > count)
     }
 
-    /// Ends a look: copies the rank's own block if there is time, and ends the round or the call if
+    /// Ends a step: copies the rank's own block if there is time, and ends the round or the call if
     /// it is over. Says whether anything has moved.
     #[inline]
-    pub(super) fn settle(&mut self, group: &mut Group) -> Result<bool, Cause> {
+    pub(super) fn end_step(&mut self, team: &mut TeamState) -> Result<bool, Cause> {
         let (mut has_moved, is_through) =
             (std::mem::take(&mut self.has_moved), self.round.pending.is_empty());
         let is_posting =
-            || group.has_network && group.rails.iter().any(|it| it.has_in_flight(self.tag));
+            || team.has_network && team.rails.iter().any(|it| it.has_in_flight(self.tag));
         let is_round_over = is_through && !is_posting();
         if is_round_over && self.relay.shuffle.is_running() {
             self.meter.end_round();
             if let Some(Deferred { args, way, options }) =
-                self.relay.advance(group, &mut self.round)?
+                self.relay.advance(team, &mut self.round)?
             {
                 self.round.call.placement = args.get().placement();
-                self.enter(group, way, &args.get(), options)?;
+                self.enter(team, way, &args.get(), options)?;
             }
             has_moved = true;
         } else if !has_moved || is_through {
-            let most = if is_through && !group.has_network { usize::MAX } else { OWN_PIECE };
+            let most = if is_through && !team.has_network { usize::MAX } else { OWN_PIECE };
             has_moved |= self.own.copy(most, self.round.call.stores);
             if is_round_over && self.own.left() == 0 {
                 (self.finished, self.stall.next_check, has_moved) =
                     (self.round.call.seq, None, true);
-                self.end(group, false);
+                self.end(team, false);
             }
         }
         if has_moved {
             self.stall.watchdog = None;
             if self.stall.is_noted {
                 self.stall.is_noted = false;
-                group.stats().inspect(|stats| stats.set_waiting(None));
+                team.stats().inspect(|stats| stats.set_waiting(self.tag.index(), None));
             }
         }
         Ok(has_moved)
@@ -234,20 +233,20 @@ impl Op {
 
     /// No peer may touch the call's memory any more.
     #[inline]
-    pub(super) fn end(&mut self, group: &Group, has_failed: bool) {
-        let mut used = group.rails.iter().zip(&self.round.staging).filter(|(_, it)| it.is_needed());
+    pub(super) fn end(&mut self, team: &TeamState, has_failed: bool) {
+        let mut used = team.rails.iter().zip(&self.round.staging).filter(|(_, it)| it.is_needed());
         let budget =
             || used.find(|(rail, _)| rail.flow.is_paced()).map(|(rail, _)| rail.flow.budget());
         self.round.events.end(has_failed, budget);
-        self.round.end(&group.rails);
+        self.round.end(&team.rails);
         if self.meter.is_on() {
-            self.end_measuring(group);
+            self.end_measuring(team);
         }
     }
 
     #[inline(never)]
-    pub(super) fn end_measuring(&mut self, group: &Group) {
+    pub(super) fn end_measuring(&mut self, team: &TeamState) {
         self.meter.end_call();
-        group.publish_counters(&self.round.endpoints);
+        team.publish_counters(&self.round.endpoints);
     }
 }

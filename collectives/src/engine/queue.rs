@@ -63,6 +63,9 @@ pub(super) enum Job {
     Waiting(StoredArgs, Options),
     /// A call that was not made, for its bad arguments.
     Refusal(Cause),
+    /// It has ended well, and a refusal follows. Its waiter may be the last to drive the engine, and
+    /// so stays until the peers have been told.
+    Held,
 }
 
 /// What follows a job's end. It runs other people's code, and so never under the lock.
@@ -148,7 +151,7 @@ impl Queue {
             for backlog in locked.state.backlogs.iter_mut().filter(|it| !it.jobs.is_empty()) {
                 backlog.failure.get_or_insert((backlog.ended + 1, dropped()));
             }
-            let rank = locked.engine().group.rank();
+            let rank = locked.engine().team.rank();
             locked.engine().fail(Cause::Left { rank });
         }
         drop(locked);
@@ -172,7 +175,7 @@ impl Locked<'_> {
 
     /// For how long a full budget of segments keeps the network busy, once that is known.
     pub(super) fn queued_time(&self) -> Option<Duration> {
-        Some(Duration::from_nanos(self.state.engine.as_ref()?.group.network_flow()?.estimate()?.0))
+        Some(Duration::from_nanos(self.state.engine.as_ref()?.team.network_flow()?.estimate()?.0))
     }
 
     /// Gives the engine up, unless it has a call, or another tag's holder may start one.
@@ -234,10 +237,13 @@ impl Locked<'_> {
     ) -> (bool, Pause) {
         let (guard, mut has_ever_moved, mut pause) = (AbortOnUnwind, false, Pause::None);
         while self.queue.has_jobs() && !until.is_some_and(|id| self.is_over(id)) {
-            let has_moved = self.engine().progress();
-            if has_moved {
-                (0..self.state.backlogs.len()).for_each(|tag| self.retire(Tag(tag as u8)));
-            }
+            let mut has_moved = self.engine().progress();
+            // The thread of another tag must not run the program's wakers.
+            let tags = match until {
+                Some(RequestId { tag, .. }) if tag != Tag::DEFAULT => tag.index()..tag.index() + 1,
+                _ => 0..self.state.backlogs.len(),
+            };
+            tags.for_each(|tag| has_moved |= self.retire(Tag(tag as u8)));
             has_ever_moved |= has_moved;
             pause = backoff.after(has_moved, self.engine());
             match pause {
@@ -264,17 +270,29 @@ impl Locked<'_> {
         &mut backlog.jobs[(id.number - backlog.ended - 1) as usize].1
     }
 
-    /// Starts the tag's first job if it has not started, and ends it if it is over; and so on.
-    fn retire(&mut self, tag: Tag) {
-        let State { engine: Some(engine), backlogs, .. } = &mut *self.state else { return };
+    /// Starts the tag's first job if it has not started, and ends it if it is over; and so on. Says
+    /// whether any ended.
+    fn retire(&mut self, tag: Tag) -> bool {
+        let State { engine: Some(engine), backlogs, .. } = &mut *self.state else { return false };
         let backlog = &mut backlogs[tag.index()];
+        let ended_before = backlog.ended;
         while let Some((job, _)) = backlog.jobs.front_mut() {
             match std::mem::replace(job, Job::Open) {
                 Job::Open => {}
-                Job::Waiting(args, options) => drop(engine.start(tag, args.get(), options)),
+                Job::Waiting(args, options) => _ = engine.start(tag, args.get(), options),
                 Job::Refusal(cause) => engine.refuse(tag, cause),
+                Job::Held => *job = Job::Held,
             }
-            let Some(outcome) = engine.test(tag) else { return };
+            let Some(mut outcome) = engine.test(tag) else { break };
+            if matches!(job, Job::Held) {
+                outcome = Ok(());
+            } else if outcome.is_ok()
+                && let Some((Job::Refusal(cause), _)) = backlog.jobs.get(1)
+            {
+                engine.refuse(tag, cause.clone());
+                (backlog.jobs[0].0, backlog.jobs[1].0) = (Job::Held, Job::Open);
+                continue;
+            }
             backlog.ended += 1;
             if let Err(error) = outcome {
                 backlog.failure.get_or_insert((backlog.ended, error));
@@ -282,10 +300,12 @@ impl Locked<'_> {
             let ended = backlog.jobs.pop_front().map(|(_, afterwards)| afterwards);
             self.due.extend(ended.filter(|it| it.waker.is_some() || it.orphans.is_some()));
         }
-        if backlogs.iter().all(|backlog| backlog.jobs.is_empty()) {
+        let has_ended = backlog.ended > ended_before;
+        if has_ended && backlogs.iter().all(|backlog| backlog.jobs.is_empty()) {
             self.queue.has_jobs.store(false, Relaxed);
             self.queue.thread.set_awaited(false);
         }
+        has_ended
     }
 }
 

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::connect::Connecting;
-use super::group::Group;
 use super::round::{Options, Round};
 use super::shuffle::{Shuffle, Step};
+use super::state::TeamState;
 use crate::args::{Block, CollArgs, Placement, StoredArgs, Stores};
 use crate::protocol::message::Scheme;
 use crate::protocol::{Cause, LONGEST_COPY, index_of};
@@ -34,15 +34,15 @@ impl Relay {
     #[inline(never)]
     pub(super) unsafe fn enter(
         &mut self,
-        (group, round): (&mut Group, &mut Round),
+        (team, round): (&mut TeamState, &mut Round),
         relaying: Relaying,
         args: &CollArgs<'_>,
     ) -> Result<(), Cause> {
-        let (len, pairs) = (args.pair(0).0.len(), (0..group.size()).map(|rank| args.pair(rank)));
+        let (len, pairs) = (args.pair(0).0.len(), (0..team.size()).map(|rank| args.pair(rank)));
         round.call.scheme = Scheme::of(relaying);
         // SAFETY: the blocks of `CollArgs` are valid until the call ends, and all have `len` bytes.
-        let schedule = unsafe { self.shuffle.begin(group, relaying, len, pairs) }?;
-        group.calls_relayed += 1;
+        let schedule = unsafe { self.shuffle.begin(team, relaying, len, pairs) }?;
+        team.calls_relayed += 1;
         if round.events.communicator().is_some() {
             // A peer's transfer is all that the schedule moves to it, or from it.
             let mut totals = BTreeMap::<_, [usize; 2]>::new();
@@ -52,7 +52,7 @@ impl Relay {
                 *received += transfer.recv.len() * len;
             }
             let lengths = totals.iter().map(|(&peer, &lengths)| (peer, lengths));
-            round.events.begin(args.pair(0), (len * group.size(), LONGEST_COPY), lengths);
+            round.events.begin(args.pair(0), (len * team.size(), LONGEST_COPY), lengths);
         }
         Ok(())
     }
@@ -61,35 +61,35 @@ impl Relay {
     #[cold]
     pub(super) fn connect(
         &mut self,
-        group: &Group,
+        team: &TeamState,
         round: &mut Round,
         call: Deferred,
     ) -> Result<(), Cause> {
         let len = self.invite_len.take().expect("some links are missing");
-        let connecting = Connecting::new(group, &mut round.endpoints, len)?;
+        let connecting = Connecting::new(team, &mut round.endpoints, len)?;
         (round.call.scheme, round.call.is_payload) = (Scheme::Connect, false);
-        self.connecting.insert(Box::new((connecting, call))).0.relay(group, &mut self.shuffle)
+        self.connecting.insert(Box::new((connecting, call))).0.relay(team, &mut self.shuffle)
     }
 
     /// Goes on once no round is open. Gives the deferred call, once its links are there.
     #[inline(never)]
     pub(super) fn advance(
         &mut self,
-        group: &mut Group,
+        team: &mut TeamState,
         round: &mut Round,
     ) -> Result<Option<Deferred>, Cause> {
-        round.end(&group.rails);
+        round.end(&team.rails);
         match (self.shuffle.step(), &mut self.connecting) {
             (Step::Copied, _) | (Step::End, None) => {}
             (Step::Round(schedule, nth, len), _) => {
-                self.enter_round((group, round), &schedule.rounds[nth].transfers, len)?;
+                self.enter_round((team, round), &schedule.rounds[nth].transfers, len)?;
             }
             (Step::End, Some(connecting)) => {
-                if connecting.0.advance(group, &mut round.endpoints)? {
+                if connecting.0.advance(team, &mut round.endpoints)? {
                     self.shuffle.scratch = Default::default();
                     return Ok(self.connecting.take().map(|connecting| connecting.1));
                 }
-                connecting.0.relay(group, &mut self.shuffle)?;
+                connecting.0.relay(team, &mut self.shuffle)?;
             }
         }
         Ok(None)
@@ -98,7 +98,7 @@ impl Relay {
     /// `len` is the length of a scratch block.
     fn enter_round(
         &self,
-        (group, round): (&mut Group, &mut Round),
+        (team, round): (&mut TeamState, &mut Round),
         transfers: &[Transfer],
         len: usize,
     ) -> Result<(), Cause> {
@@ -113,12 +113,12 @@ impl Relay {
                 Some(connecting) => connecting.1.args.get().pair(*peer),
                 None => self.shuffle.pair(*peer),
             };
-            let (index, stated) = (index_of(*peer, group.rank()), (sent.len(), received.len()));
+            let (index, user_lens) = (index_of(*peer, team.rank()), (sent.len(), received.len()));
             // SAFETY: the schedule's blocks lie in the scratch, which outlasts the round.
-            unsafe { round.enlist(index, (block(send), block(recv)), stated) }?;
+            unsafe { round.add_pair(index, (block(send), block(recv)), user_lens) }?;
         }
-        round.begin(group, None);
+        round.begin(team, None);
         // Peers that are ahead sent their headers long ago, and will give no other sign.
-        round.visit(&mut group.rails, transfers.len()).map(drop)
+        round.step_pairs(&mut team.rails, transfers.len()).map(drop)
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use super::group::Group;
+use super::state::TeamState;
 use crate::Error;
 use crate::args::{Block, Placement, Stores};
 use crate::memory::PinId;
@@ -14,7 +14,7 @@ use crate::protocol::{Call, Cause, Endpoint, Pair, PairContext, Rail, Staging};
 /// How a call is made, apart from its arguments.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Options {
-    /// Its bytes are the library's own: they are not counted, and make no events.
+    /// Its bytes are the library's own, so neither counters nor events show them.
     pub is_internal: bool,
     /// The caller has nothing else to do until it is over.
     pub is_blocking: bool,
@@ -22,6 +22,11 @@ pub(crate) struct Options {
     pub pin: Option<PinId>,
 }
 
+impl Options {
+    pub(super) const BLOCKING: Self = Self { is_internal: false, is_blocking: true, pin: None };
+}
+
+/// A tag's pairs. Each round, of each call, uses some of them.
 pub(super) struct Round {
     pub call: Call,
     /// One for each other rank, in rank order. Indices here are into these.
@@ -29,17 +34,17 @@ pub(super) struct Round {
     pub pairs: Vec<Pair>,
     /// The pairs that are not done, the next to look at first.
     pub pending: VecDeque<usize>,
-    /// Beside the rails.
+    /// One for each rail.
     pub staging: Vec<Staging>,
     pub events: Events,
 }
 
 impl Round {
-    pub(super) fn new(group: &Group, endpoints: Vec<Endpoint>, events: Events) -> Self {
-        let staging = |_| Staging::new(group.context.settings().cma(), group.roster.ranks_per_core);
+    pub(super) fn new(team: &TeamState, endpoints: Vec<Endpoint>, events: Events) -> Self {
+        let staging = |_| Staging::new(team.context.settings().cma(), team.roster.ranks_per_core);
         Self {
             call: Call {
-                rank: group.rank(),
+                rank: team.rank(),
                 seq: 0,
                 takes_less: false,
                 placement: Placement::Separate,
@@ -51,29 +56,29 @@ impl Round {
             pairs: endpoints.iter().map(|_| Pair::new()).collect(),
             pending: VecDeque::with_capacity(endpoints.len()),
             endpoints,
-            staging: group.rails.iter().map(staging).collect(),
+            staging: team.rails.iter().map(staging).collect(),
             events,
         }
     }
 
-    /// Adds a pair to the round. `stated` are the lengths of the user's blocks for that peer.
+    /// Adds a pair to the round. `user_lens` are the lengths of the user's blocks for that peer.
     ///
     /// # Safety
     /// The blocks must be valid until the round has ended, or has been abandoned.
     #[inline]
-    pub(super) unsafe fn enlist(
+    pub(super) unsafe fn add_pair(
         &mut self,
         index: usize,
         (send, recv): (Block, Block),
-        stated: (usize, usize),
+        user_lens: (usize, usize),
     ) -> Result<(), Cause> {
-        let longer = stated.0.max(stated.1);
+        let longer = user_lens.0.max(user_lens.1);
         if longer as u64 > Header::MAX_LEN {
             let problem = format!("a block of {longer} bytes is longer than any memory");
             return Err(Error::InvalidArgument(problem).into());
         }
         // SAFETY: a round ends only once its pairs are done or abandoned.
-        unsafe { self.pairs[index].load((send, recv), stated) };
+        unsafe { self.pairs[index].load((send, recv), user_lens) };
         self.pending.push_back(index);
         let endpoint = &mut self.endpoints[index];
         endpoint.eager_limit = match self.call.scheme {
@@ -93,26 +98,26 @@ impl Round {
         Ok(())
     }
 
-    /// Gets each rail what the enlisted pairs need, and sends their headers.
-    pub(super) fn begin(&mut self, group: &mut Group, pin: Option<PinId>) {
-        for (rail, staging) in group.rails.iter_mut().zip(&mut self.staging) {
+    /// Gets each rail what the added pairs need, and sends their headers.
+    pub(super) fn begin(&mut self, team: &mut TeamState, pin: Option<PinId>) {
+        for (rail, staging) in team.rails.iter_mut().zip(&mut self.staging) {
             if staging.is_needed() {
-                staging.begin(rail, group.oversubscription);
+                staging.begin(rail, team.oversubscription);
                 if !rail.is_mapped() && self.call.placement == Placement::Separate {
-                    // SAFETY: the enlisted blocks outlast the round, whose end ends the staging.
-                    unsafe { staging.register(group.context.registry(), rail, pin) };
+                    // SAFETY: the added blocks outlast the round, whose end ends the staging.
+                    unsafe { staging.register(team.context.registry(), rail, pin) };
                 }
             }
         }
         for nth in 0..self.pending.len() {
-            let (pair, mut cx) = self.pair(self.pending[nth], &mut group.rails);
+            let (pair, mut cx) = self.pair(self.pending[nth], &mut team.rails);
             pair.enter(&mut cx);
         }
     }
 
     /// Advances the next `count` pending pairs. Says whether anything changed.
     #[inline]
-    pub(super) fn visit(&mut self, rails: &mut [Rail], count: usize) -> Result<bool, Cause> {
+    pub(super) fn step_pairs(&mut self, rails: &mut [Rail], count: usize) -> Result<bool, Cause> {
         let mut has_moved = false;
         for _ in 0..count {
             let Some(&index) = self.pending.front() else { break };

@@ -7,13 +7,13 @@
 //!
 //! It uses no floating point, as guarding the program's traps and flags would add a tenth.
 
-use super::group::Group;
 use super::own::Own;
-use super::round::Round;
+use super::round::{Options, Round};
+use super::state::TeamState;
 use crate::args::{Block, CollArgs, Stores};
 use crate::observe::Meter;
 use crate::protocol::Cause;
-use crate::protocol::message::{Header, Notes};
+use crate::protocol::message::{Header, HeaderInfo};
 use crate::select::Oversubscription;
 
 /// How often a call looks for headers before it counts as waiting: a few microseconds.
@@ -26,16 +26,16 @@ const CLAIMED: usize = 1024;
 /// Makes the call, and says whether that ended it. If not, the late peers are pending in `round`.
 #[inline(always)]
 pub(super) fn exchange(
-    group: &mut Group,
+    team: &mut TeamState,
     Round { call, endpoints, pairs, pending, .. }: &mut Round,
     meter: &mut Meter,
     args: &CollArgs<'_>,
-    (is_blocking, is_payload): (bool, bool),
+    Options { is_blocking, is_internal, .. }: Options,
 ) -> Result<bool, Cause> {
     let (call, endpoints) = (*call, &mut endpoints[..]);
     let peers = endpoints.len();
-    let notes = Notes { takes_less: call.takes_less, ..Notes::default() };
-    let header_for = |(send, recv): (Block, Block)| Header::new(send.len(), recv.len(), notes);
+    let info = HeaderInfo { takes_less: call.takes_less, ..HeaderInfo::default() };
+    let header_for = |(send, recv): (Block, Block)| Header::new(send.len(), recv.len(), info);
     let mut own = Own::new(args, call.rank)?;
     // From the next rank on, so that the ranks do not all start on the same peer.
     let index_at = |nth: usize| {
@@ -43,7 +43,7 @@ pub(super) fn exchange(
         if index < peers { index } else { index - peers }
     };
 
-    let is_crowded = group.oversubscription == Oversubscription::SharedCores;
+    let is_crowded = team.oversubscription == Oversubscription::SharedCores;
     if is_crowded {
         // Each peer's area is on a page of its own. This way the misses overlap.
         for endpoint in &*endpoints {
@@ -58,10 +58,10 @@ pub(super) fn exchange(
         let pair = args.pair(endpoint.peer);
         // SAFETY: the blocks of `CollArgs` are valid until the call ends.
         let (slot, len) = unsafe { endpoint.write_header(header_for(pair), pair.0) };
-        endpoint.outgoing.show(slot, endpoint.turn);
+        endpoint.outgoing.show(slot, endpoint.epoch);
         sent += len;
     }
-    if is_payload && let Some(rail) = group.rails.first_mut() {
+    if !is_internal && let Some(rail) = team.rails.first_mut() {
         rail.sent.eager += sent as u64;
     }
     own.copy(usize::MAX, Stores::Cached);

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::group::Group;
 use super::scratch::Scratch;
+use super::state::TeamState;
 use crate::args::{Block, Stores};
 use crate::protocol::Cause;
 use crate::schedule::{Move, Relaying, Schedule, Source};
@@ -57,15 +57,15 @@ impl Shuffle {
     /// `block_len` bytes long.
     pub(super) unsafe fn begin(
         &mut self,
-        group: &Group,
+        team: &TeamState,
         relaying: Relaying,
         block_len: usize,
         blocks: impl Iterator<Item = (Block, Block)>,
     ) -> Result<Arc<Schedule>, Cause> {
-        let new = || Arc::new(relaying.schedule(group.rank(), &group.roster.nodes));
+        let new = || Arc::new(relaying.schedule(team.rank(), &team.roster.nodes));
         let schedule = self.schedules[relaying as usize].get_or_insert_with(new).clone();
         let slice = 0..block_len.min(schedule.longest_slice);
-        self.scratch.fit(&group.context, schedule.scratch * slice.len())?;
+        self.scratch.fit(&team.context, schedule.scratch * slice.len())?;
         self.blocks.clear();
         self.blocks.extend(blocks);
         self.cursor =

@@ -27,17 +27,17 @@ impl Engine {
     }
 
     pub(crate) fn flow(&self) -> Option<&Flow> {
-        self.group.network_flow()
+        self.team.network_flow()
     }
 
     fn advance_with(&mut self, peers: &[usize]) -> Result<(), Cause> {
-        let Self { group, ops, network, .. } = self;
-        network.drive(group, ops)?;
+        let Self { team, ops, network, .. } = self;
+        network.drive(team, ops)?;
         for &peer in peers {
-            let (pair, mut cx) = ops[0].round.pair(index_of(peer, group.rank()), &mut group.rails);
+            let (pair, mut cx) = ops[0].round.pair(index_of(peer, team.rank()), &mut team.rails);
             while pair.advance(&mut cx)? {}
         }
-        while network.drive(group, ops)? {}
+        while network.drive(team, ops)? {}
         let round = &mut ops[0].round;
         while round.pending.front().is_some_and(|&index| round.pairs[index].is_done()) {
             round.pending.pop_front();

@@ -7,39 +7,35 @@ use crate::protocol::{Endpoint, Tag};
 use crate::{Error, Result};
 
 impl Engine {
-    /// Begins to add a tag, with a mailbox of its own. Every rank sends each its invitation, has
-    /// [`accept_tag`](Self::accept_tag) take those that come, and meets the others before
-    /// [`open_tag`](Self::open_tag).
+    /// Begins to add a tag, with a mailbox of its own, once the default tag has all of its links.
+    /// Every rank sends each its invitation, and has [`accept_tag`](Self::accept_tag) take those that come.
     pub(crate) fn invite_to_tag(&mut self) -> Result<(Tag, Vec<Vec<u8>>)> {
-        let Self { group, ops, .. } = self;
+        let Self { team, ops, .. } = self;
         if ops.len() == Tag::LIMIT {
             return Err(Error::InvalidArgument(format!("a team has at most {} tags", Tag::LIMIT)));
         }
         let (tag, mut endpoints) = (Tag(ops.len() as u8), Vec::new());
-        for rail in group.rails.iter().enumerate() {
+        for rail in team.rails.iter().enumerate() {
             let peers = ops[0].round.endpoints.iter().filter(|it| it.rail == rail.0);
             endpoints.extend(Endpoint::create(
-                (group.rank(), tag),
+                (team.rank(), tag),
                 rail,
                 peers.map(|it| (it.peer, it.limits)),
             )?);
         }
         endpoints.sort_by_key(|endpoint| endpoint.peer);
-        let mut letters = vec![Vec::new(); group.size()];
-        connect::invite(group, &mut endpoints, |peer, invite| {
-            postcard::to_allocvec(invite).map(|it| letters[peer] = it).map_err(|it| it.to_string())
+        let mut invites = vec![Vec::new(); team.size()];
+        connect::invite(team, &mut endpoints, |peer, invite| {
+            postcard::to_allocvec(invite).map(|it| invites[peer] = it).map_err(|it| it.to_string())
         })?;
-        ops.push(Op::new(group, tag, endpoints));
-        Ok((tag, letters))
+        ops.push(Op::new(team, tag, endpoints));
+        Ok((tag, invites))
     }
 
-    pub(crate) fn accept_tag(&mut self, tag: Tag, letters: &[Vec<u8>]) -> Result<()> {
-        connect::accept(&mut self.group, &mut self.ops[tag.index()].round.endpoints, |it| {
-            &letters[it]
-        })
-    }
-
-    pub(crate) fn open_tag(&mut self, tag: Tag) {
-        connect::open(&mut self.ops[tag.index()].round.endpoints);
+    /// The links are not new, so they may be used at once.
+    pub(crate) fn accept_tag(&mut self, tag: Tag, invites: &[Vec<u8>]) -> Result<()> {
+        let endpoints = &mut self.ops[tag.index()].round.endpoints;
+        connect::accept(&mut self.team, endpoints, |peer| &invites[peer])
+            .map(|()| connect::open(endpoints))
     }
 }

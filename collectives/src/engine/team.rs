@@ -3,10 +3,10 @@
 use sidestep_transport::flow::Nanos;
 
 use super::failure::Health;
-use super::group::Group;
 use super::network::Network;
 use super::op::Op;
 use super::round::Options;
+use super::state::TeamState;
 use super::watchdog;
 use crate::args::CollArgs;
 use crate::observe::Watchdog;
@@ -18,7 +18,7 @@ use crate::{Context, Counters, Result};
 const PEERS_PER_POLL: usize = 32;
 
 pub(crate) struct Engine {
-    pub(super) group: Group,
+    pub(super) team: TeamState,
     /// By tag.
     pub(super) ops: Vec<Op>,
     pub(super) network: Network,
@@ -33,19 +33,19 @@ impl Engine {
         wireup: Wireup,
         invite_len: Option<usize>,
     ) -> Self {
-        let (group, endpoints) = Group::new(context, roster, wireup, invite_len.is_some());
-        let mut op = Op::new(&group, Tag::DEFAULT, endpoints);
+        let (team, endpoints) = TeamState::new(context, roster, wireup, invite_len.is_some());
+        let mut op = Op::new(&team, Tag::DEFAULT, endpoints);
         op.relay.invite_len = invite_len;
         context.team_formed();
-        Self { group, ops: vec![op], network: Network::default(), health: Health::default() }
+        Self { team, ops: vec![op], network: Network::default(), health: Health::default() }
     }
 
     pub(crate) fn roster(&self) -> &Roster {
-        &self.group.roster
+        &self.team.roster
     }
 
     pub(crate) fn counters(&self) -> Counters {
-        self.group.counters(&self.ops[0].round.endpoints)
+        self.team.counters(&self.ops[0].round.endpoints)
     }
 
     /// Enters a call, once the tag's last one is over. Says whether it has ended well already, as it
@@ -56,8 +56,8 @@ impl Engine {
         debug_assert!(!op.is_open() || self.health.has_failed());
         op.round.call.seq += 1;
         !self.health.has_failed()
-            && op.start(&mut self.group, args, options).unwrap_or_else(|cause| {
-                self.health.fail(&self.group, &mut self.ops, cause);
+            && op.start(&mut self.team, args, options).unwrap_or_else(|cause| {
+                self.health.fail(&self.team, &mut self.ops, cause);
                 false
             })
     }
@@ -70,7 +70,7 @@ impl Engine {
     }
 
     pub(super) fn fail(&mut self, cause: Cause) {
-        self.health.fail(&self.group, &mut self.ops, cause);
+        self.health.fail(&self.team, &mut self.ops, cause);
     }
 
     /// Advances every open call. Says whether anything moved: if not, nothing can until a peer or
@@ -83,27 +83,27 @@ impl Engine {
                 Err(cause) => self.fail(cause),
             }
         }
-        self.health.wind_down(&mut self.group, &mut self.ops)
+        self.health.wind_down(&mut self.team, &mut self.ops)
     }
 
     #[inline]
     fn advance(&mut self) -> std::result::Result<bool, Cause> {
-        let Self { group, ops, network, .. } = self;
+        let Self { team, ops, network, .. } = self;
         let (mut has_moved, mut seen) = (false, 0);
         loop {
             let mut has_unseen = false;
             for op in ops.iter_mut().filter(|op| op.is_open()) {
-                has_unseen |= op.visit(group, seen, PEERS_PER_POLL)?;
+                has_unseen |= op.step_pairs(team, seen, PEERS_PER_POLL)?;
                 has_moved |= op.has_moved;
             }
-            has_moved |= group.has_network && network.drive(group, ops)?;
+            has_moved |= team.has_network && network.drive(team, ops)?;
             if has_moved || !has_unseen {
                 break;
             }
             seen += PEERS_PER_POLL;
         }
         for op in ops.iter_mut().filter(|op| op.is_open()) {
-            has_moved |= op.settle(group)?;
+            has_moved |= op.end_step(team)?;
         }
         Ok(has_moved)
     }
@@ -114,7 +114,7 @@ impl Engine {
     pub(crate) fn test(&self, tag: Tag) -> Option<Result<()>> {
         match self.ops[tag.index()].is_open() {
             false => Some(Ok(())),
-            true => self.health.outcome(&self.group).map(Err),
+            true => self.health.outcome(&self.team).map(Err),
         }
     }
 
@@ -124,7 +124,7 @@ impl Engine {
             let (op, next) = (&mut self.ops[nth], now + Watchdog::INTERVAL);
             if op.is_open() && now >= *op.stall.next_check.get_or_insert(next) {
                 op.stall.next_check = Some(next);
-                let cause = watchdog::check(&self.group, op, &mut self.health, now);
+                let cause = watchdog::check(&self.team, op, &mut self.health, now);
                 cause.into_iter().for_each(|cause| self.fail(cause));
             }
         }
@@ -132,29 +132,29 @@ impl Engine {
 
     /// Tells the peers that this rank makes no further call. No call may be open.
     pub(super) fn close(&mut self) {
-        self.health.close(&mut self.group, &self.ops);
+        self.health.close(&mut self.team, &self.ops);
     }
 
     /// Polls for the messages that belong to no call. Says whether they have all left.
     pub(super) fn poll_messages(&mut self) -> bool {
         if self.health.has_failed() || !self.ops.iter().any(Op::is_open) {
-            return Rail::drain_all(&mut self.group.rails);
+            return Rail::drain_all(&mut self.team.rails);
         }
         self.progress();
-        !self.group.rails.iter().any(|rail| rail.has_in_flight(Tag::DEFAULT))
+        !self.team.rails.iter().any(|rail| rail.has_in_flight(Tag::DEFAULT))
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        let context = self.group.context.clone();
+        let context = self.team.context.clone();
         let is_inherited = context.is_inherited();
         if !is_inherited {
             self.close();
-            context.recorder().close(self.group.stats.as_ref().map(|it| it.1), &self.counters());
+            context.recorder().close(self.team.stats.as_ref().map(|it| it.1), &self.counters());
         }
         let mut wireup =
-            Wireup { endpoints: Vec::new(), rails: std::mem::take(&mut self.group.rails) };
+            Wireup { endpoints: Vec::new(), rails: std::mem::take(&mut self.team.rails) };
         for op in &mut self.ops {
             wireup.endpoints.append(&mut op.round.endpoints);
             op.relay.shuffle.scratch = Default::default();

@@ -13,16 +13,15 @@ use crate::{Algorithm, Context, Error, Settings, Transports, setup};
 pub(crate) fn add_tag(engines: &mut [Engine]) {
     let invited: Vec<_> = engines.iter_mut().map(|it| it.invite_to_tag().unwrap()).collect();
     for (rank, engine) in engines.iter_mut().enumerate() {
-        let letters: Vec<_> = invited.iter().map(|(_, letters)| letters[rank].clone()).collect();
-        engine.accept_tag(invited[rank].0, &letters).unwrap();
+        let invites: Vec<_> = invited.iter().map(|(_, invites)| invites[rank].clone()).collect();
+        engine.accept_tag(invited[rank].0, &invites).unwrap();
     }
-    engines.iter_mut().for_each(|engine| engine.open_tag(invited[0].0));
 }
 
 /// Asks after the peers at once.
 pub(crate) fn check_peers(engine: &mut Engine) {
     engine.ops.iter_mut().for_each(|op| op.stall.next_check = Some(Nanos(0)));
-    engine.watch_peers(engine.group.context.now());
+    engine.watch_peers(engine.team.context.now());
 }
 
 #[test]
@@ -53,6 +52,23 @@ fn a_thread_calls_on_its_own_tag_while_the_team_waits_for_a_late_rank() {
     };
     let engines = setup::join_all(&contexts, std::thread::yield_now).unwrap();
     std::thread::scope(|scope| engines.into_iter().for_each(|it| drop(scope.spawn(|| rank(it)))));
+}
+
+#[test]
+fn a_refusal_behind_a_request_reaches_the_peer_by_the_end_of_that_request() {
+    let reports = tempfile::tempdir().unwrap();
+    let settings = Settings::builder().report(Some(reports.path().into())).build().unwrap();
+    let contexts = [(); 2].map(|()| Context::new(settings.clone()));
+    let mut engines = setup::join_all(&contexts, std::thread::yield_now).unwrap();
+    let (mut late, mut early) = (engines.remove(1), EngineHandle::new(Box::new(engines.remove(0))));
+    let mut request = early.start(CollArgs::EMPTY);
+    early.refuse(Error::InvalidArgument("bad".into()));
+    assert!(late.start(Tag::DEFAULT, CollArgs::EMPTY, Options::default()));
+    request.wait().unwrap();
+
+    late.start(Tag::DEFAULT, CollArgs::EMPTY, Options::default());
+    check_peers(&mut late);
+    assert!(matches!(late.check(), Err(Error::PeerFailed { .. })));
 }
 
 #[test]

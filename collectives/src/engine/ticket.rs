@@ -33,13 +33,13 @@ impl Ticket {
     /// Does what can be done without waiting, and gives the outcome if the call is over.
     #[inline]
     pub fn test(&mut self) -> Option<Result<()>> {
-        self.settle(|queue, id, drive_host| queue.test(id, drive_host))
+        self.end_step(|queue, id, drive_host| queue.test(id, drive_host))
     }
 
     /// Waits for the outcome.
     #[inline]
     pub fn wait(&mut self) -> Result<()> {
-        self.settle(|queue, id, mut idle| Some(queue.wait(id, &mut idle)))
+        self.end_step(|queue, id, mut idle| Some(queue.wait(id, &mut idle)))
             .expect("waiting ends with an outcome")
     }
 
@@ -53,7 +53,7 @@ impl Ticket {
 
     /// Leaves the work to the progress thread, so that no executor is held up by a long copy.
     pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
-        let outcome = self.settle(|queue, id, drive_host| {
+        let outcome = self.end_step(|queue, id, drive_host| {
             let waker = waker.clone();
             if start_thread(queue).is_err() {
                 // The executor stands in for the thread.
@@ -85,7 +85,7 @@ impl Ticket {
     }
 
     #[inline]
-    fn settle(
+    fn end_step(
         &mut self,
         ask: impl FnOnce(&Arc<Queue>, RequestId, fn()) -> Option<Result<()>>,
     ) -> Option<Result<()>> {

@@ -97,22 +97,22 @@ impl Backoff {
             return Pause::None;
         }
         self.looks = self.looks.wrapping_add(1);
-        let has_own_core = engine.group.oversubscription == Oversubscription::OwnCores;
+        let has_own_core = engine.team.oversubscription == Oversubscription::OwnCores;
         if self.is_spinning && has_own_core {
             if self.looks & (self.looks_per_clock_read - 1) == 0 {
-                let now = engine.group.context.now();
+                let now = engine.team.context.now();
                 self.is_spinning = now - *self.idle_since.get_or_insert(now) < self.spin;
                 engine.watch_peers(now);
             }
             return Pause::Spin;
         }
         if self.looks.is_multiple_of(LOOKS_PER_HOST_CALL) {
-            engine.watch_peers(engine.group.context.now());
+            engine.watch_peers(engine.team.context.now());
         }
         // Ranks that only yield look busy to the kernel, which then moves no work to their core. So
         // they nap, where that is short beside both the call and what the network has queued.
-        if engine.group.has_network && !has_own_core {
-            let (now, flow) = (engine.group.context.now(), engine.group.network_flow());
+        if engine.team.has_network && !has_own_core {
+            let (now, flow) = (engine.team.context.now(), engine.team.network_flow());
             if now - *self.first_yield.get_or_insert(now) >= LONG_BESIDE_NAP
                 && flow.and_then(|flow| flow.estimate()) >= Some(LONG_BESIDE_NAP)
             {
@@ -137,10 +137,10 @@ impl Drop for AbortOnUnwind {
 pub(super) fn run(
     engine: &mut Engine,
     args: CollArgs<'_>,
-    is_internal: bool,
+    options: Options,
     drive_host: &mut dyn FnMut(),
 ) -> Result<()> {
-    let (guard, options) = (AbortOnUnwind, Options { is_internal, is_blocking: true, pin: None });
+    let guard = AbortOnUnwind;
     let outcome =
         if engine.start(Tag::DEFAULT, args, options) { Ok(()) } else { finish(engine, drive_host) };
     std::mem::forget(guard);
@@ -163,11 +163,10 @@ pub(super) fn finish(engine: &mut Engine, drive_host: &mut dyn FnMut()) -> Resul
 /// Waits for the messages outside any call to leave. What an adapter has no room for moves only when
 /// it is polled, and this rank may never call again.
 pub(crate) fn flush(engine: &mut Engine) {
-    if engine.group.has_network {
-        let (_quiet, deadline) =
-            (QuietFloats::enter(), engine.group.context.now() + FLUSH_PATIENCE);
+    if engine.team.has_network {
+        let (_quiet, deadline) = (QuietFloats::enter(), engine.team.context.now() + FLUSH_PATIENCE);
         wait(&mut || {}, || {
-            match engine.poll_messages() || engine.group.context.now() >= deadline {
+            match engine.poll_messages() || engine.team.context.now() >= deadline {
                 true => Break(()),
                 false => Continue(Pause::Yield),
             }

@@ -7,13 +7,13 @@ use sidestep_transport::flow::Nanos;
 use sidestep_util::warn;
 
 use super::failure::Health;
-use super::group::Group;
 use super::op::Op;
+use super::state::TeamState;
 use crate::Member;
 use crate::observe::{Awaited, Due, Waiting};
 use crate::protocol::mailbox::Slot;
 use crate::protocol::message::FallbackNotice;
-use crate::protocol::{Cause, Endpoint};
+use crate::protocol::{Cause, Endpoint, Tag};
 
 /// How long a lost peer's last bytes may still be on their way up from the kernel.
 const LAST_BYTES: Nanos = Nanos::millis(100);
@@ -21,8 +21,13 @@ const LAST_BYTES: Nanos = Nanos::millis(100);
 const LEAST_GRACE: Duration = Duration::from_secs(5);
 
 /// Asks after every peer that the call still needs, and gives the cause to fail with, if there is one.
-pub(super) fn check(group: &Group, op: &mut Op, health: &mut Health, now: Nanos) -> Option<Cause> {
-    let in_flight = group.rails.iter().flat_map(|rail| rail.awaited(op.tag));
+pub(super) fn check(
+    team: &TeamState,
+    op: &mut Op,
+    health: &mut Health,
+    now: Nanos,
+) -> Option<Cause> {
+    let in_flight = team.rails.iter().flat_map(|rail| rail.awaited(op.tag));
     let needed: BTreeSet<_> = op.round.pending.iter().copied().chain(in_flight).collect();
     let causes = needed.iter().map(|&index| check_peer(op, index, health, now));
     // Ranks that have chosen different schedules may wait for each other in a circle, in which
@@ -30,8 +35,10 @@ pub(super) fn check(group: &Group, op: &mut Op, health: &mut Health, now: Nanos)
     let cause = causes.fold(None, Option::or);
     let cause = cause.or_else(|| op.round.endpoints.iter().find_map(|it| gave_up(op, it)));
     match health.has_failed() {
-        true => check_stall(group, op, health, health.awaited(group, op), now),
-        false => cause.or_else(|| check_stall(group, op, health, needed, now)),
+        // The peers cannot answer before they have been told.
+        true if health.is_reporting() => None,
+        true => check_stall(team, op, health, health.awaited(team, op), now),
+        false => cause.or_else(|| check_stall(team, op, health, needed, now)),
     }
 }
 
@@ -59,14 +66,14 @@ fn gave_up(op: &Op, endpoint: &Endpoint) -> Option<Cause> {
 }
 
 fn check_stall(
-    group: &Group,
+    team: &TeamState,
     op: &mut Op,
     health: &mut Health,
     awaited: BTreeSet<usize>,
     now: Nanos,
 ) -> Option<Cause> {
     let watchdog = op.stall.watchdog.get_or_insert_default();
-    let (due, waited) = (watchdog.check(now, group.context.settings()), watchdog.waited);
+    let (due, waited) = (watchdog.check(now, team.context.settings()), watchdog.waited);
     if due == Due::Nothing || awaited.is_empty() {
         return None;
     }
@@ -78,31 +85,32 @@ fn check_stall(
     let [absent, unfinished] = [absent, unfinished]
         .map(|indices| Vec::from_iter(indices.into_iter().map(|it| op.round.endpoints[it].peer)));
     let describe = |&rank: &usize| {
-        let Member { world_rank, host, pid, .. } = group.member(rank);
+        let Member { world_rank, host, pid, .. } = team.member(rank);
         Awaited { rank: *world_rank, host: host.to_string(), pid: *pid }
     };
     let waiting = Waiting {
-        communicator: group.name.clone(),
-        size: group.size(),
+        // The other tags' calls are not the program's.
+        communicator: if op.tag == Tag::DEFAULT { team.name.clone() } else { String::new() },
+        size: team.size(),
         call: op.meter.programs_call(op.round.call.seq),
         seconds: waited.as_secs_f64(),
         absent: absent.iter().map(describe).collect(),
         unfinished: unfinished.iter().map(describe).collect(),
     };
-    let account = format!("{} {waiting}", group.member(group.rank()));
+    let account = format!("{} {waiting}", team.member(team.rank()));
     op.stall.is_noted = true;
-    group.stats().inspect(|stats| stats.set_waiting(Some(waiting)));
-    group.publish_counters(&op.round.endpoints);
-    match (due, health.error(group)) {
+    team.stats().inspect(|stats| stats.set_waiting(op.tag.index(), Some(waiting)));
+    team.publish_counters(&op.round.endpoints);
+    match (due, health.error(team)) {
         (Due::Nothing | Due::Note, _) => {}
         (Due::Warning, _) => {
-            group.context.recorder().start_write();
+            team.context.recorder().start_write();
             warn(account);
         }
         (Due::TimeOut, None) => {
             let awaited = if absent.is_empty() { unfinished } else { absent }.into();
             return Some(Cause::TimedOut {
-                rank: group.rank(),
+                rank: team.rank(),
                 awaited,
                 account: Some(account.into()),
             });
@@ -112,7 +120,7 @@ fn check_stall(
             let message = format!(
                 "{error}; the process aborts, because the call's buffers cannot be taken back: {account}"
             );
-            group.context.recorder().fail(&message);
+            team.context.recorder().fail(&message);
             warn(message);
             std::process::abort();
         }

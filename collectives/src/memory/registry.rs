@@ -74,8 +74,8 @@ pub(crate) struct Registry {
     /// Those of [`allocate`](Self::allocate) that have not been released.
     allocations: AtomicUsize,
     entries: Mutex<BTreeMap<Owner, Vec<Entry>>>,
-    /// Whether the user has heard of the limit on pinned memory, or is not to.
-    pub is_quiet: AtomicBool,
+    /// Of the limit on pinned memory. Set it to keep that warning back.
+    pub has_warned: AtomicBool,
 }
 
 impl Registry {
@@ -138,11 +138,12 @@ impl Registry {
     /// one was open.
     pub(crate) fn close_if_unused(&self, kind: Kind) -> bool {
         let mut interfaces = lock(&self.interfaces);
-        let mut pools = interfaces.iter_mut().filter(|(it, _)| *it == kind).map(|(_, pool)| pool);
-        let unused = pools.find(|pool| pool.as_ref().is_ok_and(|it| it.interface.is_unused()));
-        unused
-            .map(|pool| std::mem::replace(pool, Err(closed())).map(|it| it.interface.close()))
-            .is_some()
+        let Some((_, slot)) = interfaces.iter_mut().find(|(it, _)| *it == kind) else {
+            return false;
+        };
+        let is_unused = slot.as_ref().is_ok_and(|pool| pool.interface.is_unused());
+        is_unused
+            && std::mem::replace(slot, Err(closed())).map(|pool| pool.interface.close()).is_ok()
     }
 
     /// Closes every interface for good. Allocations stay valid.
@@ -253,7 +254,8 @@ impl Registry {
 
     /// Says once that user buffers are being staged, if the cause is the limit on pinned memory.
     fn notice_memlock(&self, cause: &Error) {
-        if matches!(cause, Error::Memlock { .. }) && !self.is_quiet.swap(true, Ordering::Relaxed) {
+        if matches!(cause, Error::Memlock { .. }) && !self.has_warned.swap(true, Ordering::Relaxed)
+        {
             sidestep_util::warn(format_args!("buffers are staged, which costs a copy: {cause}"));
         }
     }

@@ -8,7 +8,6 @@ use sidestep_telemetry::{
     Collective, Communicator, Identity, Recorder, Segment, Side, Ticket, TimelineFile, Transfer,
 };
 use sidestep_transport::Direction;
-use sidestep_transport::flow::PeerStats;
 
 use crate::Member;
 use crate::args::Block;
@@ -24,8 +23,6 @@ struct Observed {
     communicator: Communicator,
     recorder: Recorder,
     calls: u64,
-    /// What flow control had done about each rank at its last segment.
-    flow: Vec<PeerStats>,
 }
 
 impl Events {
@@ -40,8 +37,7 @@ impl Events {
         let (size, world_ranks) = (members.len(), members.iter().map(|it| it.world_rank).collect());
         let identity = Identity { hash, rank, size, nodes: hosts.len(), world_ranks };
         let observed = Communicator::open(identity, timeline).map(|communicator| {
-            let (recorder, flow) = (Recorder::new(&communicator), vec![PeerStats::default(); size]);
-            Box::new(Observed { communicator, recorder, calls: 0, flow })
+            Box::new(Observed { recorder: Recorder::new(&communicator), communicator, calls: 0 })
         });
         Self { observed, is_recording: false }
     }
@@ -95,24 +91,16 @@ impl Events {
         }
     }
 
-    /// Likewise, for a segment that flow control has let go, after doing `flow` in all.
+    /// Likewise, for a segment that flow control has let go.
     #[inline]
     pub(crate) fn segment_began(
         &mut self,
-        (peer, direction, len): (usize, Direction, usize),
-        is_round_trip: bool,
-        flow: impl FnOnce() -> PeerStats,
+        peer: usize,
+        direction: Direction,
+        segment: impl FnOnce() -> Segment,
     ) {
         if let Some(observed) = self.recording() {
-            let flow = flow();
-            let earlier = std::mem::replace(&mut observed.flow[peer], flow);
-            let segment = Segment {
-                bytes: len as u64,
-                is_round_trip,
-                skips: (flow.skips - earlier.skips) as u32,
-                is_forced: flow.forced_sends > earlier.forced_sends,
-            };
-            observed.recorder.post(peer, side(direction), segment);
+            observed.recorder.post(peer, side(direction), segment());
         }
     }
 

@@ -229,7 +229,7 @@ impl Totals {
             stats.add_to(&mut report);
             times.add(stats);
             report.counters.add(&stats.counters());
-            report.waiting.extend(lock(&stats.waiting).clone());
+            report.waiting.extend(lock(&stats.waiting).values().cloned());
         }
         report.waiting.extend(self.joining.iter().map(|(_, waiting)| waiting.clone()));
         thin_out(&mut report);

@@ -1,5 +1,6 @@
 //! One team's figures, which its engine writes without a lock while another thread reads them.
 
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -42,7 +43,8 @@ impl Figure {
 pub(crate) struct Stats {
     size: usize,
     pub name: Mutex<String>,
-    pub waiting: Mutex<Option<Waiting>>,
+    /// By tag.
+    pub waiting: Mutex<BTreeMap<usize, Waiting>>,
     /// Class `k` has the calls whose longest block is up to 2^k bytes.
     pub classes: [Class; u64::BITS as usize],
     /// When the last timed call ended.
@@ -107,8 +109,10 @@ impl Stats {
         name.clone_into(&mut lock(&self.name));
     }
 
-    pub(crate) fn set_waiting(&self, waiting: Option<Waiting>) {
-        *lock(&self.waiting) = waiting;
+    pub(crate) fn set_waiting(&self, tag: usize, waiting: Option<Waiting>) {
+        let mut waits = lock(&self.waiting);
+        waits.remove(&tag);
+        waits.extend(waiting.map(|waiting| (tag, waiting)));
     }
 
     pub(crate) fn add_gap(&self, gap: Nanos) {

@@ -1,7 +1,7 @@
 //! Writes a rank's report when told to, and from time to time on a thread of its own.
 
 use std::path::PathBuf;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -19,6 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub(super) struct Writer {
     shared: Arc<Shared>,
     thread: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
+    /// The oldest write on a thread of its own that may not have ended, and when it is overdue.
+    oldest: Mutex<Option<(JoinHandle<()>, Instant)>>,
     /// A forked child has neither the thread nor a claim to the file.
     fork: ForkCheck,
 }
@@ -27,13 +29,10 @@ struct Shared {
     report: Box<dyn Fn() -> Report + Send + Sync>,
     /// With whether the last write failed.
     file: Mutex<(ReportFile, bool)>,
-    /// The end of a write that a call has stopped waiting for.
-    overdue: Mutex<Option<Receiver<()>>>,
 }
 
 /// A report that a thread of its own is writing.
 pub(crate) struct PendingWrite {
-    shared: Arc<Shared>,
     /// Its sender goes with the thread.
     end: Receiver<()>,
     deadline: Instant,
@@ -49,7 +48,7 @@ impl Writer {
         // The program may change its directory later.
         let directory = std::path::absolute(&directory).unwrap_or(directory);
         let file = Mutex::new((ReportFile::new(directory), false));
-        let shared = Arc::new(Shared { report: Box::new(report), file, overdue: Mutex::default() });
+        let shared = Arc::new(Shared { report: Box::new(report), file });
         shared.write();
 
         let ((stop, stopped), theirs) = (mpsc::channel(), shared.clone());
@@ -70,7 +69,7 @@ impl Writer {
                 None
             });
         let thread = Mutex::new(thread.map(|thread| (stop, thread)));
-        Self { shared, thread, fork: ForkCheck::new() }
+        Self { shared, thread, oldest: Mutex::default(), fork: ForkCheck::new() }
     }
 
     pub(super) fn write(&self) {
@@ -81,8 +80,9 @@ impl Writer {
 
     /// For a call that is stuck or failing, which a file system that hangs must not hold.
     pub(super) fn start_write(&self) -> Option<PendingWrite> {
-        let is_running = |end: &Receiver<()>| end.try_recv() == Err(TryRecvError::Empty);
-        if self.fork.is_child() || lock(&self.shared.overdue).as_ref().is_some_and(is_running) {
+        let mut oldest = (!self.fork.is_child()).then(|| lock(&self.oldest))?;
+        oldest.take_if(|(thread, _)| thread.is_finished());
+        if oldest.as_ref().is_some_and(|(_, deadline)| *deadline <= Instant::now()) {
             return None;
         }
         let ((running, end), shared) = (mpsc::channel(), self.shared.clone());
@@ -90,8 +90,9 @@ impl Writer {
             shared.write();
             drop(running);
         };
-        spawn_unshared("sidestep-report", write).inspect_err(|_| self.shared.write()).ok()?;
-        Some(PendingWrite { shared: self.shared.clone(), end, deadline: Instant::now() + PATIENCE })
+        let thread = spawn_unshared("sidestep-report", write).inspect_err(|_| self.shared.write());
+        let deadline = oldest.get_or_insert((thread.ok()?, Instant::now() + PATIENCE)).1;
+        Some(PendingWrite { end, deadline })
     }
 
     /// Ends the periodic writes.
@@ -126,7 +127,6 @@ impl PendingWrite {
             "the report (SIDESTEP_REPORT) was not written within {PATIENCE:?}, and the call goes \
              on without it"
         ));
-        *lock(&self.shared.overdue) = Some(self.end);
         None
     }
 }
@@ -174,9 +174,10 @@ mod tests {
         let closed = lock(&gate);
         let write = writer.start_write().unwrap().wait(Duration::ZERO).expect("it is in time");
         assert!(PendingWrite { deadline: Instant::now(), ..write }.wait(Duration::MAX).is_none());
+        lock(&writer.oldest).as_mut().unwrap().1 = Instant::now();
         assert!(writer.start_write().is_none());
         drop(closed);
-        lock(&writer.shared.overdue).take().unwrap().recv().unwrap_err();
+        lock(&writer.oldest).take().unwrap().0.join().unwrap();
 
         writer.start_write().unwrap().wait(Duration::MAX);
         let text = std::fs::read_to_string(folder.path().join("rank-0.json")).unwrap();

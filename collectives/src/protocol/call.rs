@@ -43,10 +43,10 @@ impl PairContext<'_> {
         self.endpoint.publish(self.rail, slot, 0, value);
     }
 
-    /// Whether the peer has signalled `slot` in this turn.
+    /// Whether the peer has signalled `slot` in this epoch.
     #[inline]
     pub(super) fn has_signal(&self, slot: Slot) -> bool {
-        self.endpoint.incoming.shows(slot, self.endpoint.turn)
+        self.endpoint.incoming.shows(slot, self.endpoint.epoch)
     }
 
     #[inline]

@@ -80,7 +80,11 @@ impl PeerProcess {
             return None;
         }
         if let Self::Unknown = self {
-            match cx.rail.interface.with(|transport| transport.neighbour(cx.endpoint.wire().link)) {
+            match cx
+                .rail
+                .interface
+                .with(|transport| transport.neighbour(cx.endpoint.connection().link))
+            {
                 Some(process) => *self = Self::At(process),
                 None => self.give_up(cx, &"the peer is in another pid namespace"),
             }
@@ -101,7 +105,7 @@ impl PeerProcess {
     /// Reads the next piece of `recv`, and tells the peer after the last.
     ///
     /// # Safety
-    /// `recv` must be valid, and the block for which `read` was made in this turn.
+    /// `recv` must be valid, and the block for which `read` was made in this epoch.
     pub(super) unsafe fn read(
         &mut self,
         cx: &mut PairContext<'_>,
@@ -110,7 +114,7 @@ impl PeerProcess {
     ) -> Reading {
         let CmaRead { process, done: start, until } = *read;
         let Some(to) = recv.as_contiguous() else { return Reading::Declined(0) };
-        let slot = cx.endpoint.header_slot(cx.endpoint.turn);
+        let slot = cx.endpoint.header_slot(cx.endpoint.epoch);
         let CmaAddress { address, stamp } = cx.endpoint.incoming.read_after::<Header, _>(slot);
         let len = LONGEST_READ.min(until - start);
 
@@ -131,7 +135,7 @@ impl PeerProcess {
 
         read.done += len;
         if read.done == recv.len() {
-            cx.signal(Slot::READ, cx.endpoint.turn);
+            cx.signal(Slot::READ, cx.endpoint.epoch);
             return Reading::Finished;
         }
         if read.done == until { Reading::Declined(until) } else { Reading::Unfinished }

@@ -34,7 +34,7 @@ pub(crate) enum Stage {
 
 /// The way to the peer's area for this rank.
 #[derive(Clone, Copy)]
-pub(crate) struct Wire {
+pub(crate) struct Connection {
     pub link: LinkId,
     pub remote: RemoteId,
     pub address: u64,
@@ -59,9 +59,9 @@ pub(crate) struct Endpoint {
     /// What this rank writes: the peer's own area if that is mapped, or else a copy of it.
     pub outgoing: Area,
     pub is_mapped: bool,
-    /// Numbers the pair's exchanges, from 1, so that zeroed memory holds no signal.
-    pub turn: u64,
-    /// The one of `limits` that holds in this turn.
+    /// Numbers the rounds that the pair takes part in, from 1, so that zeroed memory holds no signal.
+    pub epoch: u64,
+    /// The one of `limits` that holds in this epoch.
     pub eager_limit: usize,
     pub limits: EagerLimits,
     /// For a mapped peer.
@@ -69,15 +69,15 @@ pub(crate) struct Endpoint {
     pub ring_stores: StoreTrial,
     /// This rank's, on this rail and tag.
     pub mailbox: Arc<RegisteredBuffer>,
-    pub(super) wire: Option<Wire>,
+    pub(super) connection: Option<Connection>,
     /// The parts of a mapped peer's memory that have been met.
     pub(super) mappings: Vec<Mapping>,
 }
 
 impl Endpoint {
     #[inline]
-    pub(crate) fn wire(&self) -> &Wire {
-        self.wire.as_ref().expect("a call connects the endpoints that it uses")
+    pub(crate) fn connection(&self) -> &Connection {
+        self.connection.as_ref().expect("a call connects the endpoints that it uses")
     }
 
     /// Sets a slot's signal at the peer, after the `len` bytes that were written to its body.
@@ -92,7 +92,7 @@ impl Endpoint {
 
     fn post_message(&self, rail: &mut Rail, slot: Slot, len: usize, value: u64) {
         let (payload, signal) = ((len > 0).then(|| self.body(slot, len)), self.signal(slot, value));
-        // SAFETY: both areas outlive the operation, and a slot is not written again in one turn.
+        // SAFETY: both areas outlive the operation, and a slot is not written again in one epoch.
         unsafe { self.post(rail, Purpose::Message, payload, Some(signal), Await::Local) }
     }
 
@@ -113,8 +113,9 @@ impl Endpoint {
         completion: Await,
     ) {
         let (posted, link) =
-            (Posted { tag: self.tag, index: self.index, purpose }, self.wire().link);
-        // SAFETY: so they are, and a signal lies in the peer's mailbox, which outlasts the team.
+            (Posted { tag: self.tag, index: self.index, purpose }, self.connection().link);
+        // SAFETY: the payload is registered, and a signal lies in the peer's mailbox, which stays until
+        // this rank has closed.
         unsafe { rail.post(posted, |token| Operation { link, payload, signal, completion, token }) }
     }
 
@@ -124,36 +125,36 @@ impl Endpoint {
             direction: Direction::Put,
             local: self.mailbox.handle().id,
             local_address: self.outgoing.body(slot),
-            remote: self.wire().remote,
-            remote_address: self.wire().address + (slot.0 + SIGNAL) as u64,
+            remote: self.connection().remote,
+            remote_address: self.connection().address + (slot.0 + SIGNAL) as u64,
             len,
         }
     }
 
     pub(super) fn signal(&self, slot: Slot, value: u64) -> Signal {
-        let &Wire { remote, address, .. } = self.wire();
+        let &Connection { remote, address, .. } = self.connection();
         Signal { remote, address: address + slot.0 as u64, value }
     }
 
     #[inline(always)]
-    pub(crate) fn header_slot(&self, turn: u64) -> Slot {
-        Slot::header(turn, self.limits.relayed)
+    pub(crate) fn header_slot(&self, epoch: u64) -> Slot {
+        Slot::header(epoch, self.limits.relayed)
     }
 
     #[inline(always)]
     pub(crate) fn next_header_slot(&self) -> Slot {
-        self.header_slot(self.turn + 1)
+        self.header_slot(self.epoch + 1)
     }
 
-    /// Begins the next turn, and writes its header but not the signal. Returns the slot, and how
+    /// Begins the next epoch, and writes its header but not the signal. Returns the slot, and how
     /// much payload is in it.
     ///
     /// # Safety
     /// `send` must be valid.
     #[inline(always)]
     pub(crate) unsafe fn write_header(&mut self, header: Header, send: Block) -> (Slot, usize) {
-        self.turn += 1;
-        let slot = self.header_slot(self.turn);
+        self.epoch += 1;
+        let slot = self.header_slot(self.epoch);
         let eager = if send.len() <= self.eager_limit { send.len() } else { 0 };
         let payload = self.outgoing.after::<Header>(slot);
         // A copy for the network is read by this machine, so there is nothing to choose.
@@ -177,8 +178,8 @@ impl Endpoint {
         (rank, ours): (usize, Header),
         recv: &mut Block,
     ) -> Result<Option<Header>, Cause> {
-        let slot = self.header_slot(self.turn);
-        let Some(theirs) = self.incoming.read::<Header>(slot, self.turn) else {
+        let slot = self.header_slot(self.epoch);
+        let Some(theirs) = self.incoming.read::<Header>(slot, self.epoch) else {
             return Ok(None);
         };
         if theirs.sends() != ours.expects() || ours.sends() != theirs.expects() {
@@ -204,7 +205,7 @@ impl Endpoint {
     /// `recv` must be valid, within the eager limit, and as [`read_header`](Self::read_header) left it.
     #[inline(always)]
     pub(crate) unsafe fn read_payload(&self, recv: &Block) {
-        let payload = self.incoming.after::<Header>(self.header_slot(self.turn));
+        let payload = self.incoming.after::<Header>(self.header_slot(self.epoch));
         // SAFETY: the lengths agree, and the peer leaves the slot alone until our next header.
         unsafe { recv.unpack(0..recv.len(), payload, Stores::Cached) };
     }
@@ -213,9 +214,9 @@ impl Endpoint {
         self.mailbox.interface().unless_closed(|transport| transport.unimport(remote));
     }
 
-    /// The room for this turn's eager payload in `area`, which is one of this endpoint's two.
+    /// The room for this epoch's eager payload in `area`, which is one of this endpoint's two.
     pub(crate) fn payload_room(&self, area: Area) -> *mut u8 {
-        area.after::<Header>(self.header_slot(self.turn))
+        area.after::<Header>(self.header_slot(self.epoch))
     }
 
     pub(crate) fn peer_close(&self) -> Option<Close> {
@@ -225,6 +226,6 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.wire.inspect(|wire| self.unimport(wire.remote));
+        self.connection.inspect(|connection| self.unimport(connection.remote));
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use sidestep_transport::{self as transport, Import, Key, Medium, ProcessId};
 
 use super::close::Cause;
-use super::endpoint::{EagerLimits, Endpoint, Stage, Wire, index_of};
+use super::endpoint::{Connection, EagerLimits, Endpoint, Stage, index_of};
 use super::mailbox::Area;
 use super::rail::{Rail, Tag};
 use crate::select::StoreTrial;
@@ -45,13 +45,13 @@ impl Endpoint {
                 incoming,
                 outgoing,
                 is_mapped,
-                turn: 0,
+                epoch: 0,
                 eager_limit: limits.direct,
                 limits,
                 slot_stores: StoreTrial::NEW,
                 ring_stores: StoreTrial::NEW,
                 mailbox: mailbox.clone(),
-                wire: None,
+                connection: None,
                 mappings: Vec::new(),
             }
         };
@@ -76,7 +76,7 @@ impl Endpoint {
             Key::new(&invite.mailbox_key).ok_or(transport::Error::Malformed("mailbox key"))?;
         let link = rail.interface.with(|transport| transport.connect(peer, &invite.invitation))?;
         let Import { id: remote, mapping } = rail.interface.with(|it| it.import(link.id, &key))?;
-        self.wire = Some(Wire { link: link.id, remote, address: invite.area_address });
+        self.connection = Some(Connection { link: link.id, remote, address: invite.area_address });
         if self.is_mapped {
             let len = Area::len(self.limits.relayed);
             let area = mapping.and_then(|mapping| mapping.translate(invite.area_address, len));
@@ -109,14 +109,14 @@ impl Endpoint {
     }
 
     pub(crate) fn lose_if_unanswered(&self) {
-        self.wire.inspect(|wire| {
-            self.mailbox.interface().with(|transport| transport.lose_if_unanswered(wire.link))
+        self.connection.inspect(|connection| {
+            self.mailbox.interface().with(|transport| transport.lose_if_unanswered(connection.link))
         });
     }
 
     pub(crate) fn check(&self) -> transport::Result<()> {
-        self.wire.map_or(Ok(()), |wire| {
-            self.mailbox.interface().with(|transport| transport.check(wire.link))
+        self.connection.map_or(Ok(()), |connection| {
+            self.mailbox.interface().with(|transport| transport.check(connection.link))
         })
     }
 }

@@ -47,11 +47,11 @@ const _: () = assert!(size_of::<Control>() == 11 * LINE);
 pub(crate) struct Slot(pub usize);
 
 impl Slot {
-    /// Clear to send: the receiver's buffer, for the sender to fill. Its signal is a [`Cts`](super::message::Cts)'s.
+    /// Clear to send: the receiver's buffer, for the sender to fill. Its signal is a [`CtsAttempt`](super::message::CtsAttempt)'s.
     pub(crate) const CTS: Self = Self(offset_of!(Control, cts));
-    /// Ready to send: the sender's buffer, for the receiver to read. Its signal is the turn.
+    /// Ready to send: the sender's buffer, for the receiver to read. Its signal is the epoch.
     pub(crate) const RTS: Self = Self(offset_of!(Control, rts));
-    /// The sender's block has been read. Its signal is the turn.
+    /// The sender's block has been read. Its signal is the epoch.
     pub(crate) const READ: Self = Self(offset_of!(Control, read));
     /// Its signal is the call's number.
     pub(crate) const FALLBACK: Self = Self(offset_of!(Control, fallback_signal));
@@ -68,10 +68,10 @@ impl Slot {
         Self(offset_of!(Control, freed) + chunk % MAX_CHUNKS * SIGNAL)
     }
 
-    /// Two suffice: a rank cannot finish a turn before its peer has entered it.
+    /// Two suffice: a rank cannot finish an epoch before its peer has entered it.
     #[inline]
-    pub(super) fn header(turn: u64, eager_limit: usize) -> Self {
-        Self(size_of::<Control>() + (turn % 2) as usize * header_slot_len(eager_limit))
+    pub(super) fn header(epoch: u64, eager_limit: usize) -> Self {
+        Self(size_of::<Control>() + (epoch % 2) as usize * header_slot_len(eager_limit))
     }
 }
 

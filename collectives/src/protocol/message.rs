@@ -40,7 +40,7 @@ impl Scheme {
 
 /// What a header says beside the lengths.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Notes {
+pub(crate) struct HeaderInfo {
     pub scheme: Scheme,
     pub takes_less: bool,
     pub flags: u64,
@@ -48,10 +48,10 @@ pub(crate) struct Notes {
 }
 
 impl Header {
-    /// The sender would rather have its block read, and sends an RTS if the peer [can](Self::READS).
+    /// The sender would rather have its block read, and sends an RTS if the peer [can](Self::CAN_GET).
     pub(crate) const RTS: u64 = 1 << 62;
     /// The sender can read the block that it expects.
-    pub(crate) const READS: u64 = 1 << 61;
+    pub(crate) const CAN_GET: u64 = 1 << 61;
     /// The sender's block may be read by cross-memory attach.
     pub(crate) const CMA: u64 = 1 << 60;
     /// The sender expects at most the length that it gives.
@@ -60,11 +60,11 @@ impl Header {
     const SCHEME: u64 = 3 << 56;
 
     #[inline]
-    pub(crate) fn new(sends: usize, expects: usize, notes: Notes) -> Self {
-        let ceiling = u64::from(notes.ceiling.map_or(0, |ceiling| ceiling.0.get()));
-        let flags = notes.flags | (Self::TAKES_LESS * u64::from(notes.takes_less));
+    pub(crate) fn new(sends: usize, expects: usize, info: HeaderInfo) -> Self {
+        let ceiling = u64::from(info.ceiling.map_or(0, |ceiling| ceiling.0.get()));
+        let flags = info.flags | (Self::TAKES_LESS * u64::from(info.takes_less));
         Self {
-            sends: sends as u64 | flags | (notes.scheme as u64) << 56,
+            sends: sends as u64 | flags | (info.scheme as u64) << 56,
             expects: expects as u64 | ceiling << 56,
         }
     }
@@ -133,26 +133,26 @@ impl RemoteBuffer {
     }
 }
 
-/// Which of a turn's CTS messages is meant. A sender that cannot map one refuses it, and gets another.
+/// Which of an epoch's CTS messages is meant. A sender that cannot map one refuses it, and gets another.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Cts {
+pub(crate) struct CtsAttempt {
     refused: u8,
 }
 
-impl Cts {
+impl CtsAttempt {
     pub(crate) fn next(self) -> Self {
         Self { refused: self.refused + 1 }
     }
 
     #[inline]
-    pub(crate) fn signal(self, turn: u64) -> u64 {
-        turn | u64::from(self.refused) << 60
+    pub(crate) fn signal(self, epoch: u64) -> u64 {
+        epoch | u64::from(self.refused) << 60
     }
 
     /// What the sender shows in place of the first chunk's signal.
     #[inline]
-    pub(crate) fn refusal(self, turn: u64) -> u64 {
-        self.signal(turn) | 1 << 63
+    pub(crate) fn refusal(self, epoch: u64) -> u64 {
+        self.signal(epoch) | 1 << 63
     }
 }
 

@@ -19,9 +19,9 @@ use super::close::Cause;
 use super::cma::{self, CmaRead, PeerProcess, Reading};
 use super::endpoint::Endpoint;
 use super::mailbox::Slot;
-use super::message::{Cts, Header, Notes, RemoteBuffer};
+use super::message::{CtsAttempt, Header, HeaderInfo, RemoteBuffer};
 use super::rail::Purpose;
-use super::remote::Place;
+use super::remote::Exposed;
 use super::ring::Ring;
 use super::staging::Staging;
 use super::transfer::Transfer;
@@ -30,7 +30,7 @@ use crate::select::cma::Leg;
 
 enum Outbound {
     Done,
-    AwaitsCts(Cts),
+    AwaitsCts(CtsAttempt),
     /// The peer either reads the block by cross-memory attach, or sends a CTS.
     AwaitsCmaRead,
     AwaitsRead,
@@ -59,13 +59,13 @@ pub(crate) struct Pair {
     send: Block,
     recv: Block,
     /// The lengths of the user's blocks, which are not `send` and `recv` in a relayed call.
-    stated: (usize, usize),
+    user_lens: (usize, usize),
     /// This rank's header, until the peer's has come.
     unanswered: Option<Header>,
     outbound: Outbound,
     inbound: Inbound,
     /// The one that `inbound` has sent, or will send.
-    cts: Cts,
+    cts: CtsAttempt,
     process: PeerProcess,
     /// The bytes of `recv` that telemetry has heard of, from reads that were given up.
     reported: usize,
@@ -79,11 +79,11 @@ impl Pair {
         Self {
             send: Block::EMPTY,
             recv: Block::EMPTY,
-            stated: (0, 0),
+            user_lens: (0, 0),
             unanswered: None,
             outbound: Outbound::Done,
             inbound: Inbound::Done,
-            cts: Cts::default(),
+            cts: CtsAttempt::default(),
             process: PeerProcess::Unknown,
             reported: 0,
             chunks_written: 0,
@@ -91,13 +91,13 @@ impl Pair {
         }
     }
 
-    /// Gives it the blocks of its next round. `stated` are the lengths of the user's.
+    /// Gives it the blocks of its next round. `user_lens` are the lengths of the user's.
     ///
     /// # Safety
     /// The blocks must be valid, and the pair's own, until it is done or abandoned.
     #[inline]
-    pub(crate) unsafe fn load(&mut self, blocks: (Block, Block), stated: (usize, usize)) {
-        ((self.send, self.recv), self.stated) = (blocks, stated);
+    pub(crate) unsafe fn load(&mut self, blocks: (Block, Block), user_lens: (usize, usize)) {
+        ((self.send, self.recv), self.user_lens) = (blocks, user_lens);
     }
 
     /// The bytes that it sends and receives in this round.
@@ -128,19 +128,19 @@ impl Pair {
     pub(crate) fn enter(&mut self, cx: &mut PairContext<'_>) {
         let is_short = self.send.len().max(self.recv.len()) <= cx.endpoint.eager_limit;
         let flags = if is_short { 0 } else { self.flags(cx) };
-        let notes = Notes {
+        let info = HeaderInfo {
             scheme: cx.call.scheme,
             takes_less: cx.call.takes_less,
             flags,
             ceiling: cx.staging.ceiling,
         };
-        let header = Header::new(self.stated.0, self.stated.1, notes);
+        let header = Header::new(self.user_lens.0, self.user_lens.1, info);
         if self.send.len() <= cx.endpoint.eager_limit {
             cx.step_began(Direction::Put, self.send.len());
         }
         // SAFETY: `send` is valid until the pair is done.
         let (slot, eager) = unsafe { cx.endpoint.write_header(header, self.send) };
-        cx.endpoint.publish(cx.rail, slot, size_of::<Header>() + eager, cx.endpoint.turn);
+        cx.endpoint.publish(cx.rail, slot, size_of::<Header>() + eager, cx.endpoint.epoch);
         if cx.endpoint.is_mapped {
             cx.step_ended(Direction::Put);
         }
@@ -254,7 +254,7 @@ impl Pair {
         };
         last_chunk.is_some_and(|chunk| !self.is_filled(endpoint, chunk))
             || matches!(self.outbound, Outbound::AwaitsRead)
-                && !endpoint.incoming.shows(Slot::READ, endpoint.turn)
+                && !endpoint.incoming.shows(Slot::READ, endpoint.epoch)
     }
 
     /// Whether all that the peer may touch is a ring of the library's.
@@ -293,17 +293,17 @@ impl Pair {
             }
             None => 0,
         };
-        sending | (Header::READS * u64::from(reads))
+        sending | (Header::CAN_GET * u64::from(reads))
     }
 
     fn open_outbound(&mut self, cx: &mut PairContext<'_>, ours: Header, theirs: Header) {
         self.outbound = if ours.has(Header::CMA) {
             Outbound::AwaitsCmaRead
         } else {
-            Outbound::AwaitsCts(Cts::default())
+            Outbound::AwaitsCts(CtsAttempt::default())
         };
         if ours.has(Header::RTS)
-            && theirs.has(Header::READS)
+            && theirs.has(Header::CAN_GET)
             && let Some(place) = self.exposable(cx.endpoint, cx.staging, Direction::Put)
         {
             cx.endpoint.expose_block(cx.rail, Slot::RTS, self.send.len(), place);
@@ -313,8 +313,8 @@ impl Pair {
     }
 
     fn open_inbound(&mut self, cx: &mut PairContext<'_>, ours: Header, theirs: Header) {
-        let reads = ours.has(Header::READS);
-        self.cts = Cts::default();
+        let reads = ours.has(Header::CAN_GET);
+        self.cts = CtsAttempt::default();
         let direct = self
             .exposable(cx.endpoint, cx.staging, Direction::Get)
             .filter(|_| cx.call.placement == Placement::Separate);
@@ -341,14 +341,14 @@ impl Pair {
                 cx.count(|sent| &mut sent.attached, self.send.len());
                 self.outbound = Outbound::Done;
             }
-            Outbound::AwaitsCmaRead => return self.start_put(cx, Cts::default()),
+            Outbound::AwaitsCmaRead => return self.start_put(cx, CtsAttempt::default()),
             &mut Outbound::AwaitsCts(cts) => return self.start_put(cx, cts),
             Outbound::AwaitsRead => {
                 if cx.has_signal(Slot::READ) {
                     cx.count(|sent| &mut sent.direct, self.send.len());
                     self.outbound = Outbound::Done;
                 } else if cx.has_signal(Slot::CTS) {
-                    self.outbound = Outbound::AwaitsCts(Cts::default());
+                    self.outbound = Outbound::AwaitsCts(CtsAttempt::default());
                 } else {
                     return Ok(false);
                 }
@@ -367,11 +367,11 @@ impl Pair {
     }
 
     /// Starts to write through `cts` if that has come, or refuses it.
-    fn start_put(&mut self, cx: &mut PairContext<'_>, cts: Cts) -> Result<bool, Cause> {
-        let (turn, first_signal) = (cx.endpoint.turn, self.chunks_written + 1);
+    fn start_put(&mut self, cx: &mut PairContext<'_>, cts: CtsAttempt) -> Result<bool, Cause> {
+        let (epoch, first_signal) = (cx.endpoint.epoch, self.chunks_written + 1);
         // SAFETY: the transfer ends before the pair is done, and `abandon` closes it.
         match unsafe {
-            Transfer::start(cx, (Direction::Put, cts.signal(turn)), self.send, first_signal)
+            Transfer::start(cx, (Direction::Put, cts.signal(epoch)), self.send, first_signal)
         } {
             Ok(None) => return Ok(false),
             Ok(Some(transfer)) => {
@@ -379,7 +379,7 @@ impl Pair {
                 self.outbound = Outbound::Writing(transfer);
             }
             Err(transport::Error::System { .. }) if cx.endpoint.is_mapped => {
-                cx.signal(Slot::filled(0), cts.refusal(turn));
+                cx.signal(Slot::filled(0), cts.refusal(epoch));
                 self.outbound = Outbound::AwaitsCts(cts.next());
             }
             Err(cause) => return Err(cause.into()),
@@ -389,13 +389,13 @@ impl Pair {
 
     fn is_refused(&self, endpoint: &Endpoint) -> bool {
         endpoint.is_mapped
-            && endpoint.incoming.shows(Slot::filled(0), self.cts.refusal(endpoint.turn))
+            && endpoint.incoming.shows(Slot::filled(0), self.cts.refusal(endpoint.epoch))
     }
 
     fn send_ring_cts(&mut self, cx: &mut PairContext<'_>, ring: Ring) {
         let (start, &MemoryHandle { key, .. }) = locate(cx, ring);
         let buffer = RemoteBuffer::ring(start, ring.chunk_len, ring.chunks);
-        let signal = self.cts.signal(cx.endpoint.turn);
+        let signal = self.cts.signal(cx.endpoint.epoch);
         cx.endpoint.expose(cx.rail, (Slot::CTS, signal), buffer, &key);
         self.inbound = Inbound::Staged { ring, drained: 0 };
     }
@@ -417,10 +417,11 @@ impl Pair {
                 self.inbound = Inbound::Done;
             }
             Inbound::AwaitsRts => {
-                let turn = cx.endpoint.turn;
+                let epoch = cx.endpoint.epoch;
                 // SAFETY: the transfer ends before the pair is done, and `abandon` closes it.
                 self.inbound =
-                    match unsafe { Transfer::start(cx, (Direction::Get, turn), self.recv, turn) } {
+                    match unsafe { Transfer::start(cx, (Direction::Get, epoch), self.recv, epoch) }
+                    {
                         Ok(None) => return Ok(false),
                         Ok(Some(transfer)) => Inbound::Reading(transfer),
                         Err(transport::Error::System { .. }) if cx.endpoint.is_mapped => {
@@ -531,13 +532,13 @@ impl Pair {
         endpoint: &'a Endpoint,
         staging: &'a Staging,
         direction: Direction,
-    ) -> Option<Place<'a>> {
-        let (block, demand) = match direction {
+    ) -> Option<Exposed<'a>> {
+        let (block, side) = match direction {
             Direction::Put => (&self.send, &staging.outgoing),
             Direction::Get => (&self.recv, &staging.incoming),
         };
         if !endpoint.is_mapped {
-            return demand.registered(block).map(|(start, it)| Place {
+            return side.registered(block).map(|(start, it)| Exposed {
                 start,
                 grid: None,
                 key: &it.key,
@@ -548,7 +549,7 @@ impl Pair {
             Some((start, grid)) => (start, Some(grid), grid.span(block.len())?),
             None => (block.as_contiguous()?, None, block.len()),
         };
-        Some(Place { start, grid, key: endpoint.mailbox.heap().key(start, span)? })
+        Some(Exposed { start, grid, key: endpoint.mailbox.heap().key(start, span)? })
     }
 }
 

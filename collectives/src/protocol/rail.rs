@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sidestep_transport::flow::{Config, Flow, Mode, Nanos, Segment};
+use sidestep_transport::flow::{Config, Flow, Mode, Nanos, PeerStats, Segment};
 use sidestep_transport::{self as transport, Completion, Direction, Kind, Operation, Token};
 use slab::Slab;
 
@@ -40,6 +40,8 @@ pub(crate) struct Rail {
     pub adapter_sharers: u32,
     pub uses_tcp: bool,
     pub(super) clock: Clock,
+    /// What flow control had done about each peer at the last segment that telemetry heard of.
+    reported: Vec<PeerStats>,
     cq: CqId,
     in_flight: Slab<Posted>,
     in_flight_by_tag: [u32; Tag::LIMIT],
@@ -70,6 +72,7 @@ impl Rail {
             adapter_sharers: 1,
             uses_tcp: false,
             clock,
+            reported: Vec::new(),
             cq: interface.open_cq(),
             in_flight: Slab::new(),
             in_flight_by_tag: [0; Tag::LIMIT],
@@ -111,8 +114,21 @@ impl Rail {
     ) {
         self.in_flight_by_tag[posted.tag.index()] += 1;
         let operation = operation(self.cq.token(self.in_flight.insert(posted)));
-        // SAFETY: the memory is as it needs, and the queue stays open until the rail has drained.
+        // SAFETY: the operation keeps its memory until `retire`, and its queue stays open until then.
         self.interface.with(|transport| unsafe { transport.post(operation) });
+    }
+
+    /// What telemetry shows of a segment that has just gone to the peer at `index`.
+    pub(super) fn describe(&mut self, index: usize, len: usize) -> sidestep_telemetry::Segment {
+        self.reported.resize(self.reported.len().max(index + 1), PeerStats::default());
+        let flow = self.flow.stats(index);
+        let earlier = std::mem::replace(&mut self.reported[index], flow);
+        sidestep_telemetry::Segment {
+            bytes: len as u64,
+            is_round_trip: self.flow.is_paced(),
+            skips: (flow.skips - earlier.skips) as u32,
+            is_forced: flow.forced_sends > earlier.forced_sends,
+        }
     }
 
     /// Appends the completions of this team's operations. [`retire`](Self::retire) each.

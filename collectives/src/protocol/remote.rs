@@ -15,7 +15,7 @@ use crate::args::{Grid, PlacedGrid};
 const GRID_OFFSET: usize = Key::CAPACITY - size_of::<Grid>();
 
 /// Where a peer finds a block of the user's.
-pub(super) struct Place<'a> {
+pub(super) struct Exposed<'a> {
     /// Its lowest byte.
     pub start: *mut u8,
     pub grid: Option<Grid>,
@@ -23,7 +23,7 @@ pub(super) struct Place<'a> {
 }
 
 impl Endpoint {
-    /// Lets the peer use `buffer` in this turn.
+    /// Lets the peer use `buffer` in this epoch.
     pub(super) fn expose(
         &self,
         rail: &mut Rail,
@@ -39,8 +39,8 @@ impl Endpoint {
         self.publish(rail, slot, size_of::<RemoteBuffer>() + key.len(), signal);
     }
 
-    /// Lets the peer use the user's own block of `len` bytes in this turn.
-    pub(super) fn expose_block(&self, rail: &mut Rail, slot: Slot, len: usize, place: Place<'_>) {
+    /// Lets the peer use the user's own block of `len` bytes in this epoch.
+    pub(super) fn expose_block(&self, rail: &mut Rail, slot: Slot, len: usize, place: Exposed<'_>) {
         let mut buffer = RemoteBuffer::direct(place.start, len);
         if let Some(grid) = place.grid {
             debug_assert!(self.is_mapped && place.key.as_bytes().len() <= GRID_OFFSET);
@@ -49,7 +49,7 @@ impl Endpoint {
             unsafe { room.cast::<Grid>().write(grid) };
             buffer.has_grid = 1;
         }
-        self.expose(rail, (slot, self.turn), buffer, place.key);
+        self.expose(rail, (slot, self.epoch), buffer, place.key);
     }
 
     /// Opens the buffer that the peer has put in `slot`.
@@ -59,7 +59,7 @@ impl Endpoint {
         let bytes =
             unsafe { std::slice::from_raw_parts(self.incoming.after::<RemoteBuffer>(slot), len) };
         let key = Key::new(bytes).expect("the length was capped");
-        self.mailbox.interface().with(|transport| transport.import(self.wire().link, &key))
+        self.mailbox.interface().with(|transport| transport.import(self.connection().link, &key))
     }
 
     /// Where a mapped peer's buffer is in this process. Once warm it takes no lock.

@@ -20,7 +20,7 @@ pub(super) struct Ring {
 
 impl Ring {
     /// The last resort, which needs no staging and which the peer can always reach: the room for an
-    /// eager payload in this turn's header slot. A long block leaves that unused.
+    /// eager payload in this epoch's header slot. A long block leaves that unused.
     pub(super) fn in_slot(room: usize) -> Self {
         Self { offset: usize::MAX, chunk_len: room, chunks: 1 }
     }

@@ -21,7 +21,7 @@ const LINE: usize = 64;
 
 /// The blocks beyond the eager limit that go one way on a rail.
 #[derive(Default)]
-pub(crate) struct Demand {
+pub(crate) struct LongBlocks {
     blocks: usize,
     longest: usize,
     has_strided: bool,
@@ -30,7 +30,7 @@ pub(crate) struct Demand {
     region: Option<Arc<MemoryRegion>>,
 }
 
-impl Demand {
+impl LongBlocks {
     pub(crate) fn add(&mut self, block: &Block) {
         self.blocks += 1;
         self.longest = self.longest.max(block.len());
@@ -46,8 +46,8 @@ impl Demand {
 
 #[derive(Default)]
 pub(crate) struct Staging {
-    pub outgoing: Demand,
-    pub incoming: Demand,
+    pub outgoing: LongBlocks,
+    pub incoming: LongBlocks,
     /// In place: the peers whose blocks are yet to be received, in the order that all ranks share.
     pub swap_order: VecDeque<usize>,
     pub trial: CmaTrial,
@@ -94,7 +94,7 @@ impl Staging {
         }
         self.buffer = Some(buffer);
 
-        let Demand { blocks, longest, .. } = self.incoming;
+        let LongBlocks { blocks, longest, .. } = self.incoming;
         let rings = if is_mapped {
             // An in-place call keeps one ring in reserve.
             let wanted = blocks + self.swap_order.len().min(1);
@@ -117,13 +117,13 @@ impl Staging {
     /// Registers the user's buffers with a network, where that pays. What is refused gets staged.
     ///
     /// # Safety
-    /// The blocks of both demands must stay mapped until [`end`](Self::end).
+    /// The blocks of both sides must stay mapped until [`end`](Self::end).
     pub(crate) unsafe fn register(&mut self, registry: &Registry, rail: &Rail, pin: Option<PinId>) {
-        for (demand, access) in
+        for (side, access) in
             [(&mut self.incoming, Access::ReadWrite), (&mut self.outgoing, Access::Read)]
         {
             // SAFETY: `end` drops the region.
-            demand.region = unsafe { registry.acquire(&rail.interface, &demand.span, access, pin) };
+            side.region = unsafe { registry.acquire(&rail.interface, &side.span, access, pin) };
         }
     }
 

@@ -156,11 +156,11 @@ impl Transfer {
         let Reach::Imported(remote) = self.reach else { return false };
         let (direction, chunk, limits) = (self.direction, self.chunk(), cx.rail.interface.limits);
         let most = turn.most.min(limits.largest_payload);
-        let demand = match direction {
+        let side = match direction {
             Direction::Put => &cx.staging.outgoing,
             Direction::Get => &cx.staging.incoming,
         };
-        let registered = demand.registered(&self.block).map(|(start, it)| (start, it.id));
+        let registered = side.registered(&self.block).map(|(start, it)| (start, it.id));
         let (local_address, local, (range, offset), bounce) = match registered {
             Some((start, local)) => {
                 (start.wrapping_add(self.moved), local, self.take(most, cx), None)
@@ -192,8 +192,7 @@ impl Transfer {
         if std::mem::take(&mut cx.staging.wants_probe) {
             self.probe(cx);
         }
-        let is_paced = cx.rail.flow.is_paced();
-        let completion = if is_paced { Await::Remote } else { Await::Local };
+        let completion = if cx.rail.flow.is_paced() { Await::Remote } else { Await::Local };
         // The last signal lets the peer leave. If acknowledging takes its CPU, hold that signal
         // back until it has acknowledged everything.
         let may_leave = completion == Await::Local || limits.passive_target;
@@ -205,8 +204,7 @@ impl Transfer {
             cx.endpoint.signal(slot, value)
         });
         let segment = cx.rail.flow.sent(turn, len, now);
-        let flow = || cx.rail.flow.stats(turn.peer);
-        cx.events.segment_began((cx.endpoint.peer, direction, len), is_paced, flow);
+        cx.events.segment_began(cx.endpoint.peer, direction, || cx.rail.describe(turn.peer, len));
         self.in_flight += 1;
         let purpose = Purpose::Segment { direction, segment, sent_at: now, bounce };
         // SAFETY: the ranges lie in registered memory and in the peer's buffer, which last until the call ends.

@@ -51,6 +51,6 @@ pub(crate) fn context(
     ];
     let mut registry = Registry::with(ProcessId(rank as u128), heap.clone(), interfaces);
     // A simulated limit is nothing that the user could raise.
-    registry.is_quiet = true.into();
+    registry.has_warned = true.into();
     Context::with(settings, platform, registry)
 }

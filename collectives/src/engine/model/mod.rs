@@ -125,8 +125,8 @@ struct Rank {
 impl Rank {
     fn new(mut engine: Engine, scenario: Scenario) -> Self {
         // Loom needs a yield between two looks.
-        engine.group.oversubscription = Oversubscription::SharedCores;
-        let (context, pool) = (&engine.group.context, &engine.group.rails[0].pool);
+        engine.team.oversubscription = Oversubscription::SharedCores;
+        let (context, pool) = (&engine.team.context, &engine.team.rails[0].pool);
         while pool.spare_staging.len() < scenario.tags {
             drop(pool.spare_staging.push(pool.allocate(scenario.staging).unwrap()));
         }

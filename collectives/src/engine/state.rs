@@ -10,7 +10,7 @@ use crate::protocol::{Endpoint, Rail, Wireup};
 use crate::select::{Oversubscription, Roster, Selector};
 use crate::{Context, Counters, Error, Member};
 
-pub(super) struct Group {
+pub(super) struct TeamState {
     pub roster: Roster,
     pub selector: Selector,
     pub rails: Vec<Rail>,
@@ -24,7 +24,7 @@ pub(super) struct Group {
     pub context: Context,
 }
 
-impl Group {
+impl TeamState {
     /// Also gives back the endpoints, which are the first tag's.
     pub(super) fn new(
         context: &Context,
@@ -50,7 +50,7 @@ impl Group {
                 Arc::new(Stats::new(roster.members.len(), rails.collect(), peers.collect()));
             (stats.clone(), context.recorder().open(stats))
         });
-        let group = Self {
+        let team = Self {
             selector: Selector::for_team(settings, &roster, lacks_links),
             has_network: rails.iter().any(|rail| !rail.is_mapped()),
             rails,
@@ -61,7 +61,7 @@ impl Group {
             stats,
             context: context.clone(),
         };
-        (group, endpoints)
+        (team, endpoints)
     }
 
     #[inline]
