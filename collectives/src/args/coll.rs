@@ -148,8 +148,8 @@ pub(crate) struct StoredArgs {
 }
 
 impl StoredArgs {
-    #[inline]
-    pub(crate) fn new(&CollArgs { form, placement, send, recv, .. }: &CollArgs<'_>) -> Self {
+    #[inline(always)]
+    pub(crate) fn new(CollArgs { form, placement, send, recv, .. }: CollArgs<'_>) -> Self {
         let [(send, sent), (recv, received)] = [send, recv].map(|blocks| match blocks {
             Blocks::Even { first, stride } => (Blocks::Even { first, stride }, Vec::new()),
             Blocks::Listed(list) => (Blocks::Listed(&[]), list.to_vec()),

@@ -87,7 +87,7 @@ impl EngineHandle {
     ) -> Result<()> {
         match self.own() {
             Some(engine) => wait::run(engine, args, options, idle),
-            None => self.run_queued(Job::Waiting(StoredArgs::new(&args), options), idle),
+            None => self.run_queued(Job::Waiting(StoredArgs::new(args), options), idle),
         }
     }
 
@@ -137,7 +137,7 @@ impl EngineHandle {
         let spans = [(received, Access::ReadWrite), (sent, Access::Read)];
         // SAFETY: only this call names the pin, and it uses only the blocks.
         let pin = unsafe { self.context.registry().pin(&spans, false) };
-        Persistent { args: StoredArgs::new(&args), pin }
+        Persistent { args: StoredArgs::new(args), pin }
     }
 
     #[inline]
@@ -149,7 +149,7 @@ impl EngineHandle {
         }
         if self.engine.is_none()
             && let Some(ticket) =
-                self.enqueue_if_busy(|| Job::Waiting(StoredArgs::new(&args), options))
+                self.enqueue_if_busy(move || Job::Waiting(StoredArgs::new(args), options))
         {
             return ticket;
         }
@@ -320,7 +320,7 @@ impl TagHandle {
         submit(
             &self.queue,
             self.tag,
-            Job::Waiting(StoredArgs::new(&args), Options::default()),
+            Job::Waiting(StoredArgs::new(args), Options::default()),
             &mut || {},
         )
     }
@@ -328,7 +328,7 @@ impl TagHandle {
     /// Likewise, for bytes of the library's own.
     pub(crate) fn run_internal(&self, args: CollArgs<'_>) -> Result<()> {
         let options = Options { is_internal: true, ..Options::default() };
-        submit(&self.queue, self.tag, Job::Waiting(StoredArgs::new(&args), options), &mut || {})
+        submit(&self.queue, self.tag, Job::Waiting(StoredArgs::new(args), options), &mut || {})
     }
 
     /// Fails the team in place of this tag's next call, and gives the error.

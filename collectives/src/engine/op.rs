@@ -122,7 +122,7 @@ impl Op {
         let _quiet = sidestep_util::QuietFloats::enter();
         self.round.call.is_payload = !options.is_internal;
         if self.relay.invite_len.is_some() && way.needs_all_links(&team.roster.nodes) {
-            let call = Deferred { args: StoredArgs::new(args), way, options };
+            let call = Deferred { args: StoredArgs::new(*args), way, options };
             return self.relay.connect(team, &mut self.round, call);
         }
         self.own = Own::new(args, team.rank())?;
