@@ -36,7 +36,7 @@ pub(crate) unsafe fn allocate([size, info, base]: [usize; 3]) -> Option<c_int> {
         if Job::is_inherited() || !sees_every_free() {
             return None;
         }
-        // SAFETY: the host would have read the program's `info` likewise.
+        // SAFETY: `info` is the program's argument.
         let alignment = unsafe { alignment(job.host, job.host.family.handle(info)) }?;
         // Pages that are never touched cost nothing.
         let padding = alignment.saturating_sub(SMALLEST_PAGE);
@@ -74,6 +74,9 @@ fn sees_every_free() -> bool {
 }
 
 /// The alignment that `info` asks for; `None` if it has other hints, which are the host's.
+///
+/// # Safety
+/// The program has passed `info` to `MPI_Alloc_mem`.
 unsafe fn alignment(host: &Host, info: Handle) -> Option<usize> {
     let (mut keys, mut found, mut value) = (0, 0, [0u8; 32]);
     let (key, room) = (c"mpi_minimum_memory_alignment".as_ptr(), value.len() as c_int - 1);

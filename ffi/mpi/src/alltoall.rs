@@ -70,7 +70,7 @@ fn take<'a>(call: impl Fn() -> Call<'a>, forward: impl Fn() -> c_int) -> c_int {
     let Some(job) = init::job() else { return forward() };
     match contain_call(|| repeat(job, call())).unwrap_or_else(|| Some(Err(Failure::Panic.into()))) {
         Some(Ok(())) => SUCCESS,
-        Some(Err(why)) => conclude(job, call(), why, forward),
+        Some(Err(why)) => conclude(job, call(), why, &{ forward }),
         None => read_and_serve(job, call, forward),
     }
 }
@@ -115,7 +115,7 @@ fn read_and_serve<'a>(
                     code => return code,
                 }
             }
-            Err(why) => return conclude(job, call(), why, forward),
+            Err(why) => return conclude(job, call(), why, &forward),
         }
     }
 }
@@ -157,7 +157,7 @@ impl Cache {
         })?;
         // SAFETY: the call is on that communicator, and the borrowed cache keeps nested calls out.
         let team = unsafe { communicator.team() };
-        // SAFETY: likewise.
+        // SAFETY: the team was found by this call's communicator.
         unsafe { team.alltoall(job, call, (&mut self.reader, &mut self.snapshot), by_host) }?;
         if let (Some(words), Some(block_len)) = (call.as_plain(), self.reader.dense_len)
             && !job.compares
@@ -172,7 +172,7 @@ impl Cache {
 
 /// Ends a call that Sidestep has not completed.
 #[inline(never)]
-fn conclude(job: &Job, call: Call, why: Unserved, forward: impl Fn() -> c_int) -> c_int {
+fn conclude(job: &Job, call: Call, why: Unserved, forward: &dyn Fn() -> c_int) -> c_int {
     match why {
         Unserved::Fallback(why) => {
             let start = (job.is_timed && !PASSING.get()).then(Instant::now);
@@ -180,7 +180,7 @@ fn conclude(job: &Job, call: Call, why: Unserved, forward: impl Fn() -> c_int) -
             start.and_then(|start| contain(|| job.recorder().add_passed_time(start.elapsed())));
             code
         }
-        Unserved::Failed(failure) => fail(job, call, failure, &forward),
+        Unserved::Failed(failure) => fail(job, call, failure, forward),
         // SAFETY: the host has just made a call on the communicator.
         Unserved::Host(code) => unsafe { job.host.raise(call.comm(job.host.family), code) },
         Unserved::Unchecked | Unserved::Nested => forward(),
@@ -230,6 +230,6 @@ fn fail(job: &Job, call: Call, failure: Box<Failure>, forward: &dyn Fn() -> c_in
     {
         forward();
     }
-    // SAFETY: likewise.
+    // SAFETY: the host has accepted the communicator.
     unsafe { job.host.raise(comm, code) }
 }

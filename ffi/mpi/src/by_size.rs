@@ -11,6 +11,7 @@ use sidestep::raw::{self, CollArgs, Stores};
 
 use crate::args::Args;
 use crate::bootstrap::HostComm;
+use crate::call::Side;
 use crate::error::{Fallback, Unserved};
 use crate::host::pmpi;
 use crate::job::Job;
@@ -32,6 +33,7 @@ pub(crate) fn leave_to_host(
     let (len, mut packed) = (coll.pair(0).0.len(), Vec::<u8>::new());
     if !needs_copy
         || args.is_opaque
+        || args.blocks(Side::Send).chain(args.blocks(Side::Recv)).any(|it| it.len() != len)
         || len > c_int::MAX as usize
         || packed.try_reserve_exact(2 * comm.size * len).is_err()
     {
@@ -45,8 +47,8 @@ pub(crate) fn leave_to_host(
     let from = if is_in_place { host.family.in_place() as *mut u8 } else { sent };
     // MPI_PACKED matches whichever datatype the peers name.
     let (count, bytes) = (len as c_int, host.handles.packed);
-    // SAFETY: it is given blocks in host memory. The rule applies only if all have `len` bytes, and
-    // each half of `packed` has room for one from each rank.
+    // SAFETY: it is given blocks in host memory. All have `len` bytes, and each half of `packed` has
+    // room for one from each rank.
     let mut exchange = |on_host: CollArgs<'_>| unsafe {
         for peer in 0..comm.size {
             on_host.pair(peer).0.pack(0..len, sent.add(peer * len), Stores::Cached);

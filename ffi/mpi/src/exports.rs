@@ -86,7 +86,7 @@ macro_rules! export_alltoall {
             alltoall::from_program(|| unsafe { Call::new($form, $binding, words) }, forward, owner)
         });
         export!(concat!("P", $name), $words, |forward, words| {
-            // SAFETY: likewise.
+            // SAFETY: these are the arguments of this call, which outlasts the closure.
             alltoall::from_wrapper(|| unsafe { Call::new($form, $binding, words) }, forward)
         });
     };
@@ -110,7 +110,7 @@ export_both!("MPI_Init", [argc argv], |forward| init::init(forward));
 export_both!("MPI_Init_thread", [argc argv required provided], |forward| init::init(forward));
 // SAFETY: the word is the program's argument.
 export_both!("MPI_Comm_free", [comm], |forward, it| unsafe { communicator::free(*it, forward) });
-// SAFETY: likewise.
+// SAFETY: the word is the program's argument.
 export_both!("MPI_Comm_disconnect", [comm], |forward, it| unsafe {
     communicator::free(*it, forward)
 });

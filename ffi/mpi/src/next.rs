@@ -40,7 +40,7 @@ impl Next {
     /// Passes on a call.
     ///
     /// # Safety
-    /// `words` are the arguments of the function that this is named after.
+    /// `words` are the arguments of the function that this is named after, here and below.
     #[inline(never)]
     pub(crate) unsafe fn call(&self, words: &[usize]) -> c_int {
         // SAFETY: the definition has our entry point's signature, or its narrow twin's.
