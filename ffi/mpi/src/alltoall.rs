@@ -108,8 +108,8 @@ fn read_and_serve<'a>(
         // No borrow or lock is held from here on: an error handler may call MPI, or never return.
         match outcome.unwrap_or_else(|| Err(Failure::Panic.into())) {
             Ok(()) => return SUCCESS,
-            // SAFETY: the handle is the one that the program has passed.
             Err(Unserved::Unchecked) => {
+                // SAFETY: the handle is the one that the program has passed.
                 match unsafe { job.host.check(call().comm(job.host.family)) } {
                     SUCCESS => is_checked = true,
                     code => return code,

@@ -108,11 +108,13 @@ export_alltoall!(Form::W, "w", "W",
 
 export_both!("MPI_Init", [argc argv], |forward| init::init(forward));
 export_both!("MPI_Init_thread", [argc argv required provided], |forward| init::init(forward));
-// SAFETY: the word is the program's argument.
-export_both!("MPI_Comm_free", [comm], |forward, it| unsafe { communicator::free(*it, forward) });
-// SAFETY: the word is the program's argument.
-export_both!("MPI_Comm_disconnect", [comm], |forward, it| unsafe {
-    communicator::free(*it, forward)
+export_both!("MPI_Comm_free", [comm], |forward, words| {
+    // SAFETY: the word is the program's argument.
+    unsafe { communicator::free(*words, forward) }
+});
+export_both!("MPI_Comm_disconnect", [comm], |forward, words| {
+    // SAFETY: the word is the program's argument.
+    unsafe { communicator::free(*words, forward) }
 });
 
 export_both!("MPI_Type_create_keyval", [copy delete key extra],
