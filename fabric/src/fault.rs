@@ -4,7 +4,6 @@ use std::fmt;
 
 use sidestep_util::words;
 
-/// A code and a reason.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{code}: {reason}")]
 pub struct Fault {

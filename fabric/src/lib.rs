@@ -3,6 +3,8 @@
 //! Reports, plans and their digests are Hypercluster's. `docs/fabric.md` is the manual. This crate
 //! serves the `sidestep` command, and its Rust interface is not stable.
 
+#![allow(missing_docs)]
+
 mod digest;
 mod fault;
 pub mod honesty;

@@ -11,7 +11,6 @@ use crate::{Digest, Fabric, Fault, Plan};
 
 const FORMAT: u32 = 1;
 
-/// How a launch ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
@@ -19,7 +18,6 @@ pub enum Status {
     Succeeded,
     /// It was refused, a rank failed, or a check did.
     Failed,
-    /// It ran out of time.
     Timeout,
 }
 
@@ -109,12 +107,10 @@ impl Outcome {
         (digest == json!(Digest::of_json(covered))).then_some(Self(stored))
     }
 
-    /// How it ended.
     pub fn status(&self) -> Status {
         Status::deserialize(&self.0["status"]).unwrap_or(Status::Failed)
     }
 
-    /// What its user should know.
     pub fn warnings(&self) -> impl Iterator<Item = &str> {
         self.0["warnings"].as_array().into_iter().flatten().filter_map(Value::as_str)
     }
@@ -124,7 +120,6 @@ impl Outcome {
     }
 }
 
-/// One line.
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = |name| self.field(name).as_str().unwrap_or_default();

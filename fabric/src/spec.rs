@@ -37,7 +37,6 @@ pub(crate) enum Fabric {
     Auto,
     /// RDMA: InfiniBand or RoCE.
     Ib,
-    /// TCP.
     Eth,
     /// NVLink, within one node.
     NvlinkOnly,
@@ -175,7 +174,6 @@ fn variables(value: Value) -> Parsed<Variables> {
     }
 }
 
-/// Gathers the reports that a spec holds or names.
 struct Reports<'a> {
     folder: &'a Path,
     found: Vec<Report>,

@@ -1,7 +1,5 @@
 //! NCCL's profiler interface, versions 4 and 5. Fields have NCCL's names.
 
-#![allow(missing_docs)]
-
 use std::ffi::{CStr, c_char, c_int, c_void};
 
 /// What a plugin gave for a communicator or an event. Null means that it declined.

@@ -7,7 +7,6 @@ use std::sync::LazyLock;
 pub struct Time(pub(crate) u64);
 
 impl Time {
-    /// This moment.
     #[inline]
     pub fn now() -> Self {
         Self(read(libc::CLOCK_MONOTONIC))
@@ -38,9 +37,7 @@ fn read(clock: libc::clockid_t) -> u64 {
 pub struct Identity {
     /// The same on every rank, and different for every communicator.
     pub hash: u64,
-    /// This rank.
     pub rank: usize,
-    /// How many ranks there are.
     pub size: usize,
     /// How many hosts they are on.
     pub nodes: usize,
@@ -53,7 +50,6 @@ pub(crate) fn hex(hash: u64) -> String {
     format!("{hash:#018x}")
 }
 
-/// One of NCCL's functions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Function(pub(crate) usize);
 
@@ -107,7 +103,6 @@ pub struct Collective {
 
 /// A block that a call moves between this rank and another.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct Transfer {
     pub peer: usize,
     pub side: Side,
@@ -119,7 +114,6 @@ pub struct Transfer {
 /// A piece of a block, as it is posted.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Segment {
-    /// Its length.
     pub bytes: u64,
     /// Whether its completion comes from the peer.
     pub is_round_trip: bool,
@@ -129,18 +123,14 @@ pub struct Segment {
     pub is_forced: bool,
 }
 
-/// Which way bytes go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {
-    /// To the peer.
     Send,
-    /// From the peer.
     Recv,
 }
 
 /// A call that has ended.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct Operation {
     pub function: Function,
     pub shape: Shape,
@@ -150,9 +140,7 @@ pub struct Operation {
     pub has_failed: bool,
 }
 
-/// Who takes part in an operation.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub enum Shape {
     Collective { sequence: u64, algorithm: &'static str, protocol: &'static str, channels: u8 },
     PointToPoint { peer: u32 },
@@ -160,7 +148,6 @@ pub enum Shape {
 
 /// Something that happened within an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Mark {
     /// One block, from the start of the call to its last byte: NCCL's proxy operation.
     Transfer { peer: u32, side: Side, bytes: u64, start: Time, end: Time },

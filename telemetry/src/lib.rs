@@ -4,6 +4,7 @@
 //! plugins inline, and queues each finished operation for Sidestep's own sinks: OpenTelemetry and
 //! a timeline. Those run on threads that exist only if one of them is on.
 
+#![allow(missing_docs)]
 #![cfg_attr(not(feature = "otlp"), allow(dead_code, reason = "only the export reads some of it"))]
 
 pub mod abi;

@@ -15,7 +15,6 @@ const CAPACITY: usize = 1 << 17;
 /// An operation with more marks is dropped.
 const MOST_MARKS: usize = 1 << 20;
 
-/// Where a timeline goes, and whose it is.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct TimelineFile {
     /// Created if need be.

@@ -13,7 +13,6 @@ use crate::queue::{Batch, Queue};
 /// metrics are on, calls that end within this many nanoseconds of it go with a later one.
 const BATCHING_NANOSECONDS: u64 = 100_000;
 
-/// Turns what the engine does into events.
 pub struct Recorder {
     sinks: Arc<Sinks>,
     call: Option<(Collective, Option<Time>)>,
@@ -44,7 +43,6 @@ fn place(peer: usize, side: Side) -> usize {
 }
 
 impl Recorder {
-    /// A recorder with no call open.
     pub fn new(communicator: &Communicator) -> Self {
         let sinks = communicator.0.clone();
         let blocks = std::iter::repeat_with(Block::default).take(2 * sinks.size).collect();

@@ -3,6 +3,8 @@
 //! A [`Transport`] offers primitives and declares its [`Limits`]; policy lives above it. This
 //! crate is internal to Sidestep: its API may change in any release.
 
+#![allow(missing_docs)]
+
 mod error;
 pub mod flow;
 mod link;

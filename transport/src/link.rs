@@ -17,22 +17,17 @@ impl ProcessId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LinkId(pub usize);
 
-/// A connection to one peer.
 #[derive(Clone, Copy, Debug)]
 pub struct Link {
-    /// Its name in later calls.
     pub id: LinkId,
-    /// What carries its bytes.
     pub medium: Medium,
 }
 
-/// What carries a link's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Medium {
     /// The machine's own memory.
     Memory,
     /// An RDMA adapter, or another fabric that bypasses the kernel.
     Fabric,
-    /// The kernel's TCP.
     Tcp,
 }

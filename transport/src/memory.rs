@@ -10,19 +10,16 @@ pub struct LocalId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteId(pub usize);
 
-/// What operations may do to registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// It is only read, and may be mapped read-only.
     Read,
-    /// It is read and written.
     ReadWrite,
 }
 
 /// Memory of this process that operations may use.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryHandle {
-    /// Its name in this process's operations.
     pub id: LocalId,
     /// What a peer needs in order to import it.
     pub key: Key,
@@ -31,7 +28,6 @@ pub struct MemoryHandle {
 /// Memory of a peer that operations may use.
 #[derive(Clone, Copy, Debug)]
 pub struct Import {
-    /// Its name in this process's operations.
     pub id: RemoteId,
     /// Where plain loads and stores reach it, if they do.
     pub mapping: Option<Mapping>,
@@ -65,7 +61,6 @@ pub struct Key {
 }
 
 impl Key {
-    /// The most bytes in a key.
     pub const CAPACITY: usize = 216;
 
     /// A key of these bytes, unless they are too many.
@@ -76,7 +71,6 @@ impl Key {
         Some(Self { len: content.len() as u8, bytes })
     }
 
-    /// The bytes that it was made of.
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..usize::from(self.len)]

@@ -9,22 +9,18 @@ pub struct Token(pub u64);
 /// A put or a get, a signal, or a put followed by a signal.
 #[derive(Clone, Copy, Debug)]
 pub struct Operation {
-    /// The peer.
     pub link: LinkId,
     /// The bytes to move. Their order of arrival is unknown.
     pub payload: Option<Payload>,
     /// A word to set afterwards. A get has none.
     pub signal: Option<Signal>,
-    /// When the operation counts as complete.
     pub completion: Await,
-    /// Returned in the completion.
     pub token: Token,
 }
 
 /// Bytes to move between a registration and an import.
 #[derive(Clone, Copy, Debug)]
 pub struct Payload {
-    /// Which way they go.
     pub direction: Direction,
     /// The registration that holds `local_address`.
     pub local: LocalId,
@@ -41,10 +37,8 @@ pub struct Payload {
 // SAFETY: the address is only a name here; `Transport::post` has the rules for what is behind it.
 unsafe impl Send for Payload {}
 
-/// Which way a payload goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// To the peer.
     Put,
     /// From the peer. It completes when the bytes are here, whatever it awaits.
     Get,
@@ -77,7 +71,6 @@ pub enum Await {
 /// The end of an operation. After it the transport no longer touches the operation's local range.
 #[derive(Debug)]
 pub struct Completion {
-    /// The operation's token.
     pub token: Token,
     /// A failure means that the link is lost, as in [`Transport::check`](crate::Transport::check).
     pub result: Result<()>,

@@ -16,7 +16,6 @@ use crate::{
 /// Dropping a transport first gives what was posted a bounded time to arrive, then closes every
 /// link and ends every registration. Afterwards nothing lands in this process's memory.
 pub trait Transport: Send {
-    /// What this transport can do, and at what cost.
     fn limits(&self) -> Limits;
 
     /// The library, version and device in use, for people.
@@ -110,7 +109,6 @@ pub struct Limits {
 /// The transports that users can name, in order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
-    /// Shared memory.
     Shm,
     /// RDMA through rdma-core.
     Verbs,
@@ -122,7 +120,6 @@ impl Kind {
     /// Every kind, the most preferred first.
     pub const ALL: [Self; 3] = [Self::Shm, Self::Verbs, Self::Ucx];
 
-    /// The name in settings and reports.
     pub fn name(self) -> &'static str {
         match self {
             Self::Shm => "shm",

@@ -34,9 +34,7 @@ pub struct Probe {
     pub block_bytes: usize,
     /// How long each exchange took.
     pub seconds: Vec<f64>,
-    /// Whether every sum was right.
     pub is_correct: bool,
-    /// What carried the bytes.
     pub traffic: Traffic,
     /// From level 2.
     pub pairs: Option<Pairs>,
@@ -89,7 +87,6 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// The transports that carried any bytes.
     pub fn transports(&self) -> impl Iterator<Item = &str> {
         self.bytes_by_transport.iter().filter(|(_, bytes)| **bytes > 0).map(|(name, _)| &**name)
     }

@@ -6,7 +6,6 @@ use crate::fault::name_some;
 use crate::plan::Transport;
 use crate::{Digest, Level, Plan};
 
-/// How many allreduces are timed.
 pub const ITERATIONS: usize = 8;
 /// Above this much of what the links can carry, the bytes took some other way.
 const MOST_OVER_CLAIM: f64 = 1.15;

@@ -12,7 +12,6 @@ use sidestep_util::text;
 
 const LONGEST_FILE: u64 = 256 << 20;
 
-/// What is wrong with a file, and where.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct InputError(String);

@@ -16,18 +16,13 @@ use crate::names::Names;
 use crate::plan::Transport;
 use crate::{Digest, Level, Plan, Report, Variables};
 
-/// How to launch a spec.
 #[derive(Debug)]
 pub struct Options {
-    /// What starts the ranks.
     pub launcher: Launcher,
-    /// Where the result goes.
     pub store: Store,
     /// The file of the digests of the programs that may run.
     pub allowlist: PathBuf,
-    /// The file to run.
     pub program: PathBuf,
-    /// Its arguments.
     pub arguments: Vec<String>,
     /// Sends the job's standard output to standard error.
     pub keeps_stdout_free: bool,

@@ -11,11 +11,9 @@ use super::store::Attempt;
 use crate::names::Here;
 use crate::{Fault, Hostfile, Naming, Plan, Report};
 
-/// What starts the ranks.
 #[derive(Clone, Debug)]
 pub enum Launcher {
     /// An `mpirun` or `srun` starts them all.
-    #[allow(missing_docs, reason = "see `Launcher::external`")]
     External { program: PathBuf, family: Hostfile, options: Vec<OsString> },
     /// The launch is run on every node, and starts that node's ranks with torchrun's variables.
     Torchrun {
@@ -48,7 +46,6 @@ impl Launcher {
         Ok(Self::External { program: program.into(), family, options })
     }
 
-    /// Whose `mpirun` or `srun` it is.
     pub fn family(&self) -> Option<Hostfile> {
         if let Self::External { family, .. } = self { Some(*family) } else { None }
     }

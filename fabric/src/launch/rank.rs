@@ -30,9 +30,7 @@ pub struct Probing<'a> {
     pub address: &'a str,
     /// Shared by this launch's ranks only.
     pub secret: &'a str,
-    /// This rank.
     pub rank: usize,
-    /// How many ranks there are.
     pub size: usize,
     /// How long to wait for them.
     pub timeout: Duration,

@@ -7,7 +7,6 @@ use super::place::Placed;
 use crate::Fault;
 use crate::names::is_plain;
 
-/// Whose format a hostfile has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hostfile {
     /// `node slots=N`

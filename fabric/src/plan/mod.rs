@@ -27,7 +27,6 @@ pub struct Plan<'a> {
     ok: bool,
     failure_code: Option<&'static str>,
     reason: String,
-    /// What its user should know.
     pub warnings: Vec<String>,
     planner_version: &'static str,
     pub(crate) graph_digest: Digest,
@@ -49,7 +48,6 @@ struct Rankmap<'a> {
 }
 
 impl<'a> Plan<'a> {
-    /// Applies the gates, and places the ranks.
     pub fn new(spec: &'a Spec) -> Self {
         let mut plan = Self {
             format: FORMAT,

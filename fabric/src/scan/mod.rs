@@ -15,9 +15,7 @@ use crate::report::{Port, Source, now};
 /// `ARPHRD_INFINIBAND`, the type of an IPoIB interface.
 const IPOIB: &str = "32";
 
-/// What a scan found.
 pub struct Scan {
-    /// The report, with its digests.
     pub report: Report,
     /// What is absent or does not work, for people.
     pub notes: Vec<String>,

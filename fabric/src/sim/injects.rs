@@ -24,7 +24,6 @@ pub struct Injects {
     pub seed: u64,
 }
 
-/// Whether a variable of this name is for simulations only.
 pub fn is_inject(name: &str) -> bool {
     PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }

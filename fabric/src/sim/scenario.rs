@@ -17,7 +17,6 @@ pub struct Scenario {
     format: u32,
     name: &'static str,
     simulated: bool,
-    /// Whether every step passed.
     pub ok: bool,
     steps: Vec<Step>,
 }

@@ -12,7 +12,6 @@ pub fn is_started() -> bool {
     unsafe { output(|context| cuda!(cuCtxGetCurrent(context))) }.is_ok()
 }
 
-/// Who can reach an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryKind {
     /// From `cuMemAlloc`: other processes can map it.
@@ -28,15 +27,12 @@ pub enum MemoryKind {
 /// Memory that CUDA has allocated or pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allocation {
-    /// Its first byte.
     pub start: u64,
-    /// Its length.
     pub len: u64,
     /// Never used again in this process, unlike its address.
     pub id: u64,
     /// The GPU that it was made on.
     pub ordinal: usize,
-    /// Who can reach it.
     pub kind: MemoryKind,
 }
 
@@ -76,7 +72,6 @@ impl Allocation {
         Ok(Some(Self { start, len, id, ordinal: ordinal as usize, kind }))
     }
 
-    /// Whether the `len` bytes at `address` lie in it.
     pub fn holds(&self, address: u64, len: u64) -> bool {
         address.checked_sub(self.start).is_some_and(|at| at <= self.len && len <= self.len - at)
     }

@@ -30,7 +30,6 @@ static IMPORTERS: Mutex<Vec<Weak<Importer>>> = Mutex::new(Vec::new());
 pub struct ProcessToken([u64; 2]);
 
 impl ProcessToken {
-    /// This process's.
     pub fn own() -> Self {
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         Self([0, 1].map(|half| KEY.hash_one((half, std::process::id()))))
@@ -88,7 +87,6 @@ pub struct Importer {
 }
 
 impl Importer {
-    /// The importer of `owner`'s memory to `device`.
     pub fn new(owner: ProcessToken, device: &Device) -> Arc<Self> {
         let mut importers = lock(&IMPORTERS);
         importers.retain(|importer| importer.strong_count() > 0);

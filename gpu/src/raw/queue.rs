@@ -34,7 +34,6 @@ impl<'a> Queue<'a> {
         Ok(Self { stream, _current: current, _mode: RelaxedCapture::new()? })
     }
 
-    /// The stream.
     pub fn stream(&self) -> &'a Stream {
         self.stream
     }

@@ -105,7 +105,6 @@ impl Backoff {
     }
 }
 
-/// The thread's side.
 struct ExportThread {
     signal: &'static str,
     collector: Collector,

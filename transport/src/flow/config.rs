@@ -13,16 +13,13 @@ pub enum Mode {
     Rtt,
 }
 
-/// What the user has chosen.
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
-    /// How much of the scheme runs.
     pub mode: Mode,
     /// How far above the estimate a round trip is congested.
     pub threshold_percent: u32,
     /// After this many skips in a row a peer is sent to anyway.
     pub max_skips: u32,
-    /// Scales the budget.
     pub budget_percent: u32,
     /// The ranks that send through this rank's adapter, itself included.
     pub adapter_sharers: u32,

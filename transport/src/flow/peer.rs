@@ -2,10 +2,8 @@
 
 use super::Nanos;
 
-/// What flow control has done about one peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PeerStats {
-    /// Segments sent.
     pub segments: u64,
     /// Segments whose round trip was timed.
     pub rtt_samples: u64,

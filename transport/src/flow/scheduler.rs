@@ -13,13 +13,11 @@ const MOST_TAIL_PROBES: u32 = 4;
 /// Permission to send one segment. It lapses unless [`Flow::sent`] is the next call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Turn {
-    /// Who gets it.
     pub peer: usize,
-    /// How long it may be.
+    /// In bytes.
     pub most: usize,
 }
 
-/// A segment in flight.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
     peer: usize,
@@ -240,12 +238,10 @@ impl Flow {
         self.limits.estimate
     }
 
-    /// What has been learnt.
     pub fn path(&self) -> Path {
         self.path
     }
 
-    /// What has been done about `peer`.
     pub fn stats(&self, peer: usize) -> PeerStats {
         self.peers[peer].stats
     }

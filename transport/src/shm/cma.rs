@@ -16,7 +16,6 @@ use crate::{Error, Result, os};
 #[derive(Clone, Copy, Debug)]
 pub struct Process(pub(super) Pid);
 
-/// Why a read did not give the peer's bytes.
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     /// Another read may work.

@@ -54,7 +54,6 @@ struct Allocation {
 }
 
 impl Heap {
-    /// An empty heap.
     pub fn new() -> Result<Self> {
         let _guard = StdioGuard::hold();
         let file = fs::memfd_create("sidestep", MemfdFlags::CLOEXEC);

@@ -51,7 +51,6 @@ pub(super) struct LinkEnd {
 /// A rank's payload bytes that await [`Await::Remote`](crate::Await::Remote), over the whole run.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Awaited {
-    /// Those posted.
     pub posted: u64,
     /// Those whose completions it has polled.
     pub completed: u64,

@@ -30,13 +30,10 @@ pub enum Event {
 /// Bytes that have reached a rank's [`UserMemory`].
 #[derive(Clone, Debug)]
 pub struct Landing {
-    /// Whose they were.
     pub sender: usize,
-    /// Whose they are.
     pub receiver: usize,
     /// Where they began, if that was in the sender's own [`UserMemory`].
     pub source: Option<usize>,
-    /// Where they are.
     pub addresses: Range<usize>,
 }
 

@@ -10,7 +10,6 @@ use crate::{Access, Error, Key, Result};
 /// The buffers of a rank's application.
 #[derive(Clone, Debug, Default)]
 pub struct UserMemory {
-    /// Their addresses.
     pub addresses: Range<usize>,
     /// Bytes to and from them are accounted for, but not copied.
     pub is_hollow: bool,
@@ -21,13 +20,11 @@ pub struct UserMemory {
 /// A breach of the [`Transport`](crate::Transport) contract by its caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Misuse {
-    /// An operation used memory whose registration had ended.
     #[error("an operation used memory of rank {0} after its registration had ended")]
     Deregistered(usize),
-    /// An operation reached outside its registration, or wrote to one that is only for reading.
+    /// It reached outside its registration, or wrote to one that is only for reading.
     #[error("an operation used memory of rank {0} that its registration does not allow")]
     Forbidden(usize),
-    /// An operation was posted before both sides had connected.
     #[error("rank {0} posted to rank {1} before both had connected")]
     Unconnected(usize, usize),
 }

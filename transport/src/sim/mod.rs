@@ -43,7 +43,6 @@ use crate::flow::Nanos;
 pub struct Clock(Arc<AtomicU64>);
 
 impl Clock {
-    /// The time since the network was made.
     pub fn now(&self) -> Nanos {
         Nanos(self.0.load(Ordering::Relaxed))
     }
@@ -72,12 +71,10 @@ impl Network {
         Endpoint::new(self.hosts.clone(), rank, Via::Memory)
     }
 
-    /// How the ranks of a node reach each other.
     pub fn sharing(&self) -> Sharing {
         self.hosts().fabric.model().node.sharing
     }
 
-    /// Its time.
     pub fn clock(&self) -> Clock {
         self.clock.clone()
     }
@@ -107,7 +104,6 @@ impl Network {
         (host.is_listening, host.memory.user) = (true, memory);
     }
 
-    /// Ends [`listen`](Self::listen).
     pub fn stop_listening(&self, rank: usize) {
         self.hosts().hosts[rank].is_listening = false;
     }
@@ -145,7 +141,6 @@ impl Network {
         }
     }
 
-    /// What `rank` has asked of its transports.
     pub fn usage(&self, rank: usize) -> Usage {
         self.hosts().hosts[rank].usage
     }
@@ -155,7 +150,6 @@ impl Network {
         self.hosts().hosts[rank].memory.library_bytes()
     }
 
-    /// The operations that `rank` has posted to `peer`.
     pub fn operations(&self, rank: usize, peer: usize) -> u32 {
         self.hosts().hosts[rank].links[peer].operations
     }
@@ -191,7 +185,6 @@ impl Network {
         self.hosts().fabric.start_recording();
     }
 
-    /// Ends [`start_recording`](Self::start_recording).
     pub fn stop_recording(&self) {
         self.hosts().fabric.stop_recording();
     }

@@ -6,7 +6,6 @@ use crate::flow::Nanos;
 /// A network. Counts, sizes and rates must be above 0 unless they say otherwise.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Model {
-    /// How many ranks there are.
     pub ranks: usize,
     /// How many of them, in rank order, share an adapter and a switch port.
     pub ranks_per_node: usize,
@@ -26,11 +25,9 @@ pub struct Model {
     pub adapter_burst: usize,
     /// One way, within a rack. Between racks it is twice as long. May be 0.
     pub delay: Nanos,
-    /// What happens when a queue is full.
     pub recovery: Recovery,
     /// How long a [`Recovery::GoBackN`] sender waits for an acknowledgement.
     pub timeout: Nanos,
-    /// What serves an operation at its target.
     pub target: Target,
     /// The most payload in a packet.
     pub packet: usize,
@@ -44,20 +41,15 @@ pub struct Model {
     pub operation_time: Nanos,
     /// The mean time until a waiting rank notices news. May be 0.
     pub reaction: Nanos,
-    /// What happens inside a node.
     pub node: Node,
-    /// Links that are slower than the others.
     pub hot: HotSpots,
-    /// Traffic of other jobs.
     pub cross: CrossTraffic,
-    /// Liberties that the [`Transport`](crate::Transport) contract allows.
     pub quirks: Quirks,
 }
 
 /// The processors and the memory of a node. Each rank has a core of its own.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Node {
-    /// How its ranks reach each other.
     pub sharing: Sharing,
     /// One way, through shared memory. May be 0.
     pub delay: Nanos,
@@ -114,7 +106,6 @@ pub enum Target {
 pub struct HotSpots {
     /// How many at a time, evenly spaced. May be 0.
     pub count: usize,
-    /// Which kind of link.
     pub place: Place,
     /// The part of its rate that such a link keeps.
     pub speed: f64,
@@ -209,17 +200,14 @@ impl Default for Model {
 }
 
 impl Model {
-    /// How many nodes there are.
     pub fn nodes(&self) -> usize {
         self.ranks.div_ceil(self.ranks_per_node)
     }
 
-    /// How many racks there are.
     pub fn racks(&self) -> usize {
         self.nodes().div_ceil(self.rack_size())
     }
 
-    /// The node that `rank` runs on.
     pub fn node_of(&self, rank: usize) -> usize {
         rank / self.ranks_per_node
     }

@@ -13,9 +13,7 @@ const STEPS: u64 = 8;
 /// How long a bystander's packet would have waited at one hop, had it come at a random moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QueueDelay {
-    /// Where.
     pub hop: Hop,
-    /// On average.
     pub mean: Nanos,
     /// At most, 99% of the time.
     pub p99: Nanos,

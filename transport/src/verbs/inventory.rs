@@ -10,19 +10,15 @@ use super::{Options, query, sys};
 /// One port, as `ibv_devinfo` shows it.
 #[derive(Clone, Debug)]
 pub struct Port {
-    /// The device's name.
     pub device: String,
-    /// The device's folder in sysfs.
     pub sysfs: PathBuf,
     /// The port's number, from 1.
     pub number: u8,
     /// `Active`, `Armed`, `Init` or `Down`.
     pub state: &'static str,
-    /// The link's rate, in Mbit/s.
     pub megabits: u64,
     /// `InfiniBand`, `Ethernet`, or `Other` for a device that is neither InfiniBand nor RoCE.
     pub link_layer: &'static str,
-    /// The device's node GUID.
     pub guid: Option<u64>,
     /// The port's LID, or 0.
     pub lid: u16,
@@ -30,10 +26,8 @@ pub struct Port {
     pub gid: Result<Gid, String>,
 }
 
-/// An entry of a port's GID table.
 #[derive(Clone, Debug)]
 pub struct Gid {
-    /// Its place in the table.
     pub index: u8,
     /// Its index, protocol and address, for people.
     pub description: String,
@@ -41,7 +35,6 @@ pub struct Gid {
     pub is_link_local: bool,
 }
 
-/// What was found.
 #[derive(Debug, Default)]
 pub struct Inventory {
     /// By device name and number.

@@ -38,7 +38,6 @@ use crate::{
 /// in which a core copies this many bytes.
 const ZERO_COPY_THRESHOLD: usize = 512 << 10;
 
-/// The transport over one RDMA port.
 pub struct Verbs {
     // Dropped first, so that what is still under way finds its memory registered.
     links: Links,
