@@ -34,7 +34,7 @@ impl Request {
     /// How it ended, if it has.
     pub(super) fn outcome(&self) -> Option<ucs_status_t> {
         // SAFETY: the request is live until it is dropped.
-        let status = unsafe { self.library.api.ucp_request_check_status(self.handle.as_ptr()) };
+        let status = unsafe { (self.library.api.ucp_request_check_status)(self.handle.as_ptr()) };
         (status != UCS_INPROGRESS).then_some(status)
     }
 }
@@ -42,7 +42,7 @@ impl Request {
 impl Drop for Request {
     fn drop(&mut self) {
         // SAFETY: a request may be freed in any state, and links end theirs before the worker.
-        unsafe { self.library.api.ucp_request_free(self.handle.as_ptr()) };
+        unsafe { (self.library.api.ucp_request_free)(self.handle.as_ptr()) };
     }
 }
 
@@ -55,7 +55,7 @@ pub(super) struct RemoteKey {
 impl Drop for RemoteKey {
     fn drop(&mut self) {
         // SAFETY: no operation uses it any more, and keys are dropped before the worker.
-        unsafe { self.library.api.ucp_rkey_destroy(self.handle) };
+        unsafe { (self.library.api.ucp_rkey_destroy)(self.handle) };
     }
 }
 
@@ -138,7 +138,7 @@ impl Endpoint {
         };
         let mut handle = ptr::null_mut();
         // SAFETY: the mask names the fields that are set, and a `WorkerAddress` is whole.
-        match unsafe { library.api.ucp_ep_create(worker.handle, &params, &mut handle) } {
+        match unsafe { (library.api.ucp_ep_create)(worker.handle, &params, &mut handle) } {
             UCS_OK => Ok(Self { library, worker: worker.handle, handle, cells }),
             status => Err(Error::Unreachable(format!(
                 "UCX cannot reach it ({}); UCX_TLS and UCX_NET_DEVICES must allow a transport \
@@ -164,7 +164,7 @@ impl Endpoint {
     pub(super) fn route(&self, has_rma: bool) -> Route {
         let description = self.open_handle().ok().and_then(|handle| {
             // SAFETY: the endpoint and the stream are live.
-            printed(|stream| unsafe { self.library.api.ucp_ep_print_info(handle, stream) }).ok()
+            printed(|stream| unsafe { (self.library.api.ucp_ep_print_info)(handle, stream) }).ok()
         });
         let route = Route::of(&description.unwrap_or_default(), self.library.minor);
         if has_rma { route } else { Route { puts: Puts::Messages, ..route } }
@@ -185,7 +185,7 @@ impl Endpoint {
         let mut handle = ptr::null_mut();
         // SAFETY: the endpoint is live, and `packed` is a whole key of its peer's.
         let status = unsafe {
-            library.api.ucp_ep_rkey_unpack(endpoint, packed.as_ptr().cast(), &mut handle)
+            (library.api.ucp_ep_rkey_unpack)(endpoint, packed.as_ptr().cast(), &mut handle)
         };
         library
             .ensure(status, "open a peer's UCX key")
@@ -208,8 +208,12 @@ impl Endpoint {
         // SAFETY: the endpoint is live, and the ranges, the region and the key outlast the request.
         Request::started(self.library, unsafe {
             match direction {
-                Direction::Put => api.ucp_put_nbx(handle, local.cast(), len, address, key, &params),
-                Direction::Get => api.ucp_get_nbx(handle, local.cast(), len, address, key, &params),
+                Direction::Put => {
+                    (api.ucp_put_nbx)(handle, local.cast(), len, address, key, &params)
+                }
+                Direction::Get => {
+                    (api.ucp_get_nbx)(handle, local.cast(), len, address, key, &params)
+                }
             }
         })
     }
@@ -220,7 +224,7 @@ impl Endpoint {
     /// As for [`transfer`](Self::transfer), and the last such put must have ended.
     pub(super) unsafe fn fence_and_put(&self, target: Target, value: u64) -> Started {
         // SAFETY: the worker outlives its endpoints' use.
-        match unsafe { self.library.api.ucp_worker_fence(self.worker) } {
+        match unsafe { (self.library.api.ucp_worker_fence)(self.worker) } {
             UCS_OK => self.cells.outgoing.store(value, Relaxed),
             status => return Err(status),
         }
@@ -250,7 +254,7 @@ impl Endpoint {
         };
         // SAFETY: the endpoint is live, the cell outlives it, and the data outlasts the request.
         Request::started(self.library, unsafe {
-            self.library.api.ucp_am_send_nbx(
+            (self.library.api.ucp_am_send_nbx)(
                 handle,
                 HANDLER_ID,
                 self.cells.header.as_ptr().cast(),
@@ -266,7 +270,7 @@ impl Endpoint {
         let (handle, params) = (self.open_handle()?, ucp_request_param_t::default());
         // SAFETY: the endpoint is live.
         Request::started(self.library, unsafe {
-            self.library.api.ucp_ep_flush_nbx(handle, &params)
+            (self.library.api.ucp_ep_flush_nbx)(handle, &params)
         })
     }
 
@@ -279,7 +283,7 @@ impl Endpoint {
             ..Default::default()
         };
         // SAFETY: the endpoint was live, and its handle is now forgotten.
-        let returned = unsafe { self.library.api.ucp_ep_close_nbx(handle.as_ptr(), &params) };
+        let returned = unsafe { (self.library.api.ucp_ep_close_nbx)(handle.as_ptr(), &params) };
         Request::started(self.library, returned).ok().flatten()
     }
 

@@ -32,7 +32,7 @@ impl Library {
 
         let (mut major, mut minor, mut release) = (0, 0, 0);
         // SAFETY: it writes three integers.
-        unsafe { api.ucp_get_version(&mut major, &mut minor, &mut release) };
+        unsafe { (api.ucp_get_version)(&mut major, &mut minor, &mut release) };
         if major != UCP_API_MAJOR || minor < UCP_API_MINOR {
             mem::forget(api);
             return Err(Error::Unavailable(format!(
@@ -45,12 +45,16 @@ impl Library {
 
     pub(super) fn version(&self) -> String {
         // SAFETY: it returns a static C string.
-        unsafe { CStr::from_ptr(self.api.ucp_get_version_string()) }.to_string_lossy().into_owned()
+        unsafe { CStr::from_ptr((self.api.ucp_get_version_string)()) }
+            .to_string_lossy()
+            .into_owned()
     }
 
     pub(super) fn explain(&self, status: ucs_status_t) -> String {
         // SAFETY: it returns a static C string for any status.
-        unsafe { CStr::from_ptr(self.api.ucs_status_string(status)) }.to_string_lossy().into_owned()
+        unsafe { CStr::from_ptr((self.api.ucs_status_string)(status)) }
+            .to_string_lossy()
+            .into_owned()
     }
 
     /// An error that names `operation`, unless `status` is success.

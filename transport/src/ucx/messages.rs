@@ -145,7 +145,8 @@ impl Dispatcher {
         };
         let library = worker.library;
         // SAFETY: the worker is live, and the mask names the fields that are set.
-        let status = unsafe { library.api.ucp_worker_set_am_recv_handler(worker.handle, &params) };
+        let status =
+            unsafe { (library.api.ucp_worker_set_am_recv_handler)(worker.handle, &params) };
         library.ensure(status, "set UCX's message handler").map(|()| Self(slots))
     }
 

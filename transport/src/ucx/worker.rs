@@ -27,12 +27,12 @@ impl Context {
         let api = &library.api;
         let mut config = ptr::null_mut();
         // SAFETY: null asks for the default prefix and file.
-        let status = unsafe { api.ucp_config_read(ptr::null(), ptr::null(), &mut config) };
+        let status = unsafe { (api.ucp_config_read)(ptr::null(), ptr::null(), &mut config) };
         library.ensure(status, "read the UCX_ variables")?;
 
         let configured = settings.iter().try_for_each(|Setting { name, value, .. }| {
             // SAFETY: the configuration is live, and UCX copies both strings.
-            let status = unsafe { api.ucp_config_modify(config, name.as_ptr(), value.as_ptr()) };
+            let status = unsafe { (api.ucp_config_modify)(config, name.as_ptr(), value.as_ptr()) };
             if ignores_unknown { Ok(()) } else { library.ensure(status, "configure UCX") }
         });
         let params = ucp_params_t {
@@ -43,10 +43,10 @@ impl Context {
         let mut handle = ptr::null_mut();
         // SAFETY: the mask names the fields that are set, and the configuration is live.
         let status = configured.map(|()| unsafe {
-            api.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &mut handle)
+            (api.ucp_init_version)(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &mut handle)
         });
         // SAFETY: the context keeps a copy.
-        unsafe { api.ucp_config_release(config) };
+        unsafe { (api.ucp_config_release)(config) };
         match status? {
             UCS_OK => Ok(Self { library, handle }),
             status => Err(cannot_start(library, status)),
@@ -55,7 +55,7 @@ impl Context {
 
     fn resources(&self) -> Result<Vec<Resource>> {
         // SAFETY: the context and the stream are live.
-        printed(|stream| unsafe { self.library.api.ucp_context_print_info(self.handle, stream) })
+        printed(|stream| unsafe { (self.library.api.ucp_context_print_info)(self.handle, stream) })
             .map(|description| Resource::list(&description))
     }
 }
@@ -63,7 +63,7 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: its worker and its registrations have ended.
-        unsafe { self.library.api.ucp_cleanup(self.handle) };
+        unsafe { (self.library.api.ucp_cleanup)(self.handle) };
     }
 }
 
@@ -119,7 +119,7 @@ impl Worker {
         };
         let mut handle = ptr::null_mut();
         // SAFETY: the context is live, and the mask names the field that is set.
-        match unsafe { library.api.ucp_worker_create(context.handle, &params, &mut handle) } {
+        match unsafe { (library.api.ucp_worker_create)(context.handle, &params, &mut handle) } {
             UCS_OK => Ok(Self {
                 library,
                 handle,
@@ -136,19 +136,19 @@ impl Worker {
     /// Whether anything happened.
     pub(super) fn progress(&mut self) -> bool {
         // SAFETY: the worker is live, and `&mut self` serialises its use.
-        unsafe { self.library.api.ucp_worker_progress(self.handle) != 0 }
+        unsafe { (self.library.api.ucp_worker_progress)(self.handle) != 0 }
     }
 
     pub(super) fn address(&mut self) -> Result<Vec<u8>> {
         let api = &self.library.api;
         let (mut address, mut len) = (ptr::null_mut(), 0);
         // SAFETY: the worker is live.
-        let status = unsafe { api.ucp_worker_get_address(self.handle, &mut address, &mut len) };
+        let status = unsafe { (api.ucp_worker_get_address)(self.handle, &mut address, &mut len) };
         self.library.ensure(status, "get the UCX worker's address")?;
         // SAFETY: UCX returned `len` bytes, which are copied before they are released.
         unsafe {
             let copy = slice::from_raw_parts(address.cast::<u8>(), len).to_vec();
-            api.ucp_worker_release_address(self.handle, address);
+            (api.ucp_worker_release_address)(self.handle, address);
             Ok(copy)
         }
     }
@@ -186,7 +186,7 @@ impl Worker {
         let mut handle = ptr::null_mut();
         let _trying = Caller::Trying.enter();
         // SAFETY: the mask names the fields that are set, and a `Memory` outlasts its regions.
-        let status = unsafe { api.ucp_mem_map(self.context.handle, &params, &mut handle) };
+        let status = unsafe { (api.ucp_mem_map)(self.context.handle, &params, &mut handle) };
         if status != UCS_OK
             && let Some(limit) = self.limit_that_refuses(len)
         {
@@ -199,8 +199,9 @@ impl Worker {
 
         let (mut packed, mut packed_len) = (ptr::null_mut(), 0);
         // SAFETY: the context and the region are live.
-        let status =
-            unsafe { api.ucp_rkey_pack(self.context.handle, handle, &mut packed, &mut packed_len) };
+        let status = unsafe {
+            (api.ucp_rkey_pack)(self.context.handle, handle, &mut packed, &mut packed_len)
+        };
         if let Err(error) = library.ensure(status, "pack a UCX key") {
             self.deregister(region);
             return Err(error);
@@ -208,7 +209,7 @@ impl Worker {
         // SAFETY: UCX returned `packed_len` bytes, which are copied before they are released.
         unsafe {
             let key = slice::from_raw_parts(packed.cast::<u8>(), packed_len).to_vec();
-            api.ucp_rkey_buffer_release(packed);
+            (api.ucp_rkey_buffer_release)(packed);
             Ok((region, key))
         }
     }
@@ -217,7 +218,7 @@ impl Worker {
         self.registered_bytes -= region.len;
         if !region.handle.is_null() {
             // SAFETY: the region is this context's, and is consumed here.
-            unsafe { self.library.api.ucp_mem_unmap(self.context.handle, region.handle) };
+            unsafe { (self.library.api.ucp_mem_unmap)(self.context.handle, region.handle) };
         }
     }
 
@@ -240,7 +241,7 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         // SAFETY: nothing uses the worker after this; the context is dropped next.
-        unsafe { self.library.api.ucp_worker_destroy(self.handle) };
+        unsafe { (self.library.api.ucp_worker_destroy)(self.handle) };
     }
 }
 

@@ -65,9 +65,9 @@ impl Stranger {
         // SAFETY: each mask names the fields that are set, and nothing made here is destroyed.
         unsafe {
             let api = Api::new(LIBRARY).unwrap();
-            assert_eq!(api.ucp_init_version(1, 13, &features, ptr::null(), &mut context), UCS_OK);
-            assert_eq!(api.ucp_worker_create(context, &Default::default(), &mut worker), UCS_OK);
-            assert_eq!(api.ucp_ep_create(worker, &peer, &mut endpoint), UCS_OK);
+            assert_eq!((api.ucp_init_version)(1, 13, &features, ptr::null(), &mut context), UCS_OK);
+            assert_eq!((api.ucp_worker_create)(context, &Default::default(), &mut worker), UCS_OK);
+            assert_eq!((api.ucp_ep_create)(worker, &peer, &mut endpoint), UCS_OK);
             Self { api, context, worker, endpoint, invited }
         }
     }
@@ -83,8 +83,8 @@ impl Stranger {
         assert!(request.addr() as isize >= 0, "UCX refused: {}", request.addr() as isize);
         // SAFETY: the worker and the request are live.
         until("the stranger's request", || unsafe {
-            self.api.ucp_worker_progress(self.worker);
-            request.is_null() || self.api.ucp_request_check_status(request) != UCS_INPROGRESS
+            (self.api.ucp_worker_progress)(self.worker);
+            request.is_null() || (self.api.ucp_request_check_status)(request) != UCS_INPROGRESS
         });
     }
 
@@ -98,7 +98,7 @@ impl Stranger {
         // SAFETY: the header and the data outlive the request.
         self.finish(unsafe {
             let bytes = data.as_ptr().cast();
-            self.api.ucp_am_send_nbx(self.endpoint, 0, start, size, bytes, data.len(), &params)
+            (self.api.ucp_am_send_nbx)(self.endpoint, 0, start, size, bytes, data.len(), &params)
         });
     }
 
@@ -114,11 +114,11 @@ impl Stranger {
         let Self { api, context, endpoint, .. } = self;
         // SAFETY: the data outlives the request, and the address is in an area of this test's.
         self.finish(unsafe {
-            assert_eq!(api.ucp_mem_map(*context, &own, &mut region), UCS_OK);
-            assert_eq!(api.ucp_rkey_pack(*context, region, &mut packed, &mut 0), UCS_OK);
-            assert_eq!(api.ucp_ep_rkey_unpack(*endpoint, packed, &mut key), UCS_OK);
+            assert_eq!((api.ucp_mem_map)(*context, &own, &mut region), UCS_OK);
+            assert_eq!((api.ucp_rkey_pack)(*context, region, &mut packed, &mut 0), UCS_OK);
+            assert_eq!((api.ucp_ep_rkey_unpack)(*endpoint, packed, &mut key), UCS_OK);
             let params = ucp_request_param_t::default();
-            api.ucp_put_nbx(*endpoint, own.address, own.length, address as u64, key, &params)
+            (api.ucp_put_nbx)(*endpoint, own.address, own.length, address as u64, key, &params)
         });
     }
 

@@ -79,7 +79,7 @@ pub(crate) fn our_complaints_go_to_stderr_and_the_hosts_stay_on_stdout(_: &Subje
     let theirs = captured(1, || {
         // SAFETY: the mask names the field that is set, and null asks for the usual settings.
         unsafe {
-            host.ucp_init_version(1, 13, &params, std::ptr::null(), &mut std::ptr::null_mut())
+            (host.ucp_init_version)(1, 13, &params, std::ptr::null(), &mut std::ptr::null_mut())
         };
     });
     assert!(theirs.contains("UCX  WARN  network device 'absent0'"), "{theirs}");
