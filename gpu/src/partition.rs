@@ -1,10 +1,13 @@
 //! Some of a GPU's SMs, with a stream for each role.
 
+use serde::Serialize;
+
 use crate::context::{Context, Current};
 use crate::{Device, Result, Stream};
 
 /// What a stream is for. The streams of one partition share its SMs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Role {
     /// The program's own kernels.
     Compute,

@@ -10,7 +10,7 @@ use sidestep_util::units;
 
 pub(crate) struct Variables {
     values: Vec<(String, String)>,
-    warnings: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Variables {
@@ -72,10 +72,6 @@ impl Variables {
             self.warnings.push(warning);
         }
     }
-
-    pub(crate) fn warnings(&self) -> &[String] {
-        &self.warnings
-    }
 }
 
 /// Only what CoMMA takes too, since it may read the same variable.
@@ -104,7 +100,7 @@ mod tests {
 
     fn read(text: &str) -> (Option<Duration>, usize) {
         let mut variables = Variables::new([("X", text)]);
-        (variables.duration("X"), variables.warnings().len())
+        (variables.duration("X"), variables.warnings.len())
     }
 
     #[test]

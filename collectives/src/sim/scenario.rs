@@ -118,13 +118,13 @@ pub fn measure(scenario: &Scenario, report: &mut dyn FnMut(f64)) -> Result<Measu
             warm = cluster.counters();
         }
         if nth >= *warm_up {
-            cluster.network.start_recording();
+            cluster.network.set_recording(true);
         }
         let program = Program { calls: vec![call], ending: Ending::Stay };
         let mut report = |landed| report((nth as f64 + landed as f64 / traffic) / in_all as f64);
         let end = cluster.run(&program, &mut report)?;
         report(traffic as u64);
-        cluster.network.stop_recording();
+        cluster.network.set_recording(false);
         calls.push((end - start, bound - start));
         cluster.rest(scenario.gap)?;
     }

@@ -94,7 +94,7 @@ impl Switch {
 pub(super) struct Description {
     index: u64,
     phase: String,
-    role: &'static str,
+    role: Role,
     sm_count: Option<u32>,
     shape: Vec<u64>,
     host_us: f64,
@@ -107,12 +107,6 @@ impl Description {
         sm_count: Option<u32>,
         enqueued: Duration,
     ) -> Self {
-        let role = match role {
-            Role::Compute => "compute",
-            Role::Recv => "recv",
-            Role::Send => "send",
-            Role::Dp => "dp",
-        };
         let (phase, shape) = (phase.to_owned(), shape.to_vec());
         Self { index, phase, role, sm_count, shape, host_us: micros(enqueued) }
     }

@@ -188,10 +188,9 @@ impl<S: Streams> Switcher<S> {
     fn finish(&mut self) -> Result<()> {
         let mut outcome = self.deferred.take().map_or(Ok(()), Err);
         for streams in &self.levels {
-            outcome = Role::ALL
-                .map(|role| streams.synchronize(role))
-                .into_iter()
-                .fold(outcome, Result::and);
+            for role in Role::ALL {
+                outcome = outcome.and(streams.synchronize(role));
+            }
         }
         outcome.and(self.flush())
     }

@@ -33,6 +33,6 @@ mod tests {
     fn asking_for_export_names_the_feature() {
         let mut variables = Variables::new([("NCCL_PROFILER_OTEL_ENABLE", "true")]);
         assert!(Config::read(&mut variables).is_none());
-        assert!(matches!(variables.warnings(), [only] if only.contains("`otlp`")));
+        assert!(matches!(&variables.warnings[..], [only] if only.contains("`otlp`")));
     }
 }

@@ -171,7 +171,7 @@ mod tests {
     fn read(given: &[(&str, &str)]) -> (Option<Collector>, String) {
         let given = given.iter().map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value));
         let mut variables = Variables::new(given);
-        (Collector::read(&mut variables, "TRACES"), variables.warnings().join("\n"))
+        (Collector::read(&mut variables, "TRACES"), variables.warnings.join("\n"))
     }
 
     fn target(given: &[(&str, &str)]) -> (String, Vec<Protocol>) {

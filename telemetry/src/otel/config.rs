@@ -121,7 +121,7 @@ mod tests {
             false => format!("NCCL_PROFILER_OTEL_{name}"),
         };
         let mut variables = Variables::new(given.iter().map(|(name, value)| (full(name), value)));
-        (Config::read(&mut variables), variables.warnings().to_vec())
+        (Config::read(&mut variables), variables.warnings)
     }
 
     #[test]

@@ -14,6 +14,7 @@ pub(super) struct Limits {
     pub scale: u32,
 }
 
+#[derive(Default)]
 pub(super) struct Histogram {
     most_buckets: i32,
     /// How far the scale is below [`MOST_SCALE`].
@@ -30,17 +31,8 @@ pub(super) struct Histogram {
 
 impl Histogram {
     pub(super) fn new(limits: Limits) -> Self {
-        Self {
-            most_buckets: limits.size as i32,
-            shift: MOST_SCALE - limits.scale,
-            offset: 0,
-            buckets: Vec::new(),
-            zeros: 0,
-            count: 0,
-            sum: 0,
-            least: u64::MAX,
-            most: 0,
-        }
+        let (most_buckets, shift) = (limits.size as i32, MOST_SCALE - limits.scale);
+        Self { most_buckets, shift, least: u64::MAX, ..Self::default() }
     }
 
     #[inline]

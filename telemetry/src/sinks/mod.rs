@@ -27,7 +27,7 @@ static THREAD: OnceLock<Option<SinkThread>> = OnceLock::new();
 static OTEL: LazyLock<Option<Config>> = LazyLock::new(|| {
     let mut variables = Variables::of_process();
     let config = Config::read(&mut variables);
-    variables.warnings().iter().for_each(warn);
+    variables.warnings.iter().for_each(warn);
     config
 });
 

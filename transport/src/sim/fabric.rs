@@ -116,25 +116,16 @@ impl Fabric {
         }
     }
 
-    pub(super) fn start_recording(&mut self) {
-        self.is_recording = true;
-        let now = self.now();
-        self.switch_queues().for_each(|queue| queue.record_from(now));
-    }
-
-    pub(super) fn stop_recording(&mut self) {
-        self.is_recording = false;
-        let now = self.now();
-        self.switch_queues().for_each(|queue| queue.record_until(now));
+    pub(super) fn set_recording(&mut self, is_on: bool) {
+        self.is_recording = is_on;
+        for queue in self.queues.iter_mut().filter(|queue| !matches!(queue.hop, Hop::Adapter(_))) {
+            queue.set_recording(is_on, self.events.now);
+        }
     }
 
     pub(super) fn longest_delay(&self) -> Option<QueueDelay> {
         // Of equals the last wins, which should be a port.
         self.queues.iter().rev().filter_map(Queue::delay).max_by_key(|delay| delay.mean)
-    }
-
-    fn switch_queues(&mut self) -> impl Iterator<Item = &mut Queue> {
-        self.queues.iter_mut().filter(|queue| !matches!(queue.hop, Hop::Adapter(_)))
     }
 
     fn start(&mut self, index: usize) {

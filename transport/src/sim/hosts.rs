@@ -141,13 +141,7 @@ impl Hosts {
         self.issue(op);
     }
 
-    /// Starts an operation between two ranks of one node.
-    fn cross_node(&mut self, op: Op) {
-        self.within_nodes.push_back(op);
-        self.fabric.alarm_within_node(Alarm::CrossedNode);
-    }
-
-    /// Ends the oldest such operation.
+    /// Ends the oldest operation between two ranks of one node.
     fn on_crossed_node(&mut self) {
         let Some(op) = self.within_nodes.pop_front() else { return };
         let (rank, peer) = op.ends;
@@ -181,7 +175,8 @@ impl Hosts {
             return completed.push(Completion { token, result: Ok(()) });
         }
         if via == Via::Memory {
-            return self.cross_node(op);
+            self.within_nodes.push_back(op);
+            return self.fabric.alarm_within_node(Alarm::CrossedNode);
         }
         let put = transfer.filter(|transfer| transfer.direction == Direction::Put);
         let receipt = match self.fabric.model().target {

@@ -180,13 +180,9 @@ impl Network {
         self.hosts().fabric.topology.earliest_end(bytes, start)
     }
 
-    /// Counts drops and queueing delay from now on, on top of what was counted before.
-    pub fn start_recording(&self) {
-        self.hosts().fabric.start_recording();
-    }
-
-    pub fn stop_recording(&self) {
-        self.hosts().fabric.stop_recording();
+    /// While it is on, drops and queueing delay are added to what was counted before.
+    pub fn set_recording(&self, is_on: bool) {
+        self.hosts().fabric.set_recording(is_on);
     }
 
     /// The ranks' packets that were dropped, a train counting as one.

@@ -104,13 +104,9 @@ impl Queue {
         Some(packet)
     }
 
-    pub(super) fn record_from(&mut self, now: Picos) {
-        self.record.until = Some(now);
-    }
-
-    pub(super) fn record_until(&mut self, now: Picos) {
+    pub(super) fn set_recording(&mut self, is_on: bool, now: Picos) {
         self.note(now);
-        self.record.until = None;
+        self.record.until = is_on.then_some(now);
     }
 
     pub(super) fn delay(&self) -> Option<QueueDelay> {

@@ -35,7 +35,7 @@ fn time_puts(model: Model, puts: &[(usize, usize, usize)]) -> (Vec<u64>, u64) {
     let mut endpoints: Vec<_> = (0..ranks).map(|rank| open(&network, rank)).collect();
     (0..ranks).for_each(|rank| network.listen(rank, UserMemory::default()));
     network.start();
-    network.start_recording();
+    network.set_recording(true);
     for (nth, (&(from, to, _), target)) in puts.iter().zip(&mut targets).enumerate() {
         connect(&mut endpoints[from], to);
         connect(&mut endpoints[to], from);

@@ -11,6 +11,7 @@ const RENO_GROWTH: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
 const LEAST_TIMEOUT: Picos = 200 * MILLISECOND;
 const MOST_DOUBLINGS: u32 = 6;
 
+#[derive(Default)]
 pub(super) struct Window {
     /// In frames.
     size: f64,
@@ -35,15 +36,7 @@ pub(super) enum Expiry {
 
 impl Window {
     pub(super) fn new() -> Self {
-        Self {
-            size: FIRST_WINDOW,
-            threshold: f64::INFINITY,
-            peak: (0.0, 0),
-            round_trip: 0,
-            recovery_end: 0,
-            timeouts: 0,
-            has_probed: false,
-        }
+        Self { size: FIRST_WINDOW, threshold: f64::INFINITY, ..Self::default() }
     }
 
     pub(super) fn allows(&self, in_flight: usize) -> bool {

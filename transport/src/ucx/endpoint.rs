@@ -181,7 +181,7 @@ impl Endpoint {
             return Err(Error::Malformed("key"));
         }
         let library = self.library;
-        let endpoint = self.open_handle().map_err(|status| lost(library, status))?;
+        let endpoint = self.open_handle().map_err(|status| self.lost(status))?;
         let mut handle = ptr::null_mut();
         // SAFETY: the endpoint is live, and `packed` is a whole key of its peer's.
         let status = unsafe {
@@ -288,12 +288,8 @@ impl Endpoint {
     }
 
     pub(super) fn lost(&self, status: ucs_status_t) -> Error {
-        lost(self.library, status)
+        Error::Lost(format!("UCX lost the connection: {}", self.library.explain(status)))
     }
-}
-
-fn lost(library: &Library, status: ucs_status_t) -> Error {
-    Error::Lost(format!("UCX lost the connection: {}", library.explain(status)))
 }
 
 fn word(direction: Direction, cell: &AtomicU64, target: Target) -> Transfer {

@@ -1,7 +1,7 @@
 //! The system's UCX: its version, its errors and its descriptions.
 
 use std::ffi::CStr;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::{io, mem, ptr};
 
 use sidestep_ucx_sys::{Api, LIBRARY, UCP_API_MAJOR, UCP_API_MINOR, UCS_OK, ucs_status_t};
@@ -62,7 +62,7 @@ impl Library {
         if status == UCS_OK {
             return Ok(());
         }
-        Err(Error::System { operation, cause: Arc::new(io::Error::other(self.explain(status))) })
+        Err(Error::during(operation)(io::Error::other(self.explain(status))))
     }
 }
 

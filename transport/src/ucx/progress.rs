@@ -87,7 +87,7 @@ impl Shared {
             thread::park_timeout(sleep);
             sleep = if self.polled.swap(false, Relaxed) {
                 IDLE_SLEEP
-            } else if self.take_turn() {
+            } else if unless_exiting(|| self.take_turn()) == Some(true) {
                 SHORTEST_SLEEP
             } else {
                 LONGEST_SLEEP.min(sleep * 2)
@@ -97,8 +97,7 @@ impl Shared {
 
     /// Whether anything happened.
     fn take_turn(&self) -> bool {
-        let exiting = EXITING.read().unwrap_or_else(PoisonError::into_inner);
-        let (false, Ok(mut state)) = (*exiting, self.state.try_lock()) else { return false };
+        let Ok(mut state) = self.state.try_lock() else { return false };
         let start = Instant::now();
         // UCX does not count all of its work as progress, so one empty round proves little.
         let mut round = || state.progress() | state.progress();

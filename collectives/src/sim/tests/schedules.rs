@@ -41,7 +41,7 @@ fn run(
     let room = calls.iter().map(Call::memory_per_rank).max().unwrap();
     let buffers = Buffers::new(Payloads::Real, model.ranks, room.max(1));
     let mut cluster = Cluster::new(&model, &settings, seed, heap, buffers)?;
-    cluster.network.start_recording();
+    cluster.network.set_recording(true);
 
     // The earlier calls show how long the last two will take, so that a death falls within them.
     let last = calls.split_off(calls.len() - 2);
