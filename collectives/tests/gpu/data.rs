@@ -6,7 +6,7 @@ use sidestep::gpu::DeviceSlice;
 
 use crate::launch::Route;
 use crate::memory::{Kind, Memory};
-use crate::rank::{Body, Dice, Rank, UNTOUCHED, seed};
+use crate::rank::{Body, Rank, Rng, UNTOUCHED, seed};
 use crate::{layouts, ordering};
 
 /// Starting a process on a GPU takes longer than any of these, so they share one.
@@ -40,14 +40,14 @@ impl Shape {
     fn random(rank: &Rank, call: usize, longest: usize, is_symmetric: bool) -> Self {
         let len = |from: usize, to: usize| {
             let (from, to) = if is_symmetric { (from.min(to), from.max(to)) } else { (from, to) };
-            let mut dice = Dice(seed(call, from, to));
-            dice.below(4).min(1) * dice.below(longest + 1)
+            let mut rng = Rng(seed(call, from, to));
+            rng.below(4).min(1) * rng.below(longest + 1)
         };
-        let mut dice = Dice(seed(call, rank.me, 999));
+        let mut rng = Rng(seed(call, rank.me, 999));
         let mut lay_out = |len: &dyn Fn(usize) -> usize| {
             let mut end = 0;
             let next = |peer| {
-                let start = end + dice.below(3) * dice.below(20);
+                let start = end + rng.below(3) * rng.below(20);
                 end = start + len(peer);
                 start..end
             };
@@ -68,7 +68,7 @@ impl Shape {
         let image = |blocks: &[Range<usize>], seed_of: &dyn Fn(usize) -> u64| {
             let mut bytes = vec![UNTOUCHED; blocks.last().unwrap().end + 32];
             for (peer, block) in blocks.iter().enumerate() {
-                bytes[block.clone()].copy_from_slice(&Dice(seed_of(peer)).bytes(block.len()));
+                bytes[block.clone()].copy_from_slice(&Rng(seed_of(peer)).bytes(block.len()));
             }
             bytes
         };

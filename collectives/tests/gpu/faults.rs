@@ -8,7 +8,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use sidestep::gpu::{DeviceSlice, Stream};
 use sidestep::{Error, Result};
 
-use crate::launch::LAST_WILL;
+use crate::launch::KILL_MARKER;
 use crate::memory::ok;
 use crate::ordering::{buffers, enqueue_checked};
 use crate::rank::Rank;
@@ -25,7 +25,7 @@ pub(crate) fn a_dead_peer_releases_the_stream<const VICTIM: usize>(rank: &mut Ra
     rank.barrier();
     if rank.me == VICTIM {
         thread::sleep(Duration::from_millis(200));
-        fs::write(rank.founder.files.folder.join(LAST_WILL), "").unwrap();
+        fs::write(rank.factory.files.folder.join(KILL_MARKER), "").unwrap();
         kill_process(getpid(), Signal::KILL).unwrap();
     }
     rank.stream.synchronize().unwrap();
@@ -66,7 +66,7 @@ pub(crate) fn refusals(rank: &mut Rank) {
         let [send, recv] = buffers.each_ref().map(|buffer| buffer.as_slice());
         for (cause, mistake) in mistakes {
             rank.begin(cause);
-            rank.team = rank.founder.team();
+            rank.team = rank.factory.team();
             enqueue_checked((&mut rank.team, &rank.work), &rank.stream, &buffers, (0, len));
             rank.work.assert_checks(&rank.stream);
             if rank.me == 1 {
@@ -89,7 +89,7 @@ pub(crate) fn earlier_calls_still_deliver(rank: &mut Rank) {
     let short = recv.slice(0..rank.size).unwrap();
     for (call, how) in ["overlap", "short block", "host slice", "drop"].into_iter().enumerate() {
         rank.begin(how);
-        let (mut team, stream) = (rank.founder.team(), &rank.stream);
+        let (mut team, stream) = (rank.factory.team(), &rank.stream);
         rank.work.delay(stream, Duration::from_millis(if rank.me == 2 { 300 } else { 0 }));
         enqueue_checked((&mut team, &rank.work), stream, &buffers, (3 * call, LEN));
         match (rank.me, how) {

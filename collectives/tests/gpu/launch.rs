@@ -15,7 +15,7 @@ use crate::rank::{Body, Rank};
 /// The seconds that a case may take, unless `GPU_TEST_SECONDS` says otherwise.
 const TIME_LIMIT: u64 = 60;
 /// A rank leaves a file of this name before it kills itself.
-pub(crate) const LAST_WILL: &str = "will";
+pub(crate) const KILL_MARKER: &str = "killed";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Ranks {
@@ -95,7 +95,7 @@ impl Case {
         };
         let context = Context::new(settings.build().unwrap());
         let files = Files { folder: folder.into(), rank, size: self.size(), round: 0 };
-        (self.body)(&mut Rank::new(self, Founder { context, files }));
+        (self.body)(&mut Rank::new(self, TeamFactory { context, files }));
     }
 }
 
@@ -108,7 +108,8 @@ fn await_all(children: &mut [Child], folder: &Path) -> Result<(), String> {
             match child.try_wait().unwrap() {
                 None => are_done = false,
                 Some(status) if status.success() => {}
-                Some(status) if status.signal() == Some(9) && folder.join(LAST_WILL).exists() => {}
+                Some(status) if status.signal() == Some(9) && folder.join(KILL_MARKER).exists() => {
+                }
                 Some(status) => return Err(format!("process {index} ended with {status}")),
             }
         }
@@ -143,12 +144,12 @@ pub(crate) fn serve_if_child<'a>(mut cases: impl Iterator<Item = &'a Case>) -> b
 }
 
 /// Forms one team after another.
-pub(crate) struct Founder {
+pub(crate) struct TeamFactory {
     context: Context,
     pub files: Files,
 }
 
-impl Founder {
+impl TeamFactory {
     pub(crate) fn team(&mut self) -> Team {
         let rank = self.files.rank;
         raw::join(

@@ -4,7 +4,7 @@ use std::ptr;
 
 use sidestep::raw::{self, Awareness, Block, Blocks, CollArgs, Element, Layout, Memory, Placement};
 
-use crate::rank::{Dice, Rank, UNTOUCHED, assert_same, seed};
+use crate::rank::{Rank, Rng, UNTOUCHED, assert_same, seed};
 
 /// The bytes in each block.
 const LEN: usize = 48 * 1024 * 3;
@@ -43,7 +43,7 @@ impl Datatype {
         let runs = self.layout.clone().repeat(self.count(), self.extent as isize).runs();
         let mut bytes = vec![UNTOUCHED; size * self.span()];
         for (peer, block) in bytes.chunks_mut(self.span()).enumerate() {
-            let payload = Dice(seed_of(peer)).bytes(LEN);
+            let payload = Rng(seed_of(peer)).bytes(LEN);
             let mut rest = &payload[..];
             for &(start, len) in &runs {
                 block[start as usize..][..len].copy_from_slice(&rest[..len]);
@@ -110,7 +110,7 @@ pub(crate) fn strided_blocks(rank: &mut Rank) {
 
 /// In a new team, so that ranks come to use their GPUs one after another.
 pub(crate) fn host_and_gpu_ranks(rank: &mut Rank) {
-    rank.team = rank.founder.team();
+    rank.team = rank.factory.team();
     mix_places(rank, Awareness::Shared);
 }
 
@@ -120,10 +120,10 @@ pub(crate) fn cuda_after_the_vote(rank: &mut Rank) {
 
 fn mix_places(rank: &mut Rank, awareness: Awareness) {
     for call in 0..10 {
-        let mut dice = Dice(seed(call, rank.me, 0));
+        let mut rng = Rng(seed(call, rank.me, 0));
         let places = match call {
             0..4 => [if rank.me % 3 < call { Place::Gpu } else { Place::Host }; 2],
-            _ => [(); 2].map(|()| [Place::Host, Place::Gpu, Place::Gpu][dice.below(3)]),
+            _ => [(); 2].map(|()| [Place::Host, Place::Gpu, Place::Gpu][rng.below(3)]),
         };
         for placement in [Placement::Separate, Placement::InPlace] {
             exchange(rank, call, (awareness, placement), places);

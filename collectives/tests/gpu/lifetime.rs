@@ -46,7 +46,7 @@ pub(crate) fn a_hundred_cycles(rank: &mut Rank) {
     let buffers = buffers(rank, 1 << 18);
     for cycle in 0..100 {
         let split = Share::new(&rank.device, ShareOptions::default()).unwrap().split(16).unwrap();
-        let (mut team, stream) = (rank.founder.team(), split.communication.stream(Role::Send));
+        let (mut team, stream) = (rank.factory.team(), split.communication.stream(Role::Send));
         enqueue_checked((&mut team, &rank.work), stream, &buffers, (cycle, 1 << 18));
         if cycle % 2 == 0 { drop((split, team)) } else { drop((team, split)) }
     }

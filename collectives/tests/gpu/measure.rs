@@ -181,7 +181,7 @@ fn trace(rank: &mut Rank) {
     let trace = Some(Trace::parse("step,num_sms\n0,8\n10,32\n20,16\n30,64\n").unwrap());
     let options = ControllerOptions { trace, ..ControllerOptions::default() };
     let mut controller = Controller::new(&rank.device, &options).unwrap();
-    let path = rank.founder.files.folder.join(format!("operations-{}", rank.me));
+    let path = rank.factory.files.folder.join(format!("operations-{}", rank.me));
     controller.log_operations(File::create(&path).unwrap()).unwrap();
     for _ in 0..40 {
         controller.run(Role::Send, "alltoall", &[], |stream| call(rank, stream, &buffers)).unwrap();

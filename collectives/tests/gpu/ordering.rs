@@ -11,7 +11,7 @@ use sidestep::gpu::{
 };
 
 use crate::memory::ok;
-use crate::rank::{Dice, Rank, Workload, seed};
+use crate::rank::{Rank, Rng, Workload, seed};
 
 /// Enqueues a fill, a call and a check, and waits for none of them.
 pub(crate) fn enqueue_checked(
@@ -60,8 +60,8 @@ pub(crate) fn many_streams_and_two_teams(rank: &mut Rank) {
     let green = Role::ALL.map(|role| partition.stream(role).clone());
     let streams = green.into_iter().chain((0..6).map(|_| rank.device.stream().unwrap()));
     let lanes: Vec<_> = streams.map(|stream| (stream, buffers(rank, LONGEST))).collect();
-    let mut second = rank.founder.team();
-    let (mut shared, mut own) = (Dice(1), Dice(seed(0, rank.me, 0)));
+    let mut second = rank.factory.team();
+    let (mut shared, mut own) = (Rng(1), Rng(seed(0, rank.me, 0)));
     for call in 0..150 {
         let (stream, buffers) = &lanes[own.below(lanes.len())];
         if own.below(20) == 0 {
@@ -149,7 +149,7 @@ pub(crate) fn a_trace_moves_the_team(rank: &mut Rank) {
     let trace = Some(Trace::parse("step,num_sms\n0,8\n3,32\n6,16\n").unwrap());
     let options = ControllerOptions { trace, ..ControllerOptions::default() };
     let mut controller = Controller::new(&rank.device, &options).unwrap();
-    let path = rank.founder.files.folder.join(format!("operations-{}", rank.me));
+    let path = rank.factory.files.folder.join(format!("operations-{}", rank.me));
     controller.log_operations(File::create(&path).unwrap()).unwrap();
     let buffers = buffers(rank, 4 << 20);
     for call in 0..9 {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sidestep::Team;
 use sidestep::gpu::{Device, DeviceBuffer, DeviceSlice, Kernel, Role, Share, ShareOptions, Stream};
 
-use crate::launch::{Case, Founder, Route};
+use crate::launch::{Case, Route, TeamFactory};
 
 const PTX: &str = include_str!("../../../gpu/kernels/workload.ptx");
 /// Fills what a call must leave alone.
@@ -20,13 +20,13 @@ pub(crate) struct Rank {
     pub stream: Stream,
     pub work: Workload,
     pub device: Device,
-    pub founder: Founder,
+    pub factory: TeamFactory,
     pub case: Case,
 }
 
 impl Rank {
-    pub(crate) fn new(case: Case, mut founder: Founder) -> Self {
-        let (team, device) = (founder.team(), Device::open(0).unwrap());
+    pub(crate) fn new(case: Case, mut factory: TeamFactory) -> Self {
+        let (team, device) = (factory.team(), Device::open(0).unwrap());
         let (me, size) = (team.rank(), team.size());
         let stream = if case.route == Route::Unequal && me == size - 1 {
             let share = Share::new(&device, ShareOptions::default()).unwrap();
@@ -35,7 +35,7 @@ impl Rank {
             device.stream().unwrap()
         };
         let work = Workload::new(&stream);
-        let mut rank = Self { team, me, size, stream, work, device, founder, case };
+        let mut rank = Self { team, me, size, stream, work, device, factory, case };
         rank.barrier();
         rank
     }
@@ -130,9 +130,9 @@ pub(crate) fn seed(call: usize, from: usize, to: usize) -> u64 {
 }
 
 /// SplitMix64. Ranks that start from the same seed draw the same numbers.
-pub(crate) struct Dice(pub u64);
+pub(crate) struct Rng(pub u64);
 
-impl Dice {
+impl Rng {
     pub(crate) fn below(&mut self, limit: usize) -> usize {
         (self.next() % limit as u64) as usize
     }
