@@ -21,7 +21,7 @@ use crate::{Context, Counters, Error, Result};
 /// How a call's bytes move. All ranks find the same.
 enum Method {
     LeaderThread,
-    LeaderProcess(BlockTable),
+    LeaderProcess(Box<BlockTable>),
     /// Each pair by `p2p` or through the proxy.
     Pairwise,
 }
@@ -185,7 +185,7 @@ impl DeviceSide {
             return Ok(None);
         }
         handshake.compare_lengths(rank, args.form() == Form::AtMost)?;
-        let led = table.map_or(Method::LeaderThread, Method::LeaderProcess);
+        let led = table.map(Box::new).map_or(Method::LeaderThread, Method::LeaderProcess);
         Ok(Some(if handshake.needs.own_kernel { Method::Pairwise } else { led }))
     }
 
