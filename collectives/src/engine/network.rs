@@ -7,6 +7,8 @@ use super::op::Op;
 use super::state::TeamState;
 use crate::protocol::{Cause, Posted, Purpose, Rail};
 
+/// How many of a call's peers are looked at between two polls.
+const PEERS_PER_POLL: usize = 32;
 /// Bounds what is posted between two polls when nothing else does.
 const SEGMENTS_PER_POLL: usize = 64;
 
@@ -18,11 +20,34 @@ pub(super) struct Network {
 }
 
 impl Network {
+    /// Steps the open calls' pairs between polls, until something moves or all have been seen. Says which.
+    #[inline(never)]
+    pub(super) fn step_pairs(
+        &mut self,
+        team: &mut TeamState,
+        ops: &mut [Op],
+    ) -> Result<bool, Cause> {
+        let (mut has_moved, mut seen) = (false, 0);
+        loop {
+            let mut has_unseen = false;
+            for op in ops.iter_mut().filter(|op| op.is_open()) {
+                has_unseen |= op.round.pending.len() > seen + PEERS_PER_POLL;
+                op.step_pairs(team, seen, PEERS_PER_POLL)?;
+                has_moved |= op.has_moved;
+            }
+            has_moved |= self.drive(team, ops)?;
+            if has_moved || !has_unseen {
+                return Ok(has_moved);
+            }
+            seen += PEERS_PER_POLL;
+        }
+    }
+
     /// Says whether anything completed or was posted.
     pub(super) fn drive(&mut self, team: &mut TeamState, ops: &mut [Op]) -> Result<bool, Cause> {
         let mut has_moved = false;
         for rail in 0..team.rails.len() {
-            if team.rails[rail].is_mapped() {
+            if team.rails[rail].is_mapped {
                 continue;
             }
             team.rails[rail].poll(&mut self.completions);

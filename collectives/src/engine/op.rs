@@ -177,21 +177,21 @@ impl Op {
         Ok(())
     }
 
-    /// Advances `count` pairs, after `seen` in this step. Says whether any are left to see.
-    #[inline]
+    /// Advances up to `count` pairs, after `seen` in this step.
+    #[inline(always)]
     pub(super) fn step_pairs(
         &mut self,
         team: &mut TeamState,
         seen: usize,
         count: usize,
-    ) -> Result<bool, Cause> {
+    ) -> Result<(), Cause> {
         let Round { call, pairs, pending, .. } = &self.round;
         if self.meter.is_on() && seen == 0 {
             self.meter.look(call.seq, pending.iter().copied(), |it| pairs[it].awaits_header());
         }
         let unseen = pending.len().saturating_sub(seen);
         self.has_moved |= self.round.step_pairs(&mut team.rails, unseen.min(count))?;
-        Ok(unseen > count)
+        Ok(())
     }
 
     /// Ends a step: copies the rank's own block if there is time, and ends the round or the call if
@@ -234,10 +234,12 @@ impl Op {
     /// No peer may touch the call's memory any more.
     #[inline]
     pub(super) fn end(&mut self, team: &TeamState, has_failed: bool) {
-        let mut used = team.rails.iter().zip(&self.round.staging).filter(|(_, it)| it.is_needed());
-        let budget =
-            || used.find(|(rail, _)| rail.flow.is_paced()).map(|(rail, _)| rail.flow.budget());
-        self.round.events.end(has_failed, budget);
+        self.round.events.end(has_failed, || {
+            let mut rails = team.rails.iter().zip(&self.round.staging);
+            rails
+                .find(|(rail, it)| it.is_needed() && rail.flow.is_paced())
+                .map(|it| it.0.flow.budget())
+        });
         self.round.end(&team.rails);
         if self.meter.is_on() {
             self.end_measuring(team);

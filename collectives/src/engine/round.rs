@@ -103,7 +103,7 @@ impl Round {
         for (rail, staging) in team.rails.iter_mut().zip(&mut self.staging) {
             if staging.is_needed() {
                 staging.begin(rail, team.oversubscription);
-                if !rail.is_mapped() && self.call.placement == Placement::Separate {
+                if !rail.is_mapped && self.call.placement == Placement::Separate {
                     // SAFETY: the added blocks outlast the round, whose end ends the staging.
                     unsafe { staging.register(team.context.registry(), rail, pin) };
                 }
@@ -116,7 +116,7 @@ impl Round {
     }
 
     /// Advances the next `count` pending pairs. Says whether anything changed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn step_pairs(&mut self, rails: &mut [Rail], count: usize) -> Result<bool, Cause> {
         let mut has_moved = false;
         for _ in 0..count {

@@ -52,7 +52,7 @@ impl TeamState {
         });
         let team = Self {
             selector: Selector::for_team(settings, &roster, lacks_links),
-            has_network: rails.iter().any(|rail| !rail.is_mapped()),
+            has_network: rails.iter().any(|rail| !rail.is_mapped),
             rails,
             oversubscription: Oversubscription::of(roster.ranks_per_core),
             roster,

@@ -14,9 +14,6 @@ use crate::protocol::{Cause, Rail, Tag, Wireup};
 use crate::select::Roster;
 use crate::{Context, Counters, Result};
 
-/// How many of a call's peers are looked at between two polls of the network.
-const PEERS_PER_POLL: usize = 32;
-
 pub(crate) struct Engine {
     pub(super) team: TeamState,
     /// By tag.
@@ -89,20 +86,11 @@ impl Engine {
     #[inline]
     fn advance(&mut self) -> std::result::Result<bool, Cause> {
         let Self { team, ops, network, .. } = self;
-        let (mut has_moved, mut seen) = (false, 0);
-        loop {
-            let mut has_unseen = false;
-            for op in ops.iter_mut().filter(|op| op.is_open()) {
-                has_unseen |= op.step_pairs(team, seen, PEERS_PER_POLL)?;
-                has_moved |= op.has_moved;
-            }
-            has_moved |= team.has_network && network.drive(team, ops)?;
-            if has_moved || !has_unseen {
-                break;
-            }
-            seen += PEERS_PER_POLL;
-        }
+        let mut has_moved = team.has_network && network.step_pairs(team, ops)?;
         for op in ops.iter_mut().filter(|op| op.is_open()) {
+            if !team.has_network {
+                op.step_pairs(team, 0, usize::MAX)?;
+            }
             has_moved |= op.end_step(team)?;
         }
         Ok(has_moved)

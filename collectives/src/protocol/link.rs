@@ -26,7 +26,7 @@ impl Endpoint {
         (rail_index, rail): (usize, &Rail),
         peers: impl Iterator<Item = (usize, EagerLimits)> + Clone,
     ) -> transport::Result<Vec<Self>> {
-        let is_mapped = rail.is_mapped();
+        let is_mapped = rail.is_mapped;
         let areas: usize = peers.clone().map(|(_, limits)| Area::len(limits.relayed)).sum();
         // On a network, the second half holds the copies of the areas that this rank writes.
         let copies = if is_mapped { 0 } else { areas };

@@ -39,6 +39,7 @@ pub(crate) struct Rail {
     /// The team's ranks on this rank's adapter, itself included.
     pub adapter_sharers: u32,
     pub uses_tcp: bool,
+    pub is_mapped: bool,
     pub(super) clock: Clock,
     /// What flow control had done about each peer at the last segment that telemetry heard of.
     reported: Vec<PeerStats>,
@@ -71,6 +72,7 @@ impl Rail {
             sent: Sent::default(),
             adapter_sharers: 1,
             uses_tcp: false,
+            is_mapped: interface.is_mapped,
             clock,
             reported: Vec::new(),
             cq: interface.open_cq(),
@@ -97,12 +99,7 @@ impl Rail {
             operation_cost: if self.uses_tcp { TCP_OPERATION } else { FABRIC_OPERATION },
         };
         self.flow =
-            Flow::new(config, self.interface.path(), if self.is_mapped() { 0 } else { peers });
-    }
-
-    #[inline]
-    pub(crate) fn is_mapped(&self) -> bool {
-        self.interface.is_mapped
+            Flow::new(config, self.interface.path(), if self.is_mapped { 0 } else { peers });
     }
 
     /// # Safety

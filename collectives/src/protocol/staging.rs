@@ -76,7 +76,7 @@ impl Staging {
     /// Takes a whole staging area, so that no call ever waits for another call's memory. Where a
     /// limit leaves none, blocks go through the [header slots](Ring::in_slot).
     pub(crate) fn begin(&mut self, rail: &mut Rail, oversubscription: Oversubscription) {
-        let is_mapped = rail.is_mapped();
+        let is_mapped = rail.is_mapped;
         if !is_mapped {
             rail.flow.begin(self.outgoing.blocks);
             (self.ceiling, self.wants_probe) = (rail.flow.announce(), rail.flow.is_paced());
@@ -131,7 +131,7 @@ impl Staging {
         if let Some(buffer) = self.buffer.take() {
             drop(rail.pool.spare_staging.push(buffer));
         }
-        if !rail.is_mapped() {
+        if !rail.is_mapped {
             rail.interface.remember(rail.flow.path());
         }
         self.free_rings.clear();

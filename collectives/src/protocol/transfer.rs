@@ -37,6 +37,9 @@ pub(super) struct Transfer {
     first_signal: u64,
     /// The bytes copied or posted. In place, those of the block that may be overwritten.
     pub moved: usize,
+    /// The chunk that the next byte goes in, and its place there.
+    chunk: usize,
+    within: usize,
     /// Segments and probes that have not completed.
     pub in_flight: usize,
     has_signalled_end: bool,
@@ -77,6 +80,8 @@ impl Transfer {
             reach,
             first_signal,
             moved: 0,
+            chunk: 0,
+            within: 0,
             in_flight: 0,
             has_signalled_end: false,
         }))
@@ -96,7 +101,7 @@ impl Transfer {
 
     /// Whether there are bytes left, and room for them.
     pub(super) fn can_move(&self, endpoint: &Endpoint) -> bool {
-        let reused = self.chunk().checked_sub(self.buffer.chunks as usize);
+        let reused = self.chunk.checked_sub(self.buffer.chunks as usize);
         self.moved < self.block.len()
             && reused.is_none_or(|chunk| {
                 endpoint.incoming.shows(Slot::freed(chunk), self.first_signal + chunk as u64)
@@ -112,7 +117,7 @@ impl Transfer {
             cx.rail.flow.ready(cx.endpoint.index);
             return false;
         };
-        let (chunk, (range, offset)) = (self.chunk(), self.take(LONGEST_COPY, cx));
+        let (chunk, (range, offset)) = (self.chunk, self.take(LONGEST_COPY, cx));
         let at = |start: usize| std::ptr::with_exposed_provenance_mut(start + offset);
         let (len, stores) = (range.len(), cx.call.stores);
         cx.step_began(self.direction, len);
@@ -154,7 +159,7 @@ impl Transfer {
         now: Nanos,
     ) -> bool {
         let Reach::Imported(remote) = self.reach else { return false };
-        let (direction, chunk, limits) = (self.direction, self.chunk(), cx.rail.interface.limits);
+        let (direction, chunk, limits) = (self.direction, self.chunk, cx.rail.interface.limits);
         let most = turn.most.min(limits.largest_payload);
         let side = match direction {
             Direction::Put => &cx.staging.outgoing,
@@ -237,27 +242,23 @@ impl Transfer {
         is_due
     }
 
-    fn chunk(&self) -> usize {
-        self.moved / self.buffer.chunk_len as usize
-    }
-
     fn is_past(&self, chunk: usize) -> bool {
-        self.moved == self.block.len() || self.chunk() > chunk
+        self.moved == self.block.len() || self.chunk > chunk
     }
 
     /// The next positions to move, within one chunk, and their offset in the remote buffer.
     fn take(&mut self, most: usize, cx: &mut PairContext<'_>) -> (Range<usize>, usize) {
         let chunk_len = self.buffer.chunk_len as usize;
-        let (start, within) = (self.moved, self.moved % chunk_len);
-        let offset = self.chunk() % self.buffer.chunks as usize * chunk_len + within;
+        let (start, within) = (self.moved, self.within);
+        let offset = self.chunk % self.buffer.chunks as usize * chunk_len + within;
         let left = (chunk_len - within).min(self.block.len() - start);
         // Equal pieces of whole lines, so that no runt pays for a round trip of its own.
-        self.moved += left.div_ceil(left.div_ceil(most)).next_multiple_of(64).min(most).min(left);
+        let len = left.div_ceil(left.div_ceil(most)).next_multiple_of(64).min(most).min(left);
+        self.moved += len;
+        (self.chunk, self.within) =
+            if within + len < chunk_len { (self.chunk, within + len) } else { (self.chunk + 1, 0) };
         if self.direction == Direction::Put {
-            cx.count(
-                |it| if self.is_staged() { &mut it.staged } else { &mut it.direct },
-                self.moved - start,
-            );
+            cx.count(|it| if self.is_staged() { &mut it.staged } else { &mut it.direct }, len);
         }
         (start..self.moved, offset)
     }
