@@ -6,16 +6,21 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{self, Path, PathBuf};
 
-use tempfile::NamedTempFile;
+use rustix::rand::{GetRandomFlags, getrandom};
+use tempfile::{NamedTempFile, TempPath};
 
 use crate::{StdioGuard, without_write_signals};
 
 /// A hidden file beside `path` that holds `bytes`, and is removed unless it is persisted.
 pub fn draft(path: &Path, bytes: &[u8], mode: u32) -> io::Result<NamedTempFile> {
     let (folder, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
-    let create = |path: &Path| File::options().write(true).create_new(true).mode(mode).open(path);
-    let (prefix, _guard) = (format!(".{}.", name.display()), StdioGuard::hold());
-    let draft = tempfile::Builder::new().prefix(&prefix).suffix(".tmp").make_in(folder, create)?;
+    // `tempfile`'s own names come from a generator that leaves a handle on the program's thread.
+    let mut random = [0; 4];
+    getrandom(&mut random, GetRandomFlags::empty())?;
+    let name = format!(".{}.{:08x}.tmp", name.display(), u32::from_ne_bytes(random));
+    let (path, _guard) = (path::absolute(folder.join(name))?, StdioGuard::hold());
+    let file = File::options().write(true).create_new(true).mode(mode).open(&path)?;
+    let draft = NamedTempFile::from_parts(file, TempPath::try_from_path(path)?);
     without_write_signals(|| draft.as_file().write_all(bytes))?;
     Ok(draft)
 }
