@@ -9,7 +9,6 @@
 pub struct QuietFloats(machine::State);
 
 impl QuietFloats {
-    /// Saves what the program had.
     #[inline(always)]
     pub fn enter() -> Self {
         Self(machine::hold())

@@ -2,6 +2,7 @@
 //!
 //! Sidestep runs inside another program's process. Its threads, descriptors and writes go through
 //! here, so that the program notices none of them.
+#![allow(missing_docs)]
 
 pub mod address;
 pub mod atomic;

@@ -27,7 +27,6 @@ pub fn set_level(level: LevelFilter) {
     STDERR_LEVEL.store(level as usize, Ordering::Relaxed);
 }
 
-/// Whether anybody may want such events.
 #[inline]
 pub fn is_enabled(level: Level) -> bool {
     is_printed(level) || level <= ::log::max_level()
@@ -38,7 +37,6 @@ fn is_printed(level: Level) -> bool {
     level as usize <= STDERR_LEVEL.load(Ordering::Relaxed)
 }
 
-#[doc(hidden)]
 #[cold]
 pub fn emit(level: Level, module: &str, message: Arguments<'_>) {
     // The program's logger would not find its files in another descriptor table.

@@ -6,7 +6,6 @@
 pub struct ForkCheck(u32);
 
 impl ForkCheck {
-    /// For this process.
     #[expect(clippy::new_without_default, reason = "the moment of the call matters")]
     pub fn new() -> Self {
         Self(std::process::id())
@@ -18,7 +17,6 @@ impl ForkCheck {
     }
 }
 
-/// This machine's name.
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -32,7 +32,6 @@ pub fn program(name: &OsStr) -> Option<PathBuf> {
     directories("PATH").iter().map(|it| it.join(name)).find(|path| is_executable(path))
 }
 
-/// Whether this user may run it.
 pub fn is_executable(path: &Path) -> bool {
     path.is_file() && access(path, Access::EXEC_OK).is_ok()
 }

@@ -33,7 +33,6 @@ pub trait Syntax<T> {
     }
 }
 
-/// A value that may be unset.
 pub struct Optional<S>(pub S);
 
 impl<T, S: Syntax<T>> Syntax<Option<T>> for Optional<S> {
@@ -76,7 +75,6 @@ impl<T: Copy + PartialEq, S: Syntax<T>> Syntax<T> for Or<T, S> {
     }
 }
 
-/// On or off.
 pub struct Switch;
 
 impl Syntax<bool> for Switch {
@@ -114,7 +112,6 @@ impl<T: Copy + PartialEq> Syntax<T> for OneOf<T> {
     }
 }
 
-/// A whole number.
 pub struct Number(pub RangeInclusive<u64>);
 
 impl<T: Copy + TryFrom<u64> + TryInto<u64> + ToString> Syntax<T> for Number {

@@ -27,7 +27,6 @@ pub struct SpawnGuard {
 }
 
 impl SpawnGuard {
-    /// Saves what the program had.
     pub fn enter() -> Self {
         let (_blocked, mut before) = (Blocked::all(), FloatEnvironment::default());
         // SAFETY: `before` has room, and Rust code assumes the default environment.

@@ -13,9 +13,7 @@ pub use crate::context::Registered;
 pub use crate::device::Memory;
 pub use crate::engine::{Persistent, Ticket, help_all_teams};
 pub use crate::select::{Candidate, Fallback, Selection, transports_to_try};
-pub use crate::settings::{
-    Choice, Environment, Origin, Rule, Setting, SettingsFile, Shape, UnknownVariable,
-};
+pub use crate::settings::{Choice, Environment, Origin, Rule, Setting, SettingsFile, Shape};
 use crate::setup;
 pub use crate::setup::{Bootstrap, missing_transports};
 use crate::{Context, Result, Team};

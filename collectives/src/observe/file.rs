@@ -38,15 +38,6 @@ struct Numbered<'a> {
     report: &'a Report,
 }
 
-/// Why a report was not written.
-#[derive(Debug, thiserror::Error)]
-pub(super) enum ReportError {
-    #[error("cannot create the report directory {0:?} (SIDESTEP_REPORT): {1}")]
-    Directory(PathBuf, io::Error),
-    #[error("cannot write a report in {0:?} (SIDESTEP_REPORT): {1}")]
-    File(PathBuf, io::Error),
-}
-
 /// One rank's file.
 pub(super) struct ReportFile {
     pub directory: PathBuf,
@@ -60,16 +51,17 @@ impl ReportFile {
     }
 
     /// A reader sees the whole file or none of it.
-    pub(super) fn write(&mut self, report: &Report) -> Result<(), ReportError> {
+    pub(super) fn write(&mut self, report: &Report) -> Result<(), String> {
         let (directory, _guard) = (self.directory.clone(), StdioGuard::hold());
+        let failure = |to, cause| format!("cannot {to} {directory:?} (SIDESTEP_REPORT): {cause}");
         fs::create_dir_all(&directory)
-            .map_err(|cause| ReportError::Directory(directory.clone(), cause))?;
+            .map_err(|cause| failure("create the report directory", cause))?;
         let numbered = Numbered { format: FORMAT, version: env!("CARGO_PKG_VERSION"), report };
         let json = serde_json::to_string_pretty(&numbered).expect("a report is plain data") + "\n";
         let path = directory.join(Places::file(report.identity.rank));
         let written = atomic::draft(&path, json.as_bytes(), 0o666)
             .and_then(|draft| self.place(&draft.into_temp_path(), &report.identity));
-        written.map_err(|cause| ReportError::File(directory, cause))
+        written.map_err(|cause| failure("write a report in", cause))
     }
 
     fn place(&mut self, draft: &Path, own: &Identity) -> io::Result<()> {
@@ -185,7 +177,7 @@ mod tests {
     fn a_failed_write_names_the_path() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let error = ReportFile::new(file.path().into()).write(&report(0, 1, 1)).unwrap_err();
-        assert!(error.to_string().contains(file.path().to_str().unwrap()), "{error}");
+        assert!(error.contains(file.path().to_str().unwrap()), "{error}");
     }
 
     #[test]

@@ -233,6 +233,7 @@ impl Totals {
         }
         report.waiting.extend(self.joining.iter().map(|(_, waiting)| waiting.clone()));
         thin_out(&mut report);
+        report.alltoall_seconds += report.setup_seconds + report.passed_seconds;
 
         let end = self.end.unwrap_or_else(Instant::now);
         let active = self.first_call.map_or(Nanos(0), |first| times.last_end - first);
@@ -240,9 +241,6 @@ impl Totals {
             state: if self.end.is_some() { State::Finished } else { State::Running },
             run_seconds: self.start.map_or(0.0, |start| (end - start).as_secs_f64()),
             active_seconds: active.0 as f64 / 1e9,
-            alltoall_seconds: report.alltoall_seconds
-                + report.setup_seconds
-                + report.passed_seconds,
             core_wait_seconds: self.core_wait.as_mut().map(CoreWait::seconds),
             // What arrives at a random moment falls into a gap by its length, and waits for half.
             reaction_seconds: (times.gaps > 0.0).then(|| times.squared_gaps / times.gaps / 2.0),

@@ -1,11 +1,8 @@
 //! The settings that were found, with the origin of each and the faults.
 
-use std::fmt;
-use std::path::Path;
-
 use sidestep_util::names;
 
-use super::error::{self, SettingError};
+use super::error::SettingError;
 use super::table::{PREFIX, Setting, Settings};
 
 /// Where a setting's value came from.
@@ -24,8 +21,8 @@ pub struct Environment {
     pub settings: Settings,
     /// The bad values, by variable name, and then the faults of the file.
     pub errors: Vec<SettingError>,
-    /// The variables that look like settings and are not, by name.
-    pub unknown: Vec<UnknownVariable>,
+    /// A warning for each name that looks like a setting and is not.
+    pub unknown: Vec<String>,
     pub(super) origins: Vec<(&'static str, Origin)>,
 }
 
@@ -52,28 +49,7 @@ pub(super) fn nearest(name: &str) -> String {
     format!("{PREFIX}{}", names::nearest(name.strip_prefix(PREFIX).unwrap_or(&name), stems))
 }
 
-/// A variable that looks like a setting and is not. It displays as the warning to give.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct UnknownVariable {
-    name: String,
-    nearest: String,
-    /// Where it stands, to go before the warning.
-    place: String,
-}
-
-impl UnknownVariable {
-    pub(super) fn new(name: &str) -> Self {
-        Self { name: name.into(), nearest: nearest(name), place: String::new() }
-    }
-
-    pub(super) fn in_file(self, path: &Path, line: usize) -> Self {
-        Self { place: error::place(path, Some(line)) + ": ", ..self }
-    }
-}
-
-impl fmt::Display for UnknownVariable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (place, name) = (&self.place, self.name.escape_debug());
-        write!(f, "{place}{name} is not a setting and is ignored; the nearest is {}", self.nearest)
-    }
+pub(super) fn unknown(name: &str) -> String {
+    let nearest = nearest(name);
+    format!("{} is not a setting and is ignored; the nearest is {nearest}", name.escape_debug())
 }

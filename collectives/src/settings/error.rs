@@ -22,8 +22,8 @@ impl SettingError {
     }
 
     /// A fault of the settings file that is not one of a value.
-    pub(super) fn of_file(path: &Path, line: Option<usize>, cause: impl Display) -> Self {
-        Self { variable: CONFIG, message: cause.to_string() }.in_file(path, line)
+    pub(super) fn of_file(cause: impl Display) -> Self {
+        Self { variable: CONFIG, message: cause.to_string() }
     }
 
     pub(super) fn in_file(self, path: &Path, line: Option<usize>) -> Self {

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use sidestep_util::log;
 use sidestep_util::text::unquoted;
 
-use super::environment::{Environment, Origin, UnknownVariable, nearest};
+use super::environment::{Environment, Origin, nearest, unknown};
 use super::error::SettingError;
 use super::file::SettingsFile;
 use super::table::{PREFIX, Setting, Settings};
@@ -53,7 +53,7 @@ impl Environment {
             found.take(&name.as_ref().to_string_lossy(), unquoted(value.as_ref()));
         }
         found.errors.sort_by(|a, b| a.variable().cmp(b.variable()));
-        found.unknown.sort_by_key(ToString::to_string);
+        found.unknown.sort();
         match found.settings.config().map(SettingsFile::read) {
             Some(Ok(file)) => file.apply(&mut found),
             Some(Err(error)) => found.errors.push(error),
@@ -70,7 +70,7 @@ impl Environment {
             self.origins.push((setting.variable(), Origin::Variable));
             self.errors.extend(setting.assign(&mut self.settings, value).err());
         } else if name.to_ascii_uppercase().starts_with(PREFIX) {
-            self.unknown.push(UnknownVariable::new(name));
+            self.unknown.push(unknown(name));
         }
     }
 

@@ -71,10 +71,7 @@ impl SizeRules {
         joined(own.iter().cloned().chain(general).collect())
     }
 
-    /// Adds a rule.
-    ///
-    /// # Errors
-    /// The cause in words, if the rule is senseless or overlaps another for the same shape.
+    /// Fails if the rule is senseless, or overlaps another for the same shape.
     pub fn add(&mut self, shape: Shape, rule: Rule) -> Result<(), String> {
         let (spelt, (sizes, choice)) = (show_rule(&rule), rule);
         if matches!(shape, Shape::Exactly { ranks, nodes } if !(1..=ranks).contains(&nodes)) {

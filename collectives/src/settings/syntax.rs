@@ -2,14 +2,16 @@
 
 use std::ffi::OsStr;
 use std::ops::{BitOr, RangeInclusive};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sidestep_transport::Kind;
+use sidestep_util::address::host_and_port;
 use sidestep_util::syntax::{Switch, Syntax};
 use sidestep_util::units::{Exact, duration, whole_number};
 
-use super::values::{Device, Transports};
+use super::values::{Device, Secret, Transports};
 
 pub(super) struct Time(pub(super) RangeInclusive<Duration>);
 
@@ -89,16 +91,41 @@ impl Syntax<PathBuf> for PathOf {
     }
 }
 
-/// Text that is only compared, and that travels to peers.
-pub(super) struct Label;
+/// It refuses no text, as an error would quote it.
+pub(super) struct Hidden;
 
-impl Label {
-    const LONGEST: usize = 255;
+impl Syntax<Secret> for Hidden {
+    fn accepts(&self) -> String {
+        "any text that is not empty".into()
+    }
+
+    fn read(&self, text: &OsStr) -> Option<Secret> {
+        Some(Secret::new(text.as_bytes()))
+    }
+
+    fn show(&self, _: &Secret) -> String {
+        "(hidden)".into()
+    }
+
+    fn is_valid(&self, secret: &Secret) -> bool {
+        !secret.0.is_empty()
+    }
 }
 
-impl Syntax<String> for Label {
+/// What is accepted, and the test for it.
+pub(super) struct Text(&'static str, fn(&str) -> bool);
+
+/// It is only compared, and travels to peers.
+pub(super) const LABEL: Text =
+    Text("UTF-8 text of up to 255 bytes", |text| (1..=255).contains(&text.len()));
+pub(super) const ADDRESS: Text =
+    Text("a host, with or without a port, such as node1 or node1:25000", |text| {
+        host_and_port(text).is_some()
+    });
+
+impl Syntax<String> for Text {
     fn accepts(&self) -> String {
-        format!("UTF-8 text of up to {} bytes", Self::LONGEST)
+        self.0.into()
     }
 
     fn read(&self, text: &OsStr) -> Option<String> {
@@ -110,7 +137,7 @@ impl Syntax<String> for Label {
     }
 
     fn is_valid(&self, value: &String) -> bool {
-        (1..=Self::LONGEST).contains(&value.len())
+        self.1(value)
     }
 }
 

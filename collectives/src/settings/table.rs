@@ -9,11 +9,10 @@ use sidestep_util::log::LevelFilter;
 use sidestep_util::syntax::{Number, OneOf, Optional, Or, Percent, Switch, Syntax};
 
 use super::error::SettingError;
-use super::rendezvous::{Hidden, HostAndPort, Secret};
 use super::rules::SizeRules;
 use super::rules::parse::RuleList;
-use super::syntax::{DeviceName, Label, PathOf, Time, TransportList};
-use super::values::{Algorithm, CmaMode, Device, FlowMode, Transports};
+use super::syntax::{ADDRESS, DeviceName, Hidden, LABEL, PathOf, Time, TransportList};
+use super::values::{Algorithm, CmaMode, Device, FlowMode, Secret, Transports};
 
 pub(super) const PREFIX: &str = "SIDESTEP_";
 const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -83,13 +82,6 @@ impl Setting {
 
     pub(super) fn assign(&self, settings: &mut Settings, text: &OsStr) -> Result<(), SettingError> {
         (self.parse)(settings, text).ok_or_else(|| self.refusal(text))
-    }
-
-    fn check(&self, settings: &Settings) -> Result<(), SettingError> {
-        if (self.is_valid)(settings) {
-            return Ok(());
-        }
-        Err(self.refusal((self.show)(settings).as_ref()))
     }
 
     fn refusal(&self, text: &OsStr) -> SettingError {
@@ -237,10 +229,10 @@ settings! {
     compare: bool = false, "SIDESTEP_COMPARE", Switch, Scope::Team;
 
     /// Ranks share memory only if this is equal in both, so one machine can stand in for several.
-    node: Option<String> as Option<&str> [as_deref] = None, "SIDESTEP_NODE", Optional(Label), Scope::Rank;
+    node: Option<String> as Option<&str> [as_deref] = None, "SIDESTEP_NODE", Optional(LABEL), Scope::Rank;
 
     /// Where rank 0 listens when ranks start without MPI. If unset, it follows from what torchrun or Slurm sets.
-    rendezvous: Option<String> as Option<&str> [as_deref] = None, "SIDESTEP_RENDEZVOUS", Optional(HostAndPort), Scope::Rank;
+    rendezvous: Option<String> as Option<&str> [as_deref] = None, "SIDESTEP_RENDEZVOUS", Optional(ADDRESS), Scope::Rank;
 
     /// How long a rank waits for the others at the rendezvous.
     rendezvous_timeout: Duration = Duration::from_secs(600), "SIDESTEP_RENDEZVOUS_TIMEOUT", Time(Duration::from_millis(1)..=WEEK), Scope::Rank;
@@ -249,7 +241,7 @@ settings! {
     rendezvous_secret: Option<Secret> as Option<&Secret> [as_ref] = None, "SIDESTEP_RENDEZVOUS_SECRET", Optional(Hidden), Scope::Rank;
 
     /// The rendezvous turns away ranks whose job has another name. If unset, the name follows from what torchrun or Slurm sets.
-    rendezvous_job: Option<String> as Option<&str> [as_deref] = None, "SIDESTEP_RENDEZVOUS_JOB", Optional(Label), Scope::Rank;
+    rendezvous_job: Option<String> as Option<&str> [as_deref] = None, "SIDESTEP_RENDEZVOUS_JOB", Optional(LABEL), Scope::Rank;
 
     /// The RDMA device and port for `verbs`. If unset, an active port is chosen.
     device: Option<Device> as Option<&Device> [as_ref] = None, "SIDESTEP_DEVICE", Optional(DeviceName), Scope::Rank;
@@ -315,7 +307,9 @@ impl SettingsBuilder {
     /// # Errors
     /// If a value is one that its variable would not accept either.
     pub fn build(self) -> Result<Settings, SettingError> {
-        Setting::ALL.iter().try_for_each(|setting| setting.check(&self.0))?;
-        Ok(self.0)
+        match Setting::ALL.iter().find(|setting| !(setting.is_valid)(&self.0)) {
+            Some(bad) => Err(bad.refusal((bad.show)(&self.0).as_ref())),
+            None => Ok(self.0),
+        }
     }
 }

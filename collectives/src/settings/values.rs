@@ -72,7 +72,8 @@ pub enum FlowMode {
 }
 
 impl FlowMode {
-    pub(super) const NAMES: [(&str, Self); 3] =
+    #[doc(hidden)]
+    pub const NAMES: [(&str, Self); 3] =
         [("rtt", Self::Rtt), ("tokens", Self::Tokens), ("off", Self::Off)];
 }
 
@@ -95,7 +96,8 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
-    pub(crate) const NAMES: [(&str, Self); 6] = [
+    #[doc(hidden)]
+    pub const NAMES: [(&str, Self); 6] = [
         ("auto", Self::Auto),
         ("direct", Self::Direct),
         ("put", Self::Put),
@@ -150,5 +152,22 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)?;
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
+/// Bytes that the ranks of a job share. Sidestep never prints or sends them.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(pub(crate) Vec<u8>);
+
+impl Secret {
+    /// Any bytes will do, and 16 or more random ones cannot be guessed.
+    pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
+        Self(bytes.into())
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
     }
 }

@@ -8,7 +8,6 @@ use crate::Error;
 
 /// Why a simulation has no result. All but the first are bugs in Sidestep.
 #[derive(Clone, Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says what its variant and fields mean")]
 pub enum Violation {
     #[error("cannot set the simulation up: {0}")]
     Setup(Error),

@@ -7,8 +7,7 @@ use sidestep_transport::sim::{Landing, Random, UserMemory};
 
 use super::audit::Violation;
 use super::call::Call;
-use crate::args::Block;
-use crate::args::Placement;
+use crate::args::{Block, Placement};
 
 /// Every block is a stretch of this, repeated. Its length is prime, so no segment's is a multiple.
 static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -19,25 +18,11 @@ const UNWRITTEN: u8 = 0xee;
 /// The bytes after a rank's last block that are watched.
 const GUARD: usize = 64;
 /// Payloads are really moved and compared while all ranks' buffers together are no longer.
-const LONGEST_REAL: usize = 64 << 20;
-
-/// Whether payloads are really moved.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Payloads {
-    Real,
-    /// All ranks name the same untouched pages, and only the ranges are checked.
-    Hollow,
-}
-
-impl Payloads {
-    /// Real ones, if `ranks` can afford `room` bytes each.
-    pub(super) fn affordable(ranks: usize, room: usize) -> Self {
-        if room.saturating_mul(ranks) <= LONGEST_REAL { Self::Real } else { Self::Hollow }
-    }
-}
+pub(super) const LONGEST_REAL: usize = 64 << 20;
 
 pub(super) struct Buffers {
-    payloads: Payloads,
+    /// All ranks name the same untouched pages, and only the ranges are checked.
+    is_hollow: bool,
     room: usize,
     /// The engines hold pointers into it.
     memory: *mut [u8],
@@ -49,18 +34,18 @@ pub(super) struct Buffers {
 
 impl Buffers {
     /// `room` bytes for each of `ranks`.
-    pub(super) fn new(payloads: Payloads, ranks: usize, room: usize) -> Self {
+    pub(super) fn new(is_hollow: bool, ranks: usize, room: usize) -> Self {
         let room = room + GUARD;
-        let len = if payloads == Payloads::Real { ranks * room } else { room };
+        let len = if is_hollow { room } else { ranks * room };
         let memory = Box::into_raw(vec![0; len].into_boxed_slice());
-        Self { payloads, room, memory, landed: vec![Vec::new(); ranks], landed_bytes: 0 }
+        Self { is_hollow, room, memory, landed: vec![Vec::new(); ranks], landed_bytes: 0 }
     }
 
     pub(super) fn user_memory(&self, call: &Call, rank: usize) -> UserMemory {
         let start = self.start(rank).addr();
         UserMemory {
             addresses: start..start + self.room,
-            is_hollow: self.payloads == Payloads::Hollow,
+            is_hollow: self.is_hollow,
             is_refused: call.entries[rank].is_refused,
         }
     }
@@ -73,7 +58,7 @@ impl Buffers {
     /// Prepares `rank` for the call that is the team's `number`th.
     pub(super) fn fill(&mut self, call: &Call, number: u64, rank: usize) {
         self.landed[rank].clear();
-        if self.payloads == Payloads::Hollow {
+        if self.is_hollow {
             return;
         }
         self.guard(call, rank).fill(UNWRITTEN);
@@ -127,7 +112,7 @@ impl Buffers {
                 return Err(Violation::NotOnce { sender, receiver });
             }
         }
-        if self.payloads == Payloads::Real {
+        if !self.is_hollow {
             for peer in 0..self.landed.len() {
                 self.compare(number, (peer, receiver), receiver, call.destination(peer, receiver))?;
             }
@@ -143,7 +128,7 @@ impl Buffers {
         number: u64,
         receiver: usize,
     ) -> Result<(), Violation> {
-        if self.payloads == Payloads::Hollow {
+        if self.is_hollow {
             return Ok(());
         }
         for sender in 0..self.landed.len() {
@@ -188,7 +173,7 @@ impl Buffers {
     }
 
     fn start(&self, rank: usize) -> *mut u8 {
-        let offset = if self.payloads == Payloads::Real { rank * self.room } else { 0 };
+        let offset = if self.is_hollow { 0 } else { rank * self.room };
         self.memory.cast::<u8>().wrapping_add(offset)
     }
 

@@ -28,10 +28,8 @@ pub(super) enum Ending {
     Death(Death),
 }
 
-/// A rank that dies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Death {
-    /// Which.
     pub rank: usize,
     /// How long after the calls begin.
     pub after: Nanos,

@@ -273,18 +273,8 @@ impl Cluster {
         self.note_landings(program)?;
         let mut looks_at_all =
             look == Look::AtAll || self.is_mapped || self.ranks.len() <= FEW_RANKS;
-        let Rank {
-            engine: Some(engine),
-            state: State::InCall,
-            audit,
-            context,
-            wakes_at,
-            shuffled,
-            ..
-        } = &mut self.ranks[rank]
-        else {
-            return Ok(());
-        };
+        let Rank { engine, state, audit, context, wakes_at, shuffled, .. } = &mut self.ranks[rank];
+        let (Some(engine), State::InCall) = (engine, state) else { return Ok(()) };
         let mut outcome = None;
         let outcome = loop {
             let before = std::mem::replace(shuffled, engine.shuffled());

@@ -7,7 +7,7 @@ use sidestep_transport::shm::Heap;
 use sidestep_transport::sim::{Model, QueueDelay, Random, Sharing};
 
 use super::audit::Violation;
-use super::buffers::{Buffers, Payloads};
+use super::buffers::{Buffers, LONGEST_REAL};
 use super::call::{Call, Death, Ending, Entry, Program};
 use super::cluster::{Cluster, State};
 use crate::args::{Form, Placement};
@@ -29,11 +29,9 @@ pub struct Scenario {
     pub spread: f64,
     /// How many ranks, chosen anew for each call, receive longer blocks.
     pub heavy_ranks: usize,
-    /// How many times longer.
     pub heavy_factor: f64,
     /// How many ranks, chosen anew for each call, enter it late.
     pub late_ranks: usize,
-    /// How late.
     pub lateness: Nanos,
     /// The calls that come first and are not timed.
     pub warm_up: usize,
@@ -77,19 +75,15 @@ impl Default for Scenario {
 pub struct Measurement {
     /// For each call, how long it took and how long its busiest link needed.
     pub calls: Vec<(Nanos, Nanos)>,
-    /// Packets dropped.
     pub drops: u64,
-    /// Summed over the ranks, as in [`Counters`](crate::Counters).
+    /// This and the next two are summed over the ranks, as in [`Counters`](crate::Counters).
     pub skips: u64,
-    /// Likewise.
     pub forced_sends: u64,
-    /// Likewise.
     pub segments: u64,
     /// At the switch queue where it was longest.
     pub queue_delay: Option<QueueDelay>,
     /// Whether payloads were moved and compared, or only their ranges checked.
     pub moved_bytes: bool,
-    /// What followed the scenario's death.
     pub aftermath: Option<Aftermath>,
 }
 
@@ -136,7 +130,7 @@ pub fn measure(scenario: &Scenario, report: &mut dyn FnMut(f64)) -> Result<Measu
         forced_sends: counters.forced_sends - warm.forced_sends,
         segments: counters.segments - warm.segments,
         queue_delay: cluster.network.longest_delay(),
-        moved_bytes: scenario.payloads() == Payloads::Real,
+        moved_bytes: !scenario.is_hollow(),
         aftermath: match scenario.dead_rank.map(|rank| Death { rank, after: scenario.dies_after }) {
             Some(death) => Some(aftermath(&mut cluster, scenario.call(&mut random), death)?),
             None => None,
@@ -163,13 +157,13 @@ impl Scenario {
         longest.saturating_mul(2 * self.network.ranks)
     }
 
-    fn payloads(&self) -> Payloads {
-        Payloads::affordable(self.network.ranks, self.memory_per_rank())
+    fn is_hollow(&self) -> bool {
+        self.memory_per_rank().saturating_mul(self.network.ranks) > LONGEST_REAL
     }
 
     pub(super) fn cluster(&self) -> Result<Cluster, Violation> {
         let heap = Arc::new(Heap::new().map_err(|cause| Violation::Setup(cause.into()))?);
-        let buffers = Buffers::new(self.payloads(), self.network.ranks, self.memory_per_rank());
+        let buffers = Buffers::new(self.is_hollow(), self.network.ranks, self.memory_per_rank());
         Cluster::new(&self.network, &self.settings, self.seed, &heap, buffers)
     }
 

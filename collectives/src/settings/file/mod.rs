@@ -14,10 +14,10 @@ use entry::Entry;
 use sidestep_util::text;
 use sidestep_util::units::whole_number;
 
-use super::environment::{Environment, Origin, UnknownVariable};
-use super::error::{CONFIG, SettingError};
+use super::environment::{Environment, Origin, unknown};
+use super::error::{CONFIG, SettingError, place};
 use super::rules::parse::RuleList;
-use super::table::{PREFIX, Setting, Settings};
+use super::table::{PREFIX, Setting};
 
 const FORMAT: u64 = 1;
 const LONGEST: u64 = 1 << 20;
@@ -31,7 +31,7 @@ pub struct SettingsFile {
 
 impl SettingsFile {
     pub(super) fn read(path: &Path) -> Result<Self, SettingError> {
-        let refuse = |cause: &dyn Display| SettingError::of_file(path, None, cause);
+        let refuse = |cause: &dyn Display| SettingError::of_file(cause).in_file(path, None);
         // Every rank reads it, and `sidestep run` before them, so a pipe would be empty or would block.
         if fs::metadata(path).is_ok_and(|file| !file.is_file()) {
             return Err(refuse(&"cannot read it: it is not a regular file"));
@@ -62,7 +62,7 @@ impl SettingsFile {
                 ),
                 _ => format!("{:?} is not a format: expected {FORMAT}", entry.value),
             };
-            return Err(SettingError::of_file(&self.path, Some(line), cause));
+            return Err(SettingError::of_file(cause).in_file(&self.path, Some(line)));
         }
         Ok(())
     }
@@ -70,14 +70,13 @@ impl SettingsFile {
     /// Gives `found` each value that it does not have yet, and tells it of each fault.
     pub(super) fn apply(&self, found: &mut Environment) {
         for (line, text) in (1..).zip(&self.lines) {
-            let outcome = match Entry::read(text) {
-                Ok(entry) => entry.map_or(Ok(()), |entry| self.take(line, &entry, found)),
-                Err(cause) => Err(SettingError::of_file(&self.path, Some(line), cause)),
+            let Some(entry) = Entry::read(text).map_err(SettingError::of_file).transpose() else {
+                continue;
             };
-            if let Err(error) = outcome {
+            if let Err(error) = entry.and_then(|entry| self.take(line, &entry, found)) {
                 // Then it is some other kind of file, and each of its lines would be an error.
                 let is_hopeless = found.errors.len() >= Setting::ALL.len();
-                found.errors.push(error);
+                found.errors.push(error.in_file(&self.path, Some(line)));
                 if is_hopeless {
                     return;
                 }
@@ -91,40 +90,39 @@ impl SettingsFile {
         entry: &Entry,
         found: &mut Environment,
     ) -> Result<(), SettingError> {
-        let refuse = |cause: &dyn Display| SettingError::of_file(&self.path, Some(line), cause);
         let stem = entry.stem();
         if stem == "FORMAT" || entry.value.is_empty() {
             return Ok(());
         }
         let Some(setting) = Setting::named(&format!("{PREFIX}{stem}")) else {
-            found.unknown.push(UnknownVariable::new(entry.name).in_file(&self.path, line));
+            found.unknown.push(format!(
+                "{}: {}",
+                place(&self.path, Some(line)),
+                unknown(entry.name)
+            ));
             return Ok(());
         };
         let (variable, value) = (setting.variable(), entry.value.as_ref());
-        let assign = |settings: &mut Settings| {
-            setting.assign(settings, value).map_err(|error| error.in_file(&self.path, Some(line)))
-        };
-        match found.origin(variable) {
-            _ if variable == CONFIG => Err(refuse(&"a settings file cannot name another")),
-            Some(Origin::Variable) => Ok(()),
+        let first = match found.origin(variable) {
+            _ if variable == CONFIG => {
+                return Err(SettingError::of_file("a settings file cannot name another"));
+            }
+            Some(Origin::Variable) => return Ok(()),
+            Some(Origin::Line(first)) => first,
             None => {
                 found.origins.push((variable, Origin::Line(line)));
-                assign(&mut found.settings)
+                return setting.assign(&mut found.settings, value);
             }
-            Some(Origin::Line(first)) => {
-                let mut again = found.settings.clone();
-                assign(&mut again)?;
-                if variable == RuleList::VARIABLE {
-                    found.settings.by_size.merge(&again.by_size).map_err(|cause| {
-                        SettingError::because(variable, value, cause)
-                            .in_file(&self.path, Some(line))
-                    })
-                } else if again == found.settings {
-                    Ok(())
-                } else {
-                    Err(refuse(&format!("{variable} has another value on line {first}")))
-                }
-            }
+        };
+        let mut again = found.settings.clone();
+        setting.assign(&mut again, value)?;
+        if variable == RuleList::VARIABLE {
+            let merged = found.settings.by_size.merge(&again.by_size);
+            merged.map_err(|cause| SettingError::because(variable, value, cause))
+        } else if again == found.settings {
+            Ok(())
+        } else {
+            Err(SettingError::of_file(format!("{variable} has another value on line {first}")))
         }
     }
 }

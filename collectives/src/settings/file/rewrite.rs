@@ -9,10 +9,7 @@ use crate::settings::table::PREFIX;
 use crate::settings::{Environment, Rule, SettingError, Settings, Shape, SizeRules};
 
 impl SettingsFile {
-    /// Reads the file, or starts one if there is none.
-    ///
-    /// # Errors
-    /// If `SIDESTEP_CONFIG` would refuse it.
+    /// Reads the file, or starts one if there is none. It fails where `SIDESTEP_CONFIG` would.
     pub fn open_or_new(path: &Path) -> Result<Self, SettingError> {
         if let Ok(false) = path.try_exists() {
             let heading = "# Sidestep's settings. SIDESTEP_CONFIG=FILE loads them.".into();
@@ -26,10 +23,7 @@ impl SettingsFile {
         Ok(file)
     }
 
-    /// What the file alone says.
-    ///
-    /// # Errors
-    /// Its first fault.
+    /// What the file alone says, or its first fault.
     pub fn settings(&self) -> Result<Settings, SettingError> {
         let mut found = Environment::default();
         self.apply(&mut found);
@@ -37,9 +31,7 @@ impl SettingsFile {
     }
 
     /// Replaces the rules for one shape with a line that ends in the comment `note`.
-    ///
-    /// # Errors
-    /// If the rules are not valid. The file is then as before.
+    /// After an error the file is as before.
     pub fn set_rules(
         &mut self,
         shape: Shape,
@@ -48,7 +40,7 @@ impl SettingsFile {
     ) -> Result<(), SettingError> {
         let mut new = SizeRules::default();
         let added = rules.iter().try_for_each(|rule| new.add(shape, rule.clone()));
-        added.map_err(|cause| SettingError::of_file(&self.path, None, cause))?;
+        added.map_err(|cause| SettingError::of_file(cause).in_file(&self.path, None))?;
         // The line keeps its note even when the defaults were best.
         let none = format!("{shape}: none");
         let value = if new.is_empty() { none.clone() } else { new.to_string() };
@@ -62,9 +54,7 @@ impl SettingsFile {
     }
 
     /// Replaces the value of `variable` with a line that ends in the comment `note`.
-    ///
-    /// # Errors
-    /// If the value is not valid. The file is then as before.
+    /// After an error the file is as before.
     pub fn set(&mut self, variable: &str, value: &str, note: &str) -> Result<(), SettingError> {
         self.replace(variable, value, note, |_, _| None)
     }

@@ -1,7 +1,7 @@
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use super::*;
-use crate::settings::{Algorithm, Choice, FlowMode, Shape};
+use crate::settings::{Algorithm, Choice, FlowMode, Settings, Shape};
 
 fn load(content: impl AsRef<[u8]>, variables: &[(&str, &str)]) -> Environment {
     let folder = tempfile::tempdir().unwrap();

@@ -39,10 +39,7 @@ impl<'a> Client<'a> {
         let (mut pause, mut cause) = (FIRST_BACKOFF, String::from("no answer"));
         while let Ok(outcome) = timeout_at(deadline, connect_once(config)).await {
             match outcome {
-                Ok(Ok(link)) => {
-                    return Ok(Self { config, link, first_deadline: Some(deadline) });
-                }
-                Ok(Err(refusal)) => return Err(config.failure(refusal)),
+                Ok(link) => return Ok(Self { config, link, first_deadline: Some(deadline) }),
                 Err(passing @ (LinkError::Closed | LinkError::Io(_))) => {
                     cause = passing.to_string()
                 }
@@ -99,12 +96,10 @@ impl<'a> Client<'a> {
     }
 }
 
-/// The inner error says why this rank may not join.
-async fn connect_once(
-    config: &Config,
-) -> std::result::Result<std::result::Result<Link, String>, LinkError> {
+async fn connect_once(config: &Config) -> std::result::Result<Link, LinkError> {
     let mut link = Link::new(config.address.connect().await?);
     let banner = timeout(BANNER_TIME, link.expect_banner()).await;
     banner.map_err(|_| std::io::Error::other("something listens there, but says nothing"))??;
-    Ok(authenticate(&mut link, &config.identity, &config.secret).await?.map(|()| link.admitted()))
+    authenticate(&mut link, &config.identity, &config.secret).await?;
+    Ok(link.admitted())
 }

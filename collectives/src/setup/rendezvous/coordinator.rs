@@ -1,7 +1,6 @@
 //! What the server decides: who may join, who gets which payloads, and who is to blame. No I/O.
 
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 
@@ -30,8 +29,7 @@ pub(super) enum Decision {
 }
 
 pub(super) struct Coordinator {
-    job: String,
-    has_met: bool,
+    host: Identity,
     members: Vec<Member>,
     joined: usize,
     posted: usize,
@@ -44,14 +42,7 @@ impl Coordinator {
     pub(super) fn new(host: &Identity) -> Self {
         let mut members = vec![Member::default(); host.size];
         members[0].has_joined = true;
-        Self {
-            job: host.job.clone(),
-            has_met: host.has_met,
-            members,
-            joined: 1,
-            posted: 0,
-            last_trouble: None,
-        }
+        Self { host: host.clone(), members, joined: 1, posted: 0, last_trouble: None }
     }
 
     pub(super) fn absent(&self) -> usize {
@@ -76,11 +67,11 @@ impl Coordinator {
                  SIDESTEP_RENDEZVOUS_SECRET to the same random text on each",
                 key::FILE_NAME
             )
-        } else if identity.job != self.job {
-            format!("it belongs to the job `{}`, and rank 0 to `{}`", identity.job, self.job)
+        } else if identity.job != self.host.job {
+            format!("it belongs to the job `{}`, and rank 0 to `{}`", identity.job, self.host.job)
         } else if identity.size != size || rank >= size {
             format!("it is one of {} ranks, and rank 0 one of {size}", identity.size)
-        } else if identity.has_met != self.has_met {
+        } else if identity.has_met != self.host.has_met {
             "it was not in rank 0's last team there. A team of other processes needs another \
              SIDESTEP_RENDEZVOUS_JOB"
                 .into()
@@ -150,11 +141,10 @@ impl Coordinator {
 
 /// Such as "ranks 2, 8-15". They are in order.
 pub(super) fn name_all(ranks: &[usize]) -> String {
-    let runs = ranks.chunk_by(|rank, next| rank + 1 == *next);
-    let mut runs = runs.map(|run| run[0]..=run[run.len() - 1]);
-    let spell = |run: RangeInclusive<usize>| match run.into_inner() {
-        (first, last) if first == last => first.to_string(),
-        (first, last) => format!("{first}-{last}"),
+    let mut runs = ranks.chunk_by(|rank, next| rank + 1 == *next);
+    let spell = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
     };
     let named: Vec<_> = runs.by_ref().take(MOST_RUNS).map(spell).collect();
     let noun = if ranks.len() == 1 { "rank" } else { "ranks" };

@@ -42,12 +42,12 @@ pub(super) async fn challenge_client(
     Ok(Candidate { link, identity, welcome })
 }
 
-/// A rank's side, after the banner. The inner error says why it may not join.
+/// A rank's side, after the banner.
 pub(super) async fn authenticate(
     link: &mut Link,
     identity: &Identity,
     secret: &Secret,
-) -> Result<Result<(), String>, LinkError> {
+) -> Result<(), LinkError> {
     let Message::Challenge(challenge) = link.receive().await? else {
         return Err(LinkError::OutOfTurn);
     };
@@ -56,9 +56,9 @@ pub(super) async fn authenticate(
     let proof = claim_by(Prover::Rank).proof();
     link.send(&Message::Hello { identity: identity.clone(), nonce, proof }).await?;
     match link.receive().await? {
-        Message::Welcome(proof) if claim_by(Prover::Server).accepts(&proof) => Ok(Ok(())),
-        Message::Welcome(_) => Ok(Err("what listens there does not know the secret".into())),
-        Message::Failed { cause, .. } => Ok(Err(cause)),
+        Message::Welcome(proof) if claim_by(Prover::Server).accepts(&proof) => Ok(()),
+        Message::Welcome(_) => Err(LinkError::Impostor),
+        Message::Failed { cause, .. } => Err(LinkError::Refused(cause)),
         _ => Err(LinkError::OutOfTurn),
     }
 }

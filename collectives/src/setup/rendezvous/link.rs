@@ -23,6 +23,10 @@ pub(super) enum LinkError {
     Foreign,
     #[error("rank 0 speaks another format; all ranks need the same Sidestep release")]
     OtherRelease,
+    #[error("what listens there does not know the secret")]
+    Impostor,
+    #[error("{0}")]
+    Refused(String),
 }
 
 /// TCP, or the pipe by which rank 0 talks to its own server.

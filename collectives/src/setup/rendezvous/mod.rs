@@ -18,10 +18,11 @@ mod tests;
 mod wire;
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use sidestep_util::address::host_and_port;
+use sidestep_util::lock;
 
 use self::address::Address;
 use self::config::Config;
@@ -129,7 +130,7 @@ impl Rendezvous {
         }
         let config = self.config(settings)?;
         let team = session::run(&config, form_team)?;
-        series().insert((config.address, config.identity.job, config.identity.size));
+        lock(&SERIES).insert((config.address, config.identity.job, config.identity.size));
         Ok(team)
     }
 
@@ -154,7 +155,7 @@ impl Rendezvous {
             )));
         }
         let secret = self.secret.as_ref().or(settings.rendezvous_secret());
-        let has_met = series().contains(&(address.clone(), job.into(), size));
+        let has_met = lock(&SERIES).contains(&(address.clone(), job.into(), size));
         Ok(Config {
             address,
             identity: Identity { job: job.into(), rank, size, has_met },
@@ -166,7 +167,4 @@ impl Rendezvous {
 
 /// The address, job and size of each team that this process has formed. The next of the same is for
 /// the same processes, and not for one that came too late and is still connecting.
-fn series() -> MutexGuard<'static, BTreeSet<(Address, String, usize)>> {
-    static SERIES: Mutex<BTreeSet<(Address, String, usize)>> = Mutex::new(BTreeSet::new());
-    SERIES.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static SERIES: Mutex<BTreeSet<(Address, String, usize)>> = Mutex::new(BTreeSet::new());

@@ -12,7 +12,7 @@ use sidestep_transport::sim::Random;
 
 use super::draw::{CALLS_PER_SEED, Draw, Family};
 use crate::sim::Violation;
-use crate::sim::buffers::{Buffers, Payloads};
+use crate::sim::buffers::Buffers;
 use crate::sim::call::{Call, Death, Ending, Program};
 use crate::sim::cluster::{Cluster, State};
 use crate::{Counters, Error};
@@ -39,7 +39,7 @@ fn run(
     let random = &mut Random::new(seed);
     let Draw { model, settings, mut calls } = family.draw(random);
     let room = calls.iter().map(Call::memory_per_rank).max().unwrap();
-    let buffers = Buffers::new(Payloads::Real, model.ranks, room.max(1));
+    let buffers = Buffers::new(false, model.ranks, room.max(1));
     let mut cluster = Cluster::new(&model, &settings, seed, heap, buffers)?;
     cluster.network.set_recording(true);
 
@@ -56,7 +56,7 @@ fn run(
         // A new team, so that the end comes while it is still connecting.
         coverage.note(&cluster);
         drop(cluster);
-        let buffers = Buffers::new(Payloads::Real, model.ranks, room.max(1));
+        let buffers = Buffers::new(false, model.ranks, room.max(1));
         cluster = Cluster::new(&model, &settings, seed, heap, buffers)?;
     }
     let links = cluster.usage().links;
