@@ -8,7 +8,7 @@ use serde::Serialize;
 use sidestep_gpu::{Clock, TimeUnit, Trace, TraceRow};
 use sidestep_util::warn;
 
-use crate::print;
+use crate::print::{self, Outcome};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -32,11 +32,8 @@ struct Summary<'a> {
     warnings: &'a [String],
 }
 
-pub(crate) fn main(Command::Trace { file, json }: &Command) -> ExitCode {
-    let trace = match Trace::load(file) {
-        Ok(trace) => trace,
-        Err(error) => return print::failure(error),
-    };
+pub(crate) fn main(Command::Trace { file, json }: &Command) -> Outcome {
+    let trace = Trace::load(file).map_err(print::failure)?;
     for warning in trace.warnings() {
         warn(format_args!("{}: {warning}", file.display()));
     }

@@ -11,54 +11,34 @@ use sidestep_util::Binary;
 use crate::embedded::{self, FILE_NAME};
 use crate::search;
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum LibraryError {
-    #[error("cannot look for {FILE_NAME}, as this command's own path is unknown: {0}")]
-    OwnPath(io::Error),
-    #[error(
-        "{FILE_NAME} is in neither {0:?} nor {1:?}; `cargo build --release` builds it, and it \
-         must stay beside this command or in ../lib. `cargo install --path` needs `--features embed`"
-    )]
-    Missing(PathBuf, PathBuf),
-    #[error("cannot unpack {FILE_NAME} in {0}; set XDG_CACHE_HOME to a directory of your own")]
-    NoCache(String),
-    #[error("{0:?} cannot be read as a shared library; build or install it again")]
-    Unreadable(PathBuf),
-    #[error(
-        "cannot preload {0:?}, because LD_PRELOAD has no way to quote the {1:?} in its path; \
-         move Sidestep to a directory without one"
-    )]
-    Unspellable(PathBuf, &'static str),
-}
-
 /// A `libsidestep_mpi.so` that can be preloaded.
 pub(crate) struct Library {
     directory: PathBuf,
-    naming: Naming,
-}
-
-/// How `LD_PRELOAD` names the library.
-enum Naming {
-    FullPath,
     /// A space ends an entry of `LD_PRELOAD`, but not one of `LD_LIBRARY_PATH`.
-    ThroughSearchPath,
+    needs_search_path: bool,
 }
 
 impl Library {
     /// Looks beside this command, then in `../lib`, then inside this command.
-    pub(crate) fn find() -> Result<Self, LibraryError> {
-        let mut beside = env::current_exe().map_err(LibraryError::OwnPath)?;
+    pub(crate) fn find() -> Result<Self, String> {
+        let mut beside = env::current_exe().map_err(|cause| {
+            format!("cannot look for {FILE_NAME}, as this command's own path is unknown: {cause}")
+        })?;
         beside.pop();
         let installed = beside.parent().unwrap_or(&beside).join("lib");
         let found = [&beside, &installed].into_iter().find(|d| d.join(FILE_NAME).exists());
         match found {
             Some(directory) => Self::inside(directory),
-            None if embedded::LIBRARY.is_empty() => Err(LibraryError::Missing(beside, installed)),
+            None if embedded::LIBRARY.is_empty() => Err(format!(
+                "{FILE_NAME} is in neither {beside:?} nor {installed:?}; `cargo build --release` \
+                 builds it, and it must stay beside this command or in ../lib. `cargo install \
+                 --path` needs `--features embed`"
+            )),
             None => Self::unpack(),
         }
     }
 
-    fn unpack() -> Result<Self, LibraryError> {
+    fn unpack() -> Result<Self, String> {
         let mut failures = Vec::new();
         for cache in embedded::caches() {
             let unpacked = embedded::unpack(embedded::LIBRARY, &cache);
@@ -67,16 +47,22 @@ impl Library {
                 Err(cause) => failures.push(format!("{cache:?} ({cause})")),
             }
         }
-        Err(LibraryError::NoCache(failures.join(" or ")))
+        let advice = "set XDG_CACHE_HOME to a directory of your own";
+        Err(format!("cannot unpack {FILE_NAME} in {}; {advice}", failures.join(" or ")))
     }
 
-    fn inside(directory: &Path) -> Result<Self, LibraryError> {
+    fn inside(directory: &Path) -> Result<Self, String> {
         let path = directory.join(FILE_NAME);
-        if Binary::open(&path).is_none() {
-            return Err(LibraryError::Unreadable(path));
-        }
-        let naming = naming(directory).map_err(|text| LibraryError::Unspellable(path, text))?;
-        Ok(Self { directory: directory.into(), naming })
+        Binary::open(&path).ok_or_else(|| {
+            format!("{path:?} cannot be read as a shared library; build or install it again")
+        })?;
+        let needs_search_path = needs_search_path(directory).map_err(|text| {
+            format!(
+                "cannot preload {path:?}, because LD_PRELOAD has no way to quote the {text:?} in \
+                 its path; move Sidestep to a directory without one"
+            )
+        })?;
+        Ok(Self { directory: directory.into(), needs_search_path })
     }
 
     pub(crate) fn path(&self) -> PathBuf {
@@ -85,37 +71,34 @@ impl Library {
 
     /// The variables to set, given this process's own.
     pub(crate) fn loader_variables(&self) -> Vec<(&'static str, OsString)> {
-        match self.naming {
-            Naming::FullPath => vec![("LD_PRELOAD", preload_list(self.path().as_os_str()))],
-            Naming::ThroughSearchPath => {
-                let mut directories = self.directory.clone().into_os_string();
-                // An empty entry would mean the current directory.
-                if let Some(others) = env::var_os("LD_LIBRARY_PATH").filter(|d| !d.is_empty()) {
-                    directories.extend([":".as_ref(), others.as_os_str()]);
-                }
-                let preload = preload_list(FILE_NAME.as_ref());
-                vec![("LD_PRELOAD", preload), ("LD_LIBRARY_PATH", directories)]
-            }
+        if !self.needs_search_path {
+            return vec![("LD_PRELOAD", preload_list(self.path().as_os_str()))];
         }
+        let mut directories = self.directory.clone().into_os_string();
+        // An empty entry would mean the current directory.
+        if let Some(others) = env::var_os("LD_LIBRARY_PATH").filter(|d| !d.is_empty()) {
+            directories.extend([":".as_ref(), others.as_os_str()]);
+        }
+        vec![("LD_PRELOAD", preload_list(FILE_NAME.as_ref())), ("LD_LIBRARY_PATH", directories)]
     }
 }
 
 /// Fails with the text that the loader would misread.
-fn naming(directory: &Path) -> Result<Naming, &'static str> {
+fn needs_search_path(directory: &Path) -> Result<bool, &'static str> {
     let text = directory.to_string_lossy();
     let misread = [":", "$ORIGIN", "$LIB", "$PLATFORM", "${"];
     if let Some(found) = misread.into_iter().find(|special| text.contains(special)) {
         return Err(found);
     }
     if !text.contains(' ') {
-        return Ok(Naming::FullPath);
+        return Ok(false);
     }
     // On the search path, other libraries would replace those that the program means to load.
     let is_foreign = |name: String| name.contains(".so") && !name.contains("sidestep");
     if text.contains(';') || search::file_names(directory).any(is_foreign) {
         return Err(" ");
     }
-    Ok(Naming::ThroughSearchPath)
+    Ok(true)
 }
 
 /// Puts `ours` as early as it can be, where it can tell the program's `PMPI_` calls from a profiler's.

@@ -1,6 +1,5 @@
 //! The `sidestep` command.
 
-mod completions;
 mod doctor;
 mod embedded;
 mod fabric;
@@ -15,6 +14,7 @@ mod search;
 mod sim;
 mod usage;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -41,18 +41,32 @@ enum Command {
     #[command(subcommand)]
     Sim(sim::Command),
     /// Print the script that completes this command in a shell
-    Completions(completions::Arguments),
+    #[command(after_help = "In ~/.bashrc:  source <(sidestep completions bash)")]
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
-    match Command::try_parse().unwrap_or_else(|error| usage::with_advice(error).exit()) {
-        Command::Run(arguments) => run::main(&arguments),
-        Command::Info(arguments) => info::main(&arguments),
-        Command::Report(arguments) => report::main(&arguments),
-        Command::Doctor(arguments) => doctor::main(&arguments),
-        Command::Fabric(command) => fabric::main(&command),
-        Command::Gpu(command) => gpu::main(&command),
-        Command::Sim(command) => sim::main(&command),
-        Command::Completions(arguments) => completions::main(&arguments, Command::command()),
-    }
+    let outcome =
+        match Command::try_parse().unwrap_or_else(|error| usage::with_advice(error).exit()) {
+            Command::Run(arguments) => return run::main(&arguments),
+            Command::Info(arguments) => info::main(&arguments),
+            Command::Report(arguments) => report::main(&arguments),
+            Command::Doctor(arguments) => doctor::main(&arguments),
+            Command::Fabric(command) => fabric::main(&command),
+            Command::Gpu(command) => gpu::main(&command),
+            Command::Sim(command) => sim::main(&command),
+            Command::Completions { shell } => {
+                // Made in memory first, as the generator panics if it cannot write.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Command::command(), "sidestep", &mut script);
+                print::with(|out| out.write_all(&script), ExitCode::SUCCESS)
+            }
+        };
+    outcome.unwrap_or_else(|print::Failure(problem, status)| {
+        sidestep_util::warn(problem);
+        status.into()
+    })
 }

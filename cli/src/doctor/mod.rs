@@ -6,8 +6,6 @@ mod place;
 mod self_test;
 mod software;
 
-use std::process::ExitCode;
-
 use finding::{Finding, Status};
 use place::Place;
 use serde::Serialize;
@@ -15,7 +13,7 @@ use sidestep::raw::Environment;
 use sidestep_util::hostname;
 
 use crate::info::Info;
-use crate::print;
+use crate::print::{self, Outcome};
 
 /// Rises when a field is removed or changes its meaning.
 const FORMAT: u32 = 1;
@@ -45,7 +43,7 @@ struct Examination {
     findings: Vec<Finding>,
 }
 
-pub(crate) fn main(arguments: &Arguments) -> ExitCode {
+pub(crate) fn main(arguments: &Arguments) -> Outcome {
     let (environment, place) = (Environment::read(), Place::from_env());
     let mut findings = software::examine(&Info::gather(&environment));
     findings.extend(hardware::rdma());
@@ -73,10 +71,8 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     let shown = findings.iter().filter(|finding| finding.status >= least);
     let text: String = shown.map(ToString::to_string).collect();
     if text.is_empty() {
-        return status;
+        return Ok(status);
     }
-    print::line(
-        format_args!("{heading}\n{text}Problems: {problems}. Warnings: {warnings}."),
-        status,
-    )
+    let counts = format!("Problems: {problems}. Warnings: {warnings}.");
+    print::line(format_args!("{heading}\n{text}{counts}"), status)
 }

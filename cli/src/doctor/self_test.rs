@@ -26,28 +26,21 @@ pub(super) fn alone(settings: &Settings, offline: bool) -> Finding {
         let ranks = ranks.into_iter().map(|rank| rank.join().map_err(|_| "a rank panicked")?);
         ranks.reduce(Result::and).expect("there are two")
     });
+    const CHECK: &str = "self_test";
+    const FIX: &str = "mend the findings above, or unset SIDESTEP_TRANSPORT";
     match tested {
-        Ok(traffic) => Finding::ok(
-            "self_test",
-            format!("2 threads got the right sums over {}", transports(&traffic)),
-        ),
-        Err(error) => Finding::problem(
-            "self_test",
-            error,
-            "mend the findings above, or unset SIDESTEP_TRANSPORT",
-        ),
+        Ok(traffic) => Finding::ok(CHECK, success("2 threads", &traffic)),
+        Err(error) => Finding::problem(CHECK, error, FIX),
     }
 }
 
 pub(super) fn across(settings: &Settings, place: Option<&Place>, offline: bool) -> Finding {
     const CHECK: &str = "across_ranks";
-    let Some(place) = place.filter(|place| place.size > 1 && !offline) else {
-        let why = if offline {
-            "--offline"
-        } else {
-            "start the doctor with mpirun, srun or torchrun for this"
-        };
-        return Finding::skipped(CHECK, why);
+    if offline {
+        return Finding::skipped(CHECK, "--offline");
+    }
+    let Some(place) = place.filter(|place| place.size > 1) else {
+        return Finding::skipped(CHECK, "start the doctor with mpirun, srun or torchrun for this");
     };
     let Some(rendezvous) = place.rendezvous() else {
         let fix = "set MASTER_ADDR to the first node's name: -x with Open MPI, -genv with MPICH";
@@ -66,7 +59,7 @@ pub(super) fn across(settings: &Settings, place: Option<&Place>, offline: bool) 
             return Finding::problem(CHECK, error, fix);
         }
     };
-    let detail = format!("{} ranks got the right sums over {}", place.size, transports(&traffic));
+    let detail = success(&format!("{} ranks", place.size), &traffic);
     if traffic.tcp_bytes() == 0 {
         return Finding::ok(CHECK, detail);
     }
@@ -84,8 +77,8 @@ fn test(mut team: Team) -> Result<Traffic, Failure> {
     if probe.is_correct { Ok(probe.traffic) } else { Err("the sums are wrong".into()) }
 }
 
-fn transports(traffic: &Traffic) -> String {
-    Vec::from_iter(traffic.transports()).join(" and ")
+fn success(who: &str, traffic: &Traffic) -> String {
+    format!("{who} got the right sums over {}", Vec::from_iter(traffic.transports()).join(" and "))
 }
 
 /// A hang is a finding too.

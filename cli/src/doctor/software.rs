@@ -11,10 +11,11 @@ use crate::search;
 const NETWORKS: [&str; 6] = ["tcp/", "rc_", "dc_", "ud_", "srd/", "ugni_"];
 
 pub(super) fn examine(info: &Info) -> Vec<Finding> {
-    let (library, bad_settings) = info.library_and_other_problems();
-    let mut findings = vec![match library {
-        Ok(path) => Finding::ok("library", path),
-        Err(problem) => Finding::problem("library", problem, "install Sidestep again"),
+    // A problem with the library is listed first.
+    let (unusable, bad_settings) = info.problems.split_at(info.library.is_none().into());
+    let mut findings = vec![match &info.library {
+        Some(path) => Finding::ok("library", path),
+        None => Finding::problem("library", &unusable[0], "install Sidestep again"),
     }];
     findings.extend(mpi(info));
 
@@ -23,12 +24,8 @@ pub(super) fn examine(info: &Info) -> Vec<Finding> {
         let (name, detail) = (found.name, &found.detail);
         match name {
             "ucx" if found.available && !NETWORKS.iter().any(|kind| detail.contains(kind)) => {
-                let detail = format!("{detail} has no network");
-                Finding::warning(
-                    name,
-                    detail,
-                    "check UCX_NET_DEVICES and UCX_TLS against `ucx_info -d`",
-                )
+                let fix = "check UCX_NET_DEVICES and UCX_TLS against `ucx_info -d`";
+                Finding::warning(name, format!("{detail} has no network"), fix)
             }
             _ if found.available => Finding::ok(name, detail),
             "shm" => {

@@ -10,7 +10,8 @@ use sidestep_fabric::{Spec, Status, sim};
 use sidestep_util::{address, warn};
 
 use crate::library::Library;
-use crate::{print, search};
+use crate::print::{self, Outcome};
+use crate::search;
 
 /// As in `timeout`.
 const TIMED_OUT: u8 = 124;
@@ -82,21 +83,14 @@ impl StoreOption {
     }
 }
 
-pub(super) fn main(arguments: &Arguments) -> ExitCode {
-    let (spec, options) = match arguments.prepare() {
-        Ok(prepared) => prepared,
-        Err(problem) => return print::bad_input(problem),
-    };
+pub(super) fn main(arguments: &Arguments) -> Outcome {
+    let (spec, options) = arguments.prepare().map_err(print::bad_input)?;
     for (name, _) in env::vars_os().filter(|(name, _)| sim::is_inject(&name.to_string_lossy())) {
         warn(format_args!("warning: {name:?} is only for `sidestep sim`, and is ignored"));
     }
-    let outcome = match launch(&spec, &options) {
-        Ok(Some(outcome)) => outcome,
-        Ok(None) => {
-            warn("the plan puts no rank on this node");
-            return ExitCode::SUCCESS;
-        }
-        Err(error) => return print::failure(error),
+    let Some(outcome) = launch(&spec, &options).map_err(print::failure)? else {
+        warn("the plan puts no rank on this node");
+        return Ok(ExitCode::SUCCESS);
     };
     outcome.warnings().for_each(|warning| warn(format_args!("warning: {warning}")));
     warn(&outcome);
@@ -105,7 +99,7 @@ pub(super) fn main(arguments: &Arguments) -> ExitCode {
         Status::Failed => ExitCode::FAILURE,
         Status::Timeout => TIMED_OUT.into(),
     };
-    if arguments.json { print::json(&outcome, status) } else { status }
+    if arguments.json { print::json(&outcome, status) } else { Ok(status) }
 }
 
 impl Arguments {

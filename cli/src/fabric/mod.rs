@@ -8,11 +8,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use launch::StoreOption;
-use sidestep_fabric::launch::{Store, rank};
+use sidestep_fabric::launch::rank;
 use sidestep_fabric::scan::{self, Scan};
 use sidestep_util::warn;
 
-use crate::{print, run};
+use crate::print::{self, Outcome};
+use crate::run;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -53,7 +54,7 @@ fn node_id(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_owned()).filter(|id| !id.is_empty()).ok_or("it is empty")
 }
 
-pub(crate) fn main(command: &Command) -> ExitCode {
+pub(crate) fn main(command: &Command) -> Outcome {
     match command {
         Command::Scan { node_id } => {
             let node_id = node_id.clone().unwrap_or_else(sidestep_util::hostname);
@@ -64,19 +65,13 @@ pub(crate) fn main(command: &Command) -> ExitCode {
         Command::Plan(arguments) => plan::main(arguments),
         Command::Launch(arguments) => launch::main(arguments),
         Command::Report(ReportCommand::Show { job_id, attempt, store }) => {
-            let read =
-                |store: Store| store.result(job_id.trim(), *attempt).map_err(|it| it.to_string());
-            match store.open().and_then(read) {
-                Ok(outcome) => print::json(&outcome, ExitCode::SUCCESS),
-                Err(error) => print::failure(error),
-            }
+            let store = store.open().map_err(print::failure)?;
+            let result = store.result(job_id.trim(), *attempt).map_err(print::failure)?;
+            print::json(&result, ExitCode::SUCCESS)
         }
-        Command::Rank { role, phase, attempt } => match rank(role, phase, attempt, probe::join) {
-            Ok(status) => status.into(),
-            Err(error) => {
-                warn(error);
-                run::give_up(run::OWN_FAILURE)
-            }
-        },
+        Command::Rank { role, phase, attempt } => {
+            let status = rank(role, phase, attempt, probe::join);
+            Ok(status.map_or_else(|error| run::give_up([error], run::OWN_FAILURE), Into::into))
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use sidestep_fabric::{Hostfile, Plan, Spec};
 use sidestep_util::warn;
 
-use crate::print;
+use crate::print::{self, Outcome};
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if the plan is refused, and 2 if the spec is wrong.")]
@@ -26,11 +26,8 @@ pub(crate) struct Arguments {
     slurm_hostfile: Option<PathBuf>,
 }
 
-pub(super) fn main(arguments: &Arguments) -> ExitCode {
-    let spec = match Spec::load(&arguments.spec) {
-        Ok(spec) => spec,
-        Err(error) => return print::bad_input(error),
-    };
+pub(super) fn main(arguments: &Arguments) -> Outcome {
+    let spec = Spec::load(&arguments.spec).map_err(print::bad_input)?;
     let plan = Plan::new(&spec);
     if let Some(refusal) = plan.refusal() {
         warn(refusal);
@@ -44,9 +41,8 @@ pub(super) fn main(arguments: &Arguments) -> ExitCode {
     ] {
         let Some(path) = path else { continue };
         let text = plan.hostfile(format, format.naming(&[])).map_err(std::io::Error::other);
-        if let Err(cause) = text.and_then(|text| fs::write(path, text)) {
-            return print::failure(format_args!("cannot write {path:?}: {cause}"));
-        }
+        let written = text.and_then(|text| fs::write(path, text));
+        written.map_err(|cause| print::failure(format_args!("cannot write {path:?}: {cause}")))?;
     }
     print::json(&plan, ExitCode::SUCCESS)
 }

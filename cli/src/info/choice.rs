@@ -53,6 +53,7 @@ impl Choice {
         settings: &Settings,
     ) -> Self {
         let none = |why: &str| Self { transport: None, why: why.into() };
+        let chosen = |kind: Kind, why| Self { transport: Some(kind.name()), why };
         if settings.disable() {
             return none("SIDESTEP_DISABLE sends every call to the host MPI");
         } else if !missing.is_empty() {
@@ -64,14 +65,8 @@ impl Choice {
             let is_available = transports.iter().any(|it| it.kind == kind && it.available);
             match why_not.or_else(|| (!is_available).then(|| format!("{kind} is unavailable"))) {
                 Some(reason) => reasons.push(reason),
-                None => {
-                    let why = if reasons.is_empty() {
-                        "it is the first choice".into()
-                    } else {
-                        reasons.join("; ")
-                    };
-                    return Self { transport: Some(kind.name()), why };
-                }
+                None if reasons.is_empty() => return chosen(kind, "it is the first choice".into()),
+                None => return chosen(kind, reasons.join("; ")),
             }
         }
         let end =

@@ -4,7 +4,6 @@ mod choice;
 mod mpi;
 
 use std::fmt::{self, Display, Formatter};
-use std::process::ExitCode;
 
 use serde::Serialize;
 use sidestep::raw::{self, Environment, Origin, Setting};
@@ -12,7 +11,7 @@ use sidestep::{Context, Settings};
 
 use crate::layout::{printable, wrapped};
 use crate::library::Library;
-use crate::print;
+use crate::print::{self, Outcome};
 use choice::{Choice, Peer, Transport};
 pub(crate) use mpi::Family;
 
@@ -32,18 +31,18 @@ pub(crate) struct Arguments {
 pub(crate) struct Info {
     format: u32,
     version: &'static str,
-    library: Option<String>,
+    pub(crate) library: Option<String>,
     pub(crate) mpi: Vec<mpi::Installed>,
     pub(crate) transports: Vec<Transport>,
     same_node: Choice,
     other_nodes: Choice,
-    settings: Vec<SettingInForce>,
+    settings: Vec<InForce>,
     pub(crate) warnings: Vec<String>,
-    problems: Vec<String>,
+    pub(crate) problems: Vec<String>,
 }
 
 #[derive(Serialize)]
-struct SettingInForce {
+struct InForce {
     variable: &'static str,
     value: Option<String>,
     default: Option<String>,
@@ -64,7 +63,7 @@ enum Source {
     Invalid,
 }
 
-pub(crate) fn main(arguments: &Arguments) -> ExitCode {
+pub(crate) fn main(arguments: &Arguments) -> Outcome {
     let info = Info::gather(&Environment::read());
     let status = print::status(info.problems.is_empty());
     if arguments.json {
@@ -75,14 +74,6 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
 }
 
 impl Info {
-    /// The library's path or its problem, and the problems with settings.
-    pub(crate) fn library_and_other_problems(&self) -> (Result<&str, &str>, &[String]) {
-        match &self.library {
-            Some(path) => (Ok(path), &self.problems),
-            None => (Err(&self.problems[0]), &self.problems[1..]),
-        }
-    }
-
     pub(crate) fn gather(environment: &Environment) -> Self {
         let settings = &environment.settings;
         let library = Library::find();
@@ -92,8 +83,8 @@ impl Info {
         let transports: Vec<_> =
             probes.into_iter().map(|(kind, probe)| Transport::new(kind, probe, settings)).collect();
 
-        let mut problems = Vec::from_iter(library.as_ref().err().map(ToString::to_string));
-        let mut warnings: Vec<_> = environment.unknown.iter().map(ToString::to_string).collect();
+        let mut problems = Vec::from_iter(library.as_ref().err().cloned());
+        let mut warnings = environment.unknown.clone();
         let objections = if settings.disable() { &mut warnings } else { &mut problems };
         objections.extend(environment.errors.iter().map(ToString::to_string));
         objections.extend(missing.iter().cloned());
@@ -105,17 +96,14 @@ impl Info {
             same_node: Choice::new(Peer::SameNode, &transports, &missing, settings),
             other_nodes: Choice::new(Peer::OtherNode, &transports, &missing, settings),
             transports,
-            settings: Setting::ALL
-                .iter()
-                .map(|row| SettingInForce::new(row, environment))
-                .collect(),
+            settings: Setting::ALL.iter().map(|it| InForce::new(it, environment)).collect(),
             warnings,
             problems,
         }
     }
 }
 
-impl SettingInForce {
+impl InForce {
     fn new(setting: &Setting, environment: &Environment) -> Self {
         let variable = setting.variable();
         let line = match environment.origin(variable) {
@@ -146,12 +134,8 @@ impl SettingInForce {
 
 impl Display for Info {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "Sidestep {}\n\nLibrary", self.version)?;
-        writeln!(
-            f,
-            "  {}",
-            self.library.as_deref().map_or("unusable: see below".into(), printable)
-        )?;
+        let library = self.library.as_deref().map_or("unusable: see below".into(), printable);
+        writeln!(f, "Sidestep {}\n\nLibrary\n  {library}", self.version)?;
 
         writeln!(f, "\nMPI libraries")?;
         for mpi in &self.mpi {
@@ -191,27 +175,18 @@ impl Display for Info {
     }
 }
 
-impl Display for SettingInForce {
+impl Display for InForce {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let variable = self.variable;
         let [value, default] = [&self.value, &self.default]
             .map(|text| text.as_deref().map_or("unset".into(), printable));
-        match self.source {
-            Source::Default => writeln!(f, "  {variable}: {value} (default)")?,
-            Source::Environment => {
-                writeln!(f, "  {variable}: {value} (environment; default {default})")?
-            }
-            Source::File => {
-                let line = self.line.unwrap_or_default();
-                writeln!(
-                    f,
-                    "  {variable}: {value} (settings file, line {line}; default {default})"
-                )?
-            }
-            Source::Invalid => {
-                writeln!(f, "  {variable}: not valid, see below (default {default})")?
-            }
-        }
+        let line = self.line.unwrap_or_default();
+        let state = match self.source {
+            Source::Default => format!("{value} (default)"),
+            Source::Environment => format!("{value} (environment; default {default})"),
+            Source::File => format!("{value} (settings file, line {line}; default {default})"),
+            Source::Invalid => format!("not valid, see below (default {default})"),
+        };
+        writeln!(f, "  {}: {state}", self.variable)?;
         let shared = if self.shared { " Must be the same on all ranks." } else { "" };
         wrapped(f, "      ", &format!("{} Accepts {}.{shared}", self.meaning, self.accepts))
     }

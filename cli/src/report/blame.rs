@@ -52,7 +52,7 @@ pub(super) struct Congested {
     pub forced_sends: u64,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize)]
 pub(super) struct Blame {
     pub late: Vec<Late>,
     pub congested: Vec<Congested>,
@@ -60,6 +60,7 @@ pub(super) struct Blame {
     pub links_compared: bool,
     /// Whether most ranks were short of a core, or some rank was excused for that.
     pub busy_machine: bool,
+    #[serde(skip)]
     usual_reaction: f64,
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use sidestep::raw::report::{Awaited, Communicator, Size, State, Waiting};
 
-use super::blame::{Blame, Congested, Late, time_in_calls, total};
+use super::blame::{Blame, time_in_calls, total};
 use super::job::{Job, Listed};
 use super::read::{Report, Unreadable};
 
@@ -16,10 +16,8 @@ pub(super) struct Findings {
     format: u32,
     pub late_ranks: Vec<usize>,
     pub congested_ranks: Vec<usize>,
-    pub late: Vec<Late>,
-    pub congested: Vec<Congested>,
-    pub links_compared: bool,
-    pub busy_machine: bool,
+    #[serde(flatten)]
+    pub blame: Blame,
     pub ranks: usize,
     pub missing_ranks: Vec<usize>,
     pub unreadable: Vec<Unreadable>,
@@ -67,7 +65,7 @@ pub(super) struct Failure {
 
 impl Findings {
     pub(super) fn of(job: &Job) -> Self {
-        let Blame { late, congested, links_compared, busy_machine, .. } = Blame::of(job);
+        let blame = Blame::of(job);
         let reports = || job.reports.values();
         let count = job.reports.len() as f64;
         let mean = |figure: fn(&Report) -> f64| reports().map(figure).sum::<f64>() / count;
@@ -79,25 +77,22 @@ impl Findings {
 
         let sizes = reports().flat_map(|report| &report.sizes);
         let sizes = add_up(sizes.map(|it| (it.up_to, it.calls, it.seconds)));
+        let sizes = sizes.map(|(up_to, calls, all)| Size { up_to, calls, seconds: all / count });
         let named = reports().flat_map(|report| &report.communicators);
         let named = add_up(named.map(|it| ((it.name.clone(), it.size), it.calls, it.seconds)));
-        let mut communicators: Vec<_> = named
-            .map(|((name, size), calls, all)| Communicator {
-                name,
-                size,
-                calls,
-                seconds: all / count,
-            })
-            .collect();
+        let row = |((name, size), calls, all): (_, _, f64)| Communicator {
+            name,
+            size,
+            calls,
+            seconds: all / count,
+        };
+        let mut communicators: Vec<_> = named.map(row).collect();
         communicators.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
         Self {
             format: FORMAT,
-            late_ranks: late.iter().map(|it| it.rank).collect(),
-            congested_ranks: congested.iter().map(|it| it.rank).collect(),
-            late,
-            congested,
-            links_compared,
-            busy_machine,
+            late_ranks: blame.late.iter().map(|it| it.rank).collect(),
+            congested_ranks: blame.congested.iter().map(|it| it.rank).collect(),
+            blame,
             ranks: job.size,
             missing_ranks: (0..job.size).filter(is_missing).collect(),
             unreadable: job.unreadable.clone(),
@@ -118,9 +113,7 @@ impl Findings {
             bytes_by_transport: by_key(reports().flat_map(|it| &it.counters.bytes_by_transport)),
             skips: sum(|it| it.counters.skips),
             forced_sends: sum(|it| it.counters.forced_sends),
-            sizes: sizes
-                .map(|(up_to, calls, all)| Size { up_to, calls, seconds: all / count })
-                .collect(),
+            sizes: sizes.collect(),
             communicators,
             job: job.number,
             jobs: job.all.clone(),
@@ -150,10 +143,8 @@ fn errors(job: &Job) -> Vec<Failure> {
     for (&rank, report) in &job.reports {
         report.errors.iter().for_each(|error| ranks_of.entry(error).or_default().push(rank));
     }
-    let mut errors: Vec<_> = ranks_of
-        .into_iter()
-        .map(|(text, ranks)| Failure { ranks, message: text.clone() })
-        .collect();
+    let errors = ranks_of.into_iter().map(|(text, ranks)| Failure { ranks, message: text.clone() });
+    let mut errors: Vec<_> = errors.collect();
     errors.sort_by_key(|error| error.ranks[0]);
     errors
 }

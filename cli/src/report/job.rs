@@ -7,7 +7,6 @@ use serde::Serialize;
 use sidestep::raw::report::{Identity, Peer};
 use sidestep_util::words::some_of;
 
-use super::error::Error;
 use super::read::{self, Report, Unreadable};
 
 /// The reports of one job.
@@ -48,26 +47,25 @@ impl Job {
 }
 
 /// Job `number` of those in `directory`, or the newest.
-pub(super) fn choose(directory: &Path, number: Option<usize>) -> Result<Job, Error> {
-    let (mut reports, mut unreadable) = (Group::new(), Vec::new());
-    for (place, folder) in read::folders(directory)?.into_iter().enumerate() {
-        reports.extend(folder.reports.into_iter().map(|report| (place, report)));
-        unreadable.extend(folder.unreadable.into_iter().map(|file| (place, file)));
-    }
+pub(super) fn choose(directory: &Path, number: Option<usize>) -> Result<Job, String> {
+    let read::Found { reports, mut unreadable } = read::all(directory)?;
     if reports.is_empty() && unreadable.is_empty() {
-        return Err(Error::NoReports(directory.into()));
+        let advice = "run the job with SIDESTEP_REPORT set to a directory";
+        return Err(format!("{directory:?} holds no rank-N.json; {advice}"));
     } else if reports.is_empty() {
         let problems = unreadable.iter().map(|(_, it)| format!("{} {}", it.file, it.problem));
-        return Err(Error::NoneReadable(directory.into(), some_of(problems)));
+        return Err(format!("no report in {directory:?} can be read: {}", some_of(problems)));
     }
     let in_use: BTreeSet<_> = reports.iter().map(|(place, _)| *place).collect();
 
     let mut groups = sort_out(reports);
     groups.sort_by_key(|group| (start_of(group), group[0].0));
     let all: Vec<_> = (1..).zip(&groups).map(list).collect();
-    let number = number.unwrap_or(all.len());
-    if !(1..=all.len()).contains(&number) {
-        return Err(Error::NoSuchJob(number, all.len()));
+    let (number, n) = (number.unwrap_or(all.len()), all.len());
+    if !(1..=n).contains(&number) {
+        return Err(format!(
+            "--job {number}: the jobs in this directory are numbered from 1 to {n}"
+        ));
     }
     let group = groups.swap_remove(number - 1);
     // A folder without one readable report may be any job's.

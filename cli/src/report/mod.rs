@@ -1,7 +1,6 @@
 //! `sidestep report`: where a job's time went, from its ranks' reports.
 
 mod blame;
-mod error;
 mod findings;
 mod heat_map;
 mod job;
@@ -15,9 +14,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use self::error::Error;
 use self::findings::Findings;
-use crate::print;
+use crate::print::{self, Outcome};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -35,29 +33,18 @@ pub(crate) struct Arguments {
     job: Option<usize>,
 }
 
-pub(crate) fn main(arguments: &Arguments) -> ExitCode {
-    match report(arguments) {
-        Ok(text) => print::line(text.trim_end(), ExitCode::SUCCESS),
-        Err(error @ Error::Page(..)) => {
-            sidestep_util::warn(error);
-            ExitCode::FAILURE
-        }
-        Err(error) => print::bad_input(error),
-    }
-}
-
-fn report(Arguments { directory, json, html, job }: &Arguments) -> Result<String, Error> {
+pub(crate) fn main(Arguments { directory, json, html, job }: &Arguments) -> Outcome {
     if let Some(path) = html.as_ref().filter(|path| read::rank_of(path).is_some()) {
-        return Err(Error::PageOverReport(path.clone()));
+        return Err(print::bad_input(format!("--html {path:?} is the name of a rank's report")));
     }
-    let job = job::choose(directory, *job)?;
+    let job = job::choose(directory, *job).map_err(print::bad_input)?;
     let findings = Findings::of(&job);
     if let Some(path) = html {
-        let page = page::draw(&job, &findings);
-        fs::write(path, page).map_err(|cause| Error::Page(path.clone(), cause))?;
+        let written = fs::write(path, page::draw(&job, &findings));
+        written.map_err(|cause| print::failure(format_args!("cannot write {path:?}: {cause}")))?;
     }
-    Ok(match json {
-        true => serde_json::to_string_pretty(&findings).expect("findings are plain data"),
-        false => prose::text(&job, &findings),
-    })
+    match json {
+        true => print::json(&findings, ExitCode::SUCCESS),
+        false => print::line(prose::text(&job, &findings).trim_end(), ExitCode::SUCCESS),
+    }
 }

@@ -7,7 +7,7 @@ use sidestep_util::words::percent;
 use super::findings::Findings;
 use super::heat_map::HEAT_MAPS;
 use super::job::Job;
-use super::prose::{self, Section};
+use super::prose;
 use crate::layout::printable;
 
 const STYLE: &str = include_str!("page.css");
@@ -31,7 +31,7 @@ pub(super) fn draw(job: &Job, findings: &Findings) -> String {
          <title>Sidestep: {heading}</title>\n<style>\n{STYLE}</style>\n\
          <h1>{heading}</h1>\n<dl>\n"
     );
-    for Section { title, lines } in prose::sections(findings) {
+    for (title, lines) in prose::sections(findings) {
         page += &format!("<dt>{title}</dt>\n<dd>");
         page.extend(lines.iter().map(|line| format!("<p>{}</p>\n", escape(line))));
         page += "</dd>\n";
@@ -106,10 +106,8 @@ fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [Cell; N]
             let content = match cell {
                 Cell::Text(text) | Cell::Number(text) => escape(&printable(text)),
                 Cell::Bar(part, whole) => {
-                    format!(
-                        "<span class='bar'><i style='width:{0}'></i></span> {0}",
-                        percent(*part, *whole)
-                    )
+                    let share = percent(*part, *whole);
+                    format!("<span class='bar'><i style='width:{share}'></i></span> {share}")
                 }
             };
             html += &format!("<td{}>{content}</td>", class(cell));

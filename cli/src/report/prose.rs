@@ -28,14 +28,9 @@ const REASONS: [(&str, &str); 10] = [
     ("finalized", "they came late in MPI_Finalize"),
 ];
 
-pub(super) struct Section {
-    pub title: &'static str,
-    pub lines: Vec<String>,
-}
-
 pub(super) fn text(job: &Job, findings: &Findings) -> String {
     let mut text = heading(job, findings) + "\n";
-    for Section { title, lines } in sections(findings) {
+    for (title, lines) in sections(findings) {
         text += &format!("\n{title}\n");
         text.extend(lines.iter().map(|line| format!("  {line}\n")));
     }
@@ -48,7 +43,8 @@ pub(super) fn heading(job: &Job, findings: &Findings) -> String {
     printable(&format!("{job} on {}", counted(hosts.len() as u64, "host")))
 }
 
-pub(super) fn sections(findings: &Findings) -> Vec<Section> {
+/// Titles and their lines.
+pub(super) fn sections(findings: &Findings) -> Vec<(&'static str, Vec<String>)> {
     let files = findings.unreadable.iter().map(|it| format!("{} {}.", it.file, it.problem));
     let missing = findings.missing_ranks.iter().map(|&rank| Places::file(rank));
     let missing = (missing.len() > 0).then(|| format!("Missing: {}.", some_of(missing)));
@@ -69,7 +65,7 @@ pub(super) fn sections(findings: &Findings) -> Vec<Section> {
         let mut lines: Vec<_> = all.iter().take(MOST_LINES).map(|line| printable(line)).collect();
         let more = all.len() - lines.len();
         lines.extend((more > 0).then(|| format!("And {more} more, which --json lists.")));
-        (!lines.is_empty()).then_some(Section { title, lines })
+        (!lines.is_empty()).then_some((title, lines))
     };
     all.into_iter().filter_map(section).collect()
 }
@@ -133,7 +129,7 @@ fn time(findings: &Findings) -> Vec<String> {
         let (name, share) = (communicator(&first.name, first.size), percent(first.seconds, served));
         lines.push(format!("The costliest communicator, with {share}, was {name}."));
     }
-    if findings.busy_machine {
+    if findings.blame.busy_machine {
         lines.push(
             "Ranks were short of cores. Nobody is named for that, and it can hide a cause.".into(),
         );
@@ -147,7 +143,7 @@ fn late(findings: &Findings) -> Vec<String> {
         let (who, calls) = (who(*rank, host, &[]), counted(*calls, "call"));
         format!("{who} kept its peers waiting for {all} over {calls}, or {each} a call.")
     };
-    let mut late: Vec<_> = findings.late.iter().collect();
+    let mut late: Vec<_> = findings.blame.late.iter().collect();
     late.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
     or_else(late.into_iter().map(line).collect(), "None.")
 }
@@ -159,10 +155,10 @@ fn congested(findings: &Findings) -> Vec<String> {
         let (skips, forced) = (counted(it.skips, "skip"), counted(it.forced_sends, "forced send"));
         format!("{who} had round trips of {rtt}, where {usual} was usual; {skips}, {forced}.")
     };
-    let mut congested: Vec<_> = findings.congested.iter().collect();
+    let mut congested: Vec<_> = findings.blame.congested.iter().collect();
     congested.sort_by(|a, b| b.rtt_seconds.total_cmp(&a.rtt_seconds));
     let used = |transport| findings.bytes_by_transport.contains_key(transport);
-    let none = match (findings.links_compared, used("verbs") || used("ucx")) {
+    let none = match (findings.blame.links_compared, used("verbs") || used("ucx")) {
         (true, _) => "None.",
         (false, false) => "None: Sidestep used no network.",
         (false, true) => {

@@ -9,8 +9,6 @@ use serde::{Deserialize, Serialize};
 use sidestep::raw::report::{self, FORMAT, Places};
 use sidestep_util::{text, warn};
 
-use super::error::Error;
-
 const LONGEST_FILE: u64 = 64 << 20;
 const MOST_RANKS: usize = 1 << 20;
 
@@ -33,59 +31,52 @@ pub(super) struct Unreadable {
     pub problem: String,
 }
 
-/// What one folder holds: the directory itself, or that of a later run.
+/// Each file with the place of its folder: 0 for the directory itself, and then the later runs'.
 #[derive(Default)]
-pub(super) struct Folder {
-    pub reports: Vec<Report>,
-    pub unreadable: Vec<Unreadable>,
+pub(super) struct Found {
+    pub reports: Vec<(usize, Report)>,
+    pub unreadable: Vec<(usize, Unreadable)>,
 }
 
 pub(super) fn rank_of(path: &Path) -> Option<usize> {
     Places::rank_of(&path.file_name()?.to_str()?.to_ascii_lowercase())
 }
 
-/// The folders, in the order in which they were made.
-pub(super) fn folders(directory: &Path) -> Result<Vec<Folder>, Error> {
+pub(super) fn all(directory: &Path) -> Result<Found, String> {
     if directory.is_file() {
-        return Err(Error::NotADirectory(directory.into()));
+        let advice = "give the directory that holds all the ranks' reports";
+        return Err(format!("{directory:?} is a file; {advice}"));
     }
     let top = list(directory)?;
     let run_of = |path: &PathBuf| Places::run_of(path.file_name()?.to_str()?);
     let mut runs: Vec<_> = top.iter().filter(|it| run_of(it).is_some() && it.is_dir()).collect();
     runs.sort_by_key(|path| run_of(path));
-    let mut folders = vec![Folder::read(directory, &top)];
-    for run in runs {
-        // Another user's run may be closed to this one.
-        let paths = list(run).inspect_err(|error| warn(error)).unwrap_or_default();
-        folders.push(Folder::read(directory, &paths));
-    }
-    Ok(folders)
-}
-
-fn list(directory: &Path) -> Result<Vec<PathBuf>, Error> {
-    fs::read_dir(directory)
-        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
-        .map_err(|cause| Error::Directory(directory.into(), cause))
-}
-
-impl Folder {
-    fn read(directory: &Path, paths: &[PathBuf]) -> Self {
+    // Another user's run may be closed to this one.
+    let runs = runs.into_iter().map(|run| list(run).map_err(warn).unwrap_or_default());
+    let mut found = Found::default();
+    for (place, paths) in [top.clone()].into_iter().chain(runs).enumerate() {
         let mut files: Vec<_> = paths.iter().filter_map(|it| Some((rank_of(it)?, it))).collect();
         files.sort();
-        let mut folder = Self::default();
         for (rank, path) in files {
-            let is_second = folder.reports.last().is_some_and(|last| last.identity.rank == rank);
+            let last = found.reports.last().map(|(place, last)| (*place, last.identity.rank));
+            let is_second = last == Some((place, rank));
             match if is_second { Err("is the rank's second file".into()) } else { read(path, rank) }
             {
-                Ok(report) => folder.reports.push(report),
+                Ok(report) => found.reports.push((place, report)),
                 Err(problem) => {
                     let file = path.strip_prefix(directory).unwrap_or(path).display().to_string();
-                    folder.unreadable.push(Unreadable { file, rank, problem });
+                    found.unreadable.push((place, Unreadable { file, rank, problem }));
                 }
             }
         }
-        folder
     }
+    Ok(found)
+}
+
+fn list(directory: &Path) -> Result<Vec<PathBuf>, String> {
+    fs::read_dir(directory)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
+        .map_err(|cause| format!("cannot read the directory {directory:?}: {cause}"))
 }
 
 /// The problem is worded to follow the file's name.

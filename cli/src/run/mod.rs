@@ -6,6 +6,7 @@ mod warnings;
 
 use std::env;
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::os::unix::process::CommandExt;
 use std::path;
 use std::process::{Command, ExitCode};
@@ -46,15 +47,11 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     // SIDESTEP_DISABLE is the way out of any trouble, so nothing else may stop it.
     if !environment.errors.is_empty() && !environment.settings.disable() {
         // Every rank speaks: they may differ, and a launcher kills the rest when one exits.
-        environment.errors.iter().for_each(warn);
-        return give_up(OWN_FAILURE);
+        return give_up(environment.errors, OWN_FAILURE);
     }
     let library = match Library::find() {
         Ok(library) => library,
-        Err(error) => {
-            warn(error);
-            return give_up(OWN_FAILURE);
-        }
+        Err(error) => return give_up([error], OWN_FAILURE),
     };
     if !arguments.quiet && is_first_rank() {
         for warning in warnings::about(program, &environment.settings) {
@@ -89,13 +86,13 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     command.env("ASAN_OPTIONS", options);
     inherited::restore(&mut command);
     let (cause, status) = exec_error::explain(program, &command.exec());
-    warn(format_args!("cannot run {program:?}: {cause}"));
-    give_up(status)
+    give_up([format!("cannot run {program:?}: {cause}")], status)
 }
 
 /// Hydra, the launcher of MPICH and Intel MPI, ignores a rank that exits before `MPI_Init`, and
 /// the others wait there for ever. It does end the job when a rank dies of a signal.
-pub(crate) fn give_up(status: u8) -> ExitCode {
+pub(crate) fn give_up(problems: impl IntoIterator<Item: Display>, status: u8) -> ExitCode {
+    problems.into_iter().for_each(warn);
     if env::var_os("PMI_FD").is_some() {
         let _ = kill_process(getpid(), Signal::TERM);
     }

@@ -4,7 +4,6 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -18,59 +17,39 @@ use crate::search;
 const LAUNCHERS: [&str; 7] = ["mpirun", "mpiexec", "orterun", "prterun", "srun", "aprun", "jsrun"];
 const CONTAINER_RUNTIMES: [&str; 4] = ["apptainer", "singularity", "docker", "podman"];
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Warning {
-    #[error(
-        "{0} is a launcher, and may not preload Sidestep in ranks on other nodes; put it first: \
-         {0} ... sidestep run -- PROGRAM"
-    )]
-    Launcher(&'static str),
-    #[error(
-        "{0} starts a container, which the preload may not reach; run Sidestep inside it: \
-         {0} ... IMAGE sidestep run -- PROGRAM"
-    )]
-    Container(&'static str),
-    #[error(
-        "{0:?} is statically linked, so Sidestep cannot see its MPI calls; link it dynamically"
-    )]
-    Static(PathBuf),
-    #[error(
-        "{0:?} has its own MPI_Alltoall, from a static MPI, so Sidestep cannot see its calls; \
-         link that dynamically"
-    )]
-    OwnAlltoall(PathBuf),
-    #[error(
-        "{0:?} is set-user-ID, set-group-ID or has capabilities, so the loader ignores \
-         LD_PRELOAD; link it with libsidestep_mpi.so instead"
-    )]
-    Privileged(PathBuf),
-    #[error("no report can be written in {0:?} (SIDESTEP_REPORT): {1}")]
-    Report(PathBuf, io::Error),
-}
-
-pub(super) fn about(program: &OsStr, settings: &Settings) -> impl Iterator<Item = Warning> {
+pub(super) fn about(program: &OsStr, settings: &Settings) -> impl Iterator<Item = String> {
     let program = search::program(program).and_then(about_program);
     program.into_iter().chain(settings.report().and_then(about_report))
 }
 
-fn about_program(path: PathBuf) -> Option<Warning> {
+fn about_program(path: PathBuf) -> Option<String> {
     // The stem, since Debian has mpirun.openmpi and MPICH has mpiexec.hydra.
     let stem = path.file_stem()?;
     if let Some(name) = LAUNCHERS.into_iter().find(|&name| stem == name) {
-        return Some(Warning::Launcher(name));
+        return Some(format!(
+            "{name} is a launcher, and may not preload Sidestep in ranks on other nodes; put it \
+             first: {name} ... sidestep run -- PROGRAM"
+        ));
     }
     if let Some(name) = CONTAINER_RUNTIMES.into_iter().find(|&name| stem == name) {
-        return Some(Warning::Container(name));
+        return Some(format!(
+            "{name} starts a container, which the preload may not reach; run Sidestep inside it: \
+             {name} ... IMAGE sidestep run -- PROGRAM"
+        ));
     }
     let mut binary = Binary::open(&path)?;
-    if binary.is_static() {
-        Some(Warning::Static(path))
+    let problem = if binary.is_static() {
+        "is statically linked, so Sidestep cannot see its MPI calls; link it dynamically"
     } else if gains_privileges(&path) {
-        Some(Warning::Privileged(path))
+        "is set-user-ID, set-group-ID or has capabilities, so the loader ignores LD_PRELOAD; link \
+         it with libsidestep_mpi.so instead"
+    } else if binary.defines("MPI_Alltoall") && !binary.imports("PMPI_Alltoall") {
+        "has its own MPI_Alltoall, from a static MPI, so Sidestep cannot see its calls; link that \
+         dynamically"
     } else {
-        let is_own = binary.defines("MPI_Alltoall") && !binary.imports("PMPI_Alltoall");
-        is_own.then_some(Warning::OwnAlltoall(path))
-    }
+        return None;
+    };
+    Some(format!("{path:?} {problem}"))
 }
 
 fn gains_privileges(path: &Path) -> bool {
@@ -84,8 +63,9 @@ fn gains_privileges(path: &Path) -> bool {
 }
 
 /// Better to hear of it now than when the job ends.
-fn about_report(directory: &Path) -> Option<Warning> {
-    let writable = fs::create_dir_all(directory)
-        .and_then(|()| Ok(access(directory, Access::WRITE_OK | Access::EXEC_OK)?));
-    writable.err().map(|cause| Warning::Report(directory.into(), cause))
+fn about_report(directory: &Path) -> Option<String> {
+    let cause = fs::create_dir_all(directory)
+        .and_then(|()| Ok(access(directory, Access::WRITE_OK | Access::EXEC_OK)?))
+        .err()?;
+    Some(format!("no report can be written in {directory:?} (SIDESTEP_REPORT): {cause}"))
 }

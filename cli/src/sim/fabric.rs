@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::value_parser;
 use sidestep_fabric::sim::{self, Injects, Inventory};
 
-use crate::print;
+use crate::print::{self, Outcome};
 
 #[derive(clap::Args)]
 pub(crate) struct Seed {
@@ -43,20 +43,14 @@ enum Name {
     Nccl,
 }
 
-pub(super) fn seed(&Seed { seed, nodes, gpus_per_node }: &Seed) -> ExitCode {
-    match seed.map_or_else(|| Injects::from_env().map(|injects| injects.seed), Ok) {
-        Ok(seed) => {
-            let inventory = Inventory::new(seed, nodes as usize, gpus_per_node.into());
-            print::json(&inventory, ExitCode::SUCCESS)
-        }
-        Err(error) => print::bad_input(error),
-    }
+pub(super) fn seed(&Seed { seed, nodes, gpus_per_node }: &Seed) -> Outcome {
+    let seed = seed.map_or_else(|| Injects::from_env().map(|injects| injects.seed), Ok);
+    let seed = seed.map_err(print::bad_input)?;
+    print::json(&Inventory::new(seed, nodes as usize, gpus_per_node.into()), ExitCode::SUCCESS)
 }
 
-pub(super) fn run_scenario(&RunScenario { name: Name::Nccl, json }: &RunScenario) -> ExitCode {
-    match Injects::from_env().map(|injects| sim::nccl(&injects)) {
-        Ok(scenario) if json => print::json(&scenario, print::status(scenario.ok)),
-        Ok(scenario) => print::line(&scenario, print::status(scenario.ok)),
-        Err(error) => print::bad_input(error),
-    }
+pub(super) fn run_scenario(&RunScenario { name: Name::Nccl, json }: &RunScenario) -> Outcome {
+    let scenario = sim::nccl(&Injects::from_env().map_err(print::bad_input)?);
+    let status = print::status(scenario.ok);
+    if json { print::json(&scenario, status) } else { print::line(&scenario, status) }
 }

@@ -1,9 +1,8 @@
 //! Every field of a scenario, declared once for files, `--set` and `--show`.
 
-use serde_json::{Map, Value};
+use sidestep::Algorithm;
 use sidestep::raw::Form;
 use sidestep::sim::Scenario;
-use sidestep::{Algorithm, SettingsBuilder};
 use sidestep_transport::flow::Nanos;
 use sidestep_transport::sim::{Place, Recovery, Sharing, Target};
 use sidestep_util::names::{fold, nearest};
@@ -31,51 +30,13 @@ const TARGETS: OneOf<Target> = OneOf(&[("adapter", Target::Adapter), ("cpu", Tar
 const PLACES: OneOf<Place> = OneOf(&[("port", Place::Port), ("rack", Place::Rack)]);
 const SHARING: OneOf<Sharing> = OneOf(&[("no", Sharing::None), ("yes", Sharing::Posted)]);
 const FORMS: OneOf<Form> = OneOf(&[("alltoallv", Form::Listed), ("alltoall", Form::Even)]);
-pub(super) const ALGORITHMS: OneOf<Algorithm> = OneOf(&[
-    ("auto", Algorithm::Auto),
-    ("direct", Algorithm::Direct),
-    ("put", Algorithm::Put),
-    ("get", Algorithm::Get),
-    ("bruck", Algorithm::Bruck),
-    ("node", Algorithm::Node),
-]);
+pub(super) const ALGORITHMS: OneOf<Algorithm> = OneOf(&Algorithm::NAMES);
 
 pub(super) struct Field {
     pub name: &'static str,
     /// On failure, what the field accepts.
     assign: fn(&mut Scenario, &str) -> Result<(), String>,
     pub show: fn(&Scenario) -> String,
-}
-
-/// Why a field cannot be set, or does not fit the others.
-#[derive(Debug, thiserror::Error)]
-pub(super) enum FieldError {
-    #[error("`{}` is not a field; the nearest is `{nearest}`", name.escape_debug())]
-    Unknown { name: String, nearest: &'static str },
-    #[error("`{field}` is `{}`; expected {accepts}", value.escape_debug())]
-    Value { field: &'static str, value: String, accepts: String },
-    #[error(
-        "all {0} ranks are on one node, so nothing crosses the network; lower `ranks per node`"
-    )]
-    OneNode(usize),
-    #[error("`{field}` is {value}, but there {} only {most}", if *most == 1 { "is" } else { "are" })]
-    TooMany { field: &'static str, value: usize, most: usize },
-    #[error("`dead rank` is {rank}, but the ranks are 0 to {last}")]
-    NoSuchRank { rank: usize, last: usize },
-    #[error("`hot place` is `rack`, but all nodes are in one rack; set `nodes per rack`")]
-    OneRack,
-    #[error("the blocks of an alltoall are equally long, so `{0}` must be 0")]
-    Uneven(&'static str),
-    #[error("`algorithm` is `{0}`, which relays only a plain call; set `call = alltoall`")]
-    NotPlain(String),
-    #[error("in an alltoall the ranks of a node exchange blocks too; set `shared memory = yes`")]
-    NoSharedMemory,
-    #[error("one rank's buffers would pass 16 GiB; lower `block` or `ranks`")]
-    TooMuchMemory,
-    #[error(
-        "a call would have over 268 million packets; raise `train`, or lower `block` or `ranks`"
-    )]
-    TooManyPackets,
 }
 
 /// A field that is the given place in the scenario.
@@ -96,10 +57,8 @@ macro_rules! setting {
             name: $name,
             assign: |scenario, text| {
                 let builder = scenario.settings.clone().into_builder();
-                let built = SettingsBuilder::$method(builder, read(&$syntax, text)?).build();
-                built
-                    .map(|settings| scenario.settings = settings)
-                    .map_err(|cause| cause.to_string())
+                let built = builder.$method(read(&$syntax, text)?).build();
+                built.map(|settings| scenario.settings = settings).map_err(|it| it.to_string())
             },
             show: |scenario| $syntax.show(&scenario.settings.$method()),
         }
@@ -164,32 +123,44 @@ pub(super) const FIELDS: &[Field] = &[
 ];
 
 impl Field {
-    pub(super) fn named(name: &str) -> Result<&'static Self, FieldError> {
+    pub(super) fn named(name: &str) -> Result<&'static Self, String> {
         FIELDS.iter().find(|field| fold(field.name) == fold(name)).ok_or_else(|| {
             let nearest = nearest(name, FIELDS.iter().map(|field| field.name));
-            FieldError::Unknown { name: name.into(), nearest }
-        })
-    }
-
-    pub(super) fn assign(&self, scenario: &mut Scenario, text: &str) -> Result<(), FieldError> {
-        // Word processors put spaces that do not break between a number and its unit.
-        let spaced = text.split_whitespace().collect::<Vec<_>>().join(" ");
-        (self.assign)(scenario, &spaced).map_err(|accepts| FieldError::Value {
-            field: self.name,
-            value: text.into(),
-            accepts,
+            format!("`{}` is not a field; the nearest is `{nearest}`", name.escape_debug())
         })
     }
 }
 
+pub(super) fn assign(scenario: &mut Scenario, name: &str, text: &str) -> Result<(), String> {
+    let Field { name, assign, .. } = Field::named(name)?;
+    // Word processors put spaces that do not break between a number and its unit.
+    let spaced = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    assign(scenario, &spaced)
+        .map_err(|accepts| format!("`{name}` is `{}`; expected {accepts}", text.escape_debug()))
+}
+
+pub(super) fn show(scenario: &Scenario, name: &str) -> String {
+    Field::named(name).map(|field| (field.show)(scenario)).unwrap_or_default()
+}
+
+pub(super) fn check_has_network(scenario: &Scenario) -> Result<(), String> {
+    let (ranks, advice) = (scenario.network.ranks, "lower `ranks per node`");
+    if scenario.network.nodes() > 1 {
+        return Ok(());
+    }
+    Err(format!("all {ranks} ranks are on one node, so nothing crosses the network; {advice}"))
+}
+
 /// What no single field can tell.
-pub(super) fn check(scenario: &Scenario) -> Result<(), FieldError> {
+pub(super) fn check(scenario: &Scenario) -> Result<(), String> {
     let network = &scenario.network;
     let (ranks, nodes) = (network.ranks, network.nodes());
     check_form(scenario)?;
     let places = if network.hot.place == Place::Rack { network.racks() } else { nodes };
     if network.hot.count > 0 && places == 1 {
-        return Err(if nodes == 1 { FieldError::OneNode(ranks) } else { FieldError::OneRack });
+        check_has_network(scenario)?;
+        let advice = "set `nodes per rack`";
+        return Err(format!("`hot place` is `rack`, but all nodes are in one rack; {advice}"));
     }
     for (field, value, most) in [
         ("hot spots", network.hot.count, places),
@@ -198,36 +169,43 @@ pub(super) fn check(scenario: &Scenario) -> Result<(), FieldError> {
         ("late ranks", scenario.late_ranks, ranks),
     ] {
         if value > most {
-            return Err(FieldError::TooMany { field, value, most });
+            let are = if most == 1 { "is" } else { "are" };
+            return Err(format!("`{field}` is {value}, but there {are} only {most}"));
         }
     }
-    let frames = ranks * ranks * scenario.block / (network.packet * network.train);
-    match scenario.dead_rank {
-        Some(rank) if rank >= ranks => Err(FieldError::NoSuchRank { rank, last: ranks - 1 }),
-        _ if scenario.memory_per_rank() > MOST_MEMORY_PER_RANK => Err(FieldError::TooMuchMemory),
-        _ if frames > MOST_FRAMES => Err(FieldError::TooManyPackets),
-        _ => Ok(()),
+    if let Some(rank) = scenario.dead_rank.filter(|&rank| rank >= ranks) {
+        Err(format!("`dead rank` is {rank}, but the ranks are 0 to {}", ranks - 1))
+    } else if scenario.memory_per_rank() > MOST_MEMORY_PER_RANK {
+        Err("one rank's buffers would pass 16 GiB; lower `block` or `ranks`".into())
+    } else if ranks * ranks * scenario.block / (network.packet * network.train) > MOST_FRAMES {
+        let advice = "raise `train`, or lower `block` or `ranks`";
+        Err(format!("a call would have over 268 million packets; {advice}"))
+    } else {
+        Ok(())
     }
 }
 
-fn check_form(scenario: &Scenario) -> Result<(), FieldError> {
+fn check_form(scenario: &Scenario) -> Result<(), String> {
     let (network, algorithm) = (&scenario.network, scenario.settings.algorithm());
-    match scenario.form {
-        Form::Listed if matches!(algorithm, Algorithm::Bruck | Algorithm::Node) => {
-            Err(FieldError::NotPlain(ALGORITHMS.show(&algorithm)))
-        }
-        Form::Even if scenario.spread > 0.0 => Err(FieldError::Uneven("spread")),
-        Form::Even if scenario.heavy_ranks > 0 => Err(FieldError::Uneven("heavy ranks")),
+    let uneven =
+        |name| format!("the blocks of an alltoall are equally long, so `{name}` must be 0");
+    Err(match scenario.form {
+        Form::Listed if relays(algorithm) => format!(
+            "`algorithm` is `{}`, which relays only a plain call; set `call = alltoall`",
+            ALGORITHMS.show(&algorithm)
+        ),
+        Form::Even if scenario.spread > 0.0 => uneven("spread"),
+        Form::Even if scenario.heavy_ranks > 0 => uneven("heavy ranks"),
         Form::Even if network.ranks_per_node > 1 && network.node.sharing == Sharing::None => {
-            Err(FieldError::NoSharedMemory)
+            "in an alltoall the ranks of a node exchange blocks too; set `shared memory = yes`"
+                .into()
         }
-        _ => Ok(()),
-    }
+        _ => return Ok(()),
+    })
 }
 
-/// Every field, as `--show` spells it.
-pub(super) fn as_json(scenario: &Scenario) -> Map<String, Value> {
-    FIELDS.iter().map(|field| (field.name.into(), (field.show)(scenario).into())).collect()
+pub(super) fn relays(algorithm: Algorithm) -> bool {
+    matches!(algorithm, Algorithm::Bruck | Algorithm::Node)
 }
 
 fn read<T>(syntax: &impl Syntax<T>, text: &str) -> Result<T, String> {

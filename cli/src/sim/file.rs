@@ -1,53 +1,45 @@
 //! Reads and writes scenario files: one `field = value` on each line.
 
+use std::collections::HashMap;
+
 use sidestep::sim::Scenario;
 use sidestep_util::names::fold;
 use sidestep_util::text::trimmed;
 use sidestep_util::units::whole_number;
 
-use super::fields::{FIELDS, Field, FieldError};
+use super::fields::{self, FIELDS, Field};
 
 const FORMAT: u64 = 1;
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum FileError {
-    #[error("line {0}: {1}")]
-    Field(usize, FieldError),
-    #[error("line {0}: expected `field = value`, or a comment that starts with #")]
-    Syntax(usize),
-    #[error("line {line}: `{field}` was already set on line {first}")]
-    Twice { line: usize, field: &'static str, first: usize },
-    #[error("line {0}: the format is `{found}`, and this release reads only {FORMAT}", found = .1.escape_debug())]
-    Format(usize, String),
-    #[error("it has no line `format = {FORMAT}`")]
-    NoFormat,
-}
-
-pub(super) fn read(text: &str) -> Result<Scenario, FileError> {
+pub(super) fn read(text: &str) -> Result<Scenario, String> {
     let mut entries = Vec::new();
     for (line, content) in (1..).zip(text.lines()) {
         let content = trimmed(content.split('#').next().unwrap_or_default());
         if !content.is_empty() {
-            entries.push((line, split(content).ok_or(FileError::Syntax(line))?));
+            let expected = "expected `field = value`, or a comment that starts with #";
+            entries.push((line, split(content).ok_or_else(|| format!("line {line}: {expected}"))?));
         }
     }
     // A later format may have other fields, so its number is the error to give.
     let (formats, entries): (Vec<_>, Vec<_>) =
         entries.into_iter().partition(|(_, (name, _))| fold(name) == "format");
-    formats.first().ok_or(FileError::NoFormat)?;
+    formats.first().ok_or_else(|| format!("it has no line `format = {FORMAT}`"))?;
     for (line, (_, number)) in formats {
         if whole_number(number) != Some(FORMAT) {
-            return Err(FileError::Format(line, number.into()));
+            return Err(format!(
+                "line {line}: the format is `{}`, and this release reads only {FORMAT}",
+                number.escape_debug()
+            ));
         }
     }
-    let (mut scenario, mut seen) = (Scenario::default(), Vec::new());
+    let (mut scenario, mut seen) = (Scenario::default(), HashMap::new());
     for (line, (name, value)) in entries {
-        let field = Field::named(name).map_err(|cause| FileError::Field(line, cause))?;
-        if let Some(&(field, first)) = seen.iter().find(|(other, _)| *other == field.name) {
-            return Err(FileError::Twice { line, field, first });
+        let here = |cause| format!("line {line}: {cause}");
+        let name = Field::named(name).map_err(here)?.name;
+        if let Some(first) = seen.insert(name, line) {
+            return Err(here(format!("`{name}` was already set on line {first}")));
         }
-        seen.push((field.name, line));
-        field.assign(&mut scenario, value).map_err(|cause| FileError::Field(line, cause))?;
+        fields::assign(&mut scenario, name, value).map_err(here)?;
     }
     Ok(scenario)
 }

@@ -2,20 +2,16 @@
 
 mod algorithms;
 mod congestion;
-mod error;
 mod fabric;
 mod fields;
 mod file;
 mod named;
+mod output;
 mod source;
 mod syntax;
-mod terminal;
 
-use std::process::ExitCode;
-
-use self::error::Error;
 use self::named::list_of_scenarios;
-use crate::print;
+use crate::print::Outcome;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -31,19 +27,11 @@ pub(crate) enum Command {
     RunScenario(fabric::RunScenario),
 }
 
-pub(crate) fn main(command: &Command) -> ExitCode {
-    let text = match command {
+pub(crate) fn main(command: &Command) -> Outcome {
+    match command {
         Command::Congestion(arguments) => congestion::main(arguments),
         Command::Algorithms(arguments) => algorithms::main(arguments),
-        Command::Seed(arguments) => return fabric::seed(arguments),
-        Command::RunScenario(arguments) => return fabric::run_scenario(arguments),
-    };
-    match text {
-        Ok(text) => print::line(text.trim_end(), ExitCode::SUCCESS),
-        Err(error @ Error::Run(..)) => {
-            sidestep_util::warn(error);
-            ExitCode::FAILURE
-        }
-        Err(error) => print::bad_input(error),
+        Command::Seed(arguments) => fabric::seed(arguments),
+        Command::RunScenario(arguments) => fabric::run_scenario(arguments),
     }
 }

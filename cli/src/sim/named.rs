@@ -3,8 +3,7 @@
 use sidestep::sim::Scenario;
 use sidestep_util::names::fold;
 
-use super::fields::Field;
-use super::file;
+use super::{fields, file};
 
 /// The network of `scripts/lab`: UCX over TCP, through `tbf` queues, with more ranks than cores.
 const LAB: &str = "rate = 200 Mbit/s, burst = 32k, adapter burst = 32k, queue = 4m, delay = 20 us, \
@@ -20,14 +19,14 @@ const NODES: &str = "rate = 200 Gbit/s, delay = 950 ns, operation time = 10 ns, 
     burst = 66k, queue = 4m, shared memory = yes, node delay = 80 ns, post time = 135 ns, \
     notice time = 75 ns, copy time = 3 ns, copy rate = 7.34 GB/s, call = alltoall, preconnect = 64";
 
-pub(super) struct Named {
-    pub name: &'static str,
-    pub about: &'static str,
+struct Named {
+    name: &'static str,
+    about: &'static str,
     /// Lists of fields. Later ones win.
     fields: [&'static str; 2],
 }
 
-pub(super) const NAMED: &[Named] = &[
+const NAMED: &[Named] = &[
     Named {
         name: "clean",
         about: "The lab: 8 ranks, 200 Mbit/s, TCP, deep queues",
@@ -110,21 +109,13 @@ pub(super) const NAMED: &[Named] = &[
     },
 ];
 
-impl Named {
-    pub(super) fn find(name: &str) -> Option<&'static Self> {
-        NAMED.iter().find(|named| fold(named.name) == fold(name))
+pub(super) fn scenario(name: &str) -> Option<Scenario> {
+    let lists = NAMED.iter().find(|named| fold(named.name) == fold(name))?.fields;
+    let mut scenario = Scenario::default();
+    for (name, value) in lists.iter().flat_map(|list| list.split(',')).flat_map(file::split) {
+        fields::assign(&mut scenario, name, value).expect("a test reads every named scenario");
     }
-
-    pub(super) fn scenario(&self) -> Scenario {
-        let mut scenario = Scenario::default();
-        for (name, value) in
-            self.fields.iter().flat_map(|list| list.split(',')).flat_map(file::split)
-        {
-            let assigned = Field::named(name).and_then(|field| field.assign(&mut scenario, value));
-            assigned.expect("a test reads every named scenario");
-        }
-        scenario
-    }
+    Some(scenario)
 }
 
 pub(super) fn names() -> String {

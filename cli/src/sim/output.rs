@@ -1,13 +1,29 @@
-//! What the simulations show on a terminal.
+//! How the simulations show their progress and their results.
+
+use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+use serde_json::{Map, json};
+use sidestep::sim::Scenario;
+
+use super::fields::FIELDS;
+
+const FORMAT: u32 = 1;
+
+pub(super) fn json(source: &Path, scenario: &Scenario, results: impl Serialize) -> String {
+    let fields = FIELDS.iter().map(|field| (field.name.into(), (field.show)(scenario).into()));
+    let (name, fields): (_, Map<_, _>) = (source.to_string_lossy(), fields.collect());
+    let all = json!({ "format": FORMAT, "scenario": name, "fields": fields, "results": results });
+    format!("{all:#}")
+}
 
 /// It draws on stderr, and only if that is a terminal.
-pub(super) fn progress_bar(name: &'static str, steps: u64) -> ProgressBar {
+pub(super) fn progress_bar(name: &str, steps: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg:6} {wide_bar} {percent:>3}% {elapsed}");
     let bar = ProgressBar::new(steps)
         .with_style(style.expect("the template is fixed"))
-        .with_message(name)
+        .with_message(name.to_owned())
         .with_finish(ProgressFinish::AndClear);
     bar.tick();
     bar
