@@ -6,24 +6,11 @@
 
 #include <errno.h>
 #include <linux/capability.h>
-#include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-
-static void answer_reads_with(unsigned verdict) {
-    struct sock_filter rules[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, verdict),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    };
-    struct sock_fprog filter = {LENGTH(rules), rules};
-    CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter),
-          "cannot install a seccomp filter: %s", strerror(errno));
-}
 
 /* Root may read an undumpable process. */
 static void drop_capabilities(void) {
@@ -45,13 +32,13 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     CHECK(argc == 2, "needs one argument");
     bool is_first = rank_in(MPI_COMM_WORLD) == 0, is_undumpable = !strcmp(argv[1], "undumpable");
-    if (!strcmp(argv[1], "fatal")) answer_reads_with(SECCOMP_RET_KILL_PROCESS);
+    if (!strcmp(argv[1], "fatal")) filter_system_call(SYS_process_vm_readv, SECCOMP_RET_KILL_PROCESS);
     if (is_undumpable) drop_capabilities();
     MPI_Barrier(MPI_COMM_WORLD);
 
     exchange();
-    if (is_first && !strcmp(argv[1], "seccomp")) answer_reads_with(SECCOMP_RET_ERRNO | EPERM);
-    if (!strcmp(argv[1], "later_fatal")) answer_reads_with(SECCOMP_RET_KILL_PROCESS);
+    if (is_first && !strcmp(argv[1], "seccomp")) filter_system_call(SYS_process_vm_readv, SECCOMP_RET_ERRNO | EPERM);
+    if (!strcmp(argv[1], "later_fatal")) filter_system_call(SYS_process_vm_readv, SECCOMP_RET_KILL_PROCESS);
     if (is_first && is_undumpable) CHECK(!prctl(PR_SET_DUMPABLE, 0), "cannot become undumpable");
     exchange();
 

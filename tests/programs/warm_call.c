@@ -63,7 +63,7 @@ static void call_each_form(unsigned char *send, unsigned char *recv, int block, 
 static void check_warm_calls(int block, enum memory memory) {
     doing("%d bytes, memory %d", block, memory);
     size_t len = (size_t)block * size_of(MPI_COMM_WORLD);
-    unsigned char *send = guarded_alloc(len, memory), *recv = guarded_alloc(len, memory);
+    BUFFERS(send, recv, len, memory);
     MPI_Datatype whole_block;
     MPI_Type_vector(2, block / 2, block / 2, MPI_BYTE, &whole_block);
     MPI_Type_commit(&whole_block);
@@ -79,8 +79,6 @@ static void check_warm_calls(int block, enum memory memory) {
     CHECK(prompt_allocations == 0, "%zu allocations in %zu warm calls", prompt_allocations, prompt_calls);
 
     MPI_Type_free(&whole_block);
-    guarded_free(send, len, memory);
-    guarded_free(recv, len, memory);
 }
 
 /* Freeing any type empties each thread's cache of handles. The others must not be flattened again. */

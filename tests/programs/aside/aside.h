@@ -1,19 +1,12 @@
 /* Cases in which Sidestep must keep out of the program's way. Each takes one word. */
 #pragma once
 
+#include "case.h"
 #include "support.h"
 
-void near_a_limit(const char *kind);
-void in_mid_job(const char *kind);
-void refuse_system_call(const char *name);
+extern const char *word;
 
-void handed_back(const char *unused);
-void between_groups(const char *unused);
-void reopened_stdout(const char *unused);
-void closed_streams(const char *when);
-void closed_strangers(const char *unused);
-void interrupted(const char *unused);
-void unread_stderr(const char *unused);
+void refuse_system_call(const char *name);
 
 /* Fails if Sidestep has a transport's thread, socket, file or mapping. */
 void check_nothing_is_kept(void);

@@ -3,14 +3,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -37,21 +35,12 @@ static rlim_t set_limit(int resource, rlim_t value) {
     return old;
 }
 
-/* For this thread and those that it starts. */
 void refuse_system_call(const char *name) {
     bool is_clone = !strcmp(name, "clone");
     unsigned call = is_clone ? SYS_clone : !strcmp(name, "memfd_create") ? SYS_memfd_create : SYS_bind;
-    struct sock_filter rules[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 1, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, is_clone ? SYS_clone3 : call, 0, 1),
-        /* RLIMIT_NPROC says EAGAIN too, but does not bind root. */
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | (is_clone ? EAGAIN : EPERM)),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    };
-    struct sock_fprog filter = {LENGTH(rules), rules};
-    CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter),
-          "cannot install a seccomp filter: %s", strerror(errno));
+    /* RLIMIT_NPROC says EAGAIN too, but does not bind root. */
+    filter_system_call(call, SECCOMP_RET_ERRNO | (is_clone ? EAGAIN : EPERM));
+    if (is_clone) filter_system_call(SYS_clone3, SECCOMP_RET_ERRNO | EAGAIN);
 }
 
 struct step {
@@ -123,15 +112,15 @@ static void form_a_team(const char *kind, size_t spare, int limited_rank) {
 }
 
 /* From too little to plenty, in MiB or in descriptors or mappings. Each rank has its turn at the limit. */
-void near_a_limit(const char *kind) {
+CASE(near_a_limit) {
     static const size_t spares[] = {1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 40, 64, 100, 200, 400};
-    bool is_refusal = !strcmp(kind, "clone") || !strcmp(kind, "bind"), is_slow = !strcmp(kind, "mappings");
+    bool is_refusal = !strcmp(word, "clone") || !strcmp(word, "bind"), is_slow = !strcmp(word, "mappings");
     /* That gives back what MPI_Init has opened. */
     if (is_refusal) form_a_team("address_space", 16, 0);
-    if (!strcmp(kind, "descriptors")) form_a_team(kind, 0, 1);
+    if (!strcmp(word, "descriptors")) form_a_team(word, 0, 1);
     for (size_t i = 0; i < (is_refusal ? 2 : LENGTH(spares)); i += is_slow ? 3 : 1)
-        form_a_team(kind, spares[i], i % size_of(MPI_COMM_WORLD));
-    form_a_team(kind, 0, -1);
+        form_a_team(word, spares[i], i % size_of(MPI_COMM_WORLD));
+    form_a_team(word, 0, -1);
 }
 
 static void exchange_every_way(unsigned char *buffers[2][2], size_t len) {
@@ -149,7 +138,7 @@ static void exchange_every_way(unsigned char *buffers[2][2], size_t len) {
 
 /* The team has formed, the first 16 MiB of shared memory are full, and then no more can be had: first by any
  * rank, then by rank 0 alone, which so cannot map the others' staging. Needs SIDESTEP_ALLOC_MEM=on. */
-void in_mid_job(const char *kind) {
+CASE(in_mid_job) {
     checked_alltoall(8, 0, MPI_COMM_WORLD);
     size_t len = size_of(MPI_COMM_WORLD) * (300 * KIB + 5), big = 64 * MIB;
     unsigned char *filler, *shared;
@@ -157,7 +146,7 @@ void in_mid_job(const char *kind) {
     MPI_Alloc_mem(big, MPI_INFO_NULL, &shared);
     unsigned char *buffers[2][2] = {{guarded_alloc(len, HEAP), guarded_alloc(len, HEAP)}, {shared, shared + big / 2}};
 
-    bool is_file = !strcmp(kind, "file_size");
+    bool is_file = !strcmp(word, "file_size");
     int resource = is_file ? RLIMIT_FSIZE : RLIMIT_AS;
     rlim_t old = set_limit(resource, is_file ? MIB : address_space() + 12 * MIB);
     exchange_every_way(buffers, len);

@@ -10,26 +10,17 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-static bool has_line_with(const char *path, const char *text) {
-    FILE *file = fopen(path, "r");
-    char line[512];
-    bool is_found = false;
-    while (file && fgets(line, sizeof line, file)) is_found |= strstr(line, text) != NULL;
-    if (file) fclose(file);
-    return is_found;
-}
-
 void check_nothing_is_kept(void) {
     for (int fd = 0; fd < MAX_DESCRIPTORS; fd++) CHECK(!is_sidesteps_descriptor(fd), "descriptor %d is kept", fd);
-    CHECK(!has_line_with("/proc/self/maps", "memfd:sidestep"), "shared memory is kept");
+    CHECK(!lines_with("/proc/self/maps", "memfd:sidestep"), "shared memory is kept");
     glob_t names;
     CHECK(!glob("/proc/self/task/*/comm", 0, NULL, &names), "cannot list the threads");
     for (char **name = names.gl_pathv; *name; name++) {
         char path[64];
         /* A thread that has been joined is listed for a moment longer, but without its memory. */
         snprintf(path, sizeof path, "%.*sstatus", (int)strlen(*name) - 4, *name);
-        bool is_ours = has_line_with(*name, "sidestep-shm") || has_line_with(*name, "sidestep-ucx");
-        CHECK(!is_ours || !has_line_with(path, "VmSize"), "thread %s is kept", *name);
+        bool is_ours = lines_with(*name, "sidestep-shm") || lines_with(*name, "sidestep-ucx");
+        CHECK(!is_ours || !lines_with(path, "VmSize"), "thread %s is kept", *name);
     }
     globfree(&names);
 }
@@ -57,8 +48,7 @@ static void call_on_a_part(int colour) {
 }
 
 /* Ranks 0 and 1 share a node, and no RDMA reaches the others. */
-void handed_back(const char *unused) {
-    (void)unused;
+CASE(handed_back) {
     int rank = rank_in(MPI_COMM_WORLD), numbers[2][MAX_RANKS] = {0};
     PMPI_Alltoall(numbers[0], 1, MPI_INT, numbers[1], 1, MPI_INT, MPI_COMM_WORLD);
     int before = open_descriptors();
@@ -79,8 +69,7 @@ void handed_back(const char *unused) {
     check_nothing_is_kept();
 }
 
-void between_groups(const char *unused) {
-    (void)unused;
+CASE(between_groups) {
     int rank = rank_in(MPI_COMM_WORLD), other = -1;
     MPI_Comm both;
     MPI_Intercomm_create(MPI_COMM_SELF, 0, MPI_COMM_WORLD, 1 - rank, 0, &both);
@@ -93,8 +82,7 @@ void between_groups(const char *unused) {
 }
 
 /* Meanwhile reports, a timeline and exports are written. */
-void reopened_stdout(const char *unused) {
-    (void)unused;
+CASE(reopened_stdout) {
     checked_alltoall(100, 1, MPI_COMM_WORLD);
     int saved = dup(STDOUT_FILENO), fd = STDOUT_FILENO;
     for (double start = MPI_Wtime(); fd == STDOUT_FILENO && MPI_Wtime() - start < 1.3;) {
@@ -105,9 +93,9 @@ void reopened_stdout(const char *unused) {
     CHECK(fd == STDOUT_FILENO, "open gave %d", fd);
 }
 
-void closed_streams(const char *when) {
+CASE(closed_streams) {
     /* The host MPI has taken the number by now, or else `ledger_write` sees that Sidestep has. */
-    if (!strcmp(when, "before_init")) return checked_alltoall(100, 1, MPI_COMM_WORLD);
+    if (!strcmp(word, "before_init")) return checked_alltoall(100, 1, MPI_COMM_WORLD);
     int numbers[2][MAX_RANKS] = {0}, saved[3], taken = -1;
     PMPI_Alltoall(numbers[0], 1, MPI_INT, numbers[1], 1, MPI_INT, MPI_COMM_WORLD);
     for (int fd = 0; fd < 3; fd++) saved[fd] = fcntl(fd, F_DUPFD, 3);
@@ -127,8 +115,7 @@ static const char TEXT[] = "the program's own data";
 static bool was_replaced[MAX_DESCRIPTORS];
 
 /* As if it had closed all that it does not know, which the host MPI would not survive, and opened files. */
-void closed_strangers(const char *unused) {
-    (void)unused;
+CASE(closed_strangers) {
     checked_alltoall(8, 0, MPI_COMM_WORLD);
     int own = fileno(tmpfile()), replaced = 0;
     CHECK(write(own, TEXT, sizeof TEXT) == sizeof TEXT, "cannot write");
@@ -152,8 +139,7 @@ void check_strangers_survived(void) {
 
 static void ignore(int signal) { (void)signal; }
 
-void interrupted(const char *unused) {
-    (void)unused;
+CASE(interrupted) {
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore}, NULL);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 100}, {0, 100}}, NULL);
     checked_alltoall(MIB, 1, MPI_COMM_WORLD);
@@ -161,8 +147,7 @@ void interrupted(const char *unused) {
 }
 
 /* The summary then goes to a pipe that nobody reads. */
-void unread_stderr(const char *unused) {
-    (void)unused;
+CASE(unread_stderr) {
     checked_alltoall(100, 1, MPI_COMM_WORLD);
     int ends[2];
     CHECK(!pipe(ends) && !close(ends[0]), "no pipe");

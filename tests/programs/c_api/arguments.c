@@ -77,7 +77,7 @@ static void bad_partitions(void) {
     INVALID(sidestep_partition_stream(NULL, 4, &stream), "`role` is 4");
 }
 
-void bad_handles(void) {
+CASE(bad_handles) {
     CHECK(!strcmp(sidestep_status_string(SIDESTEP_ERR_PEER_LOST), "peer lost"), "wrong words");
     CHECK(!strcmp(sidestep_status_string(-1000), "unknown status"), "wrong words");
     INVALID(sidestep_context_create(NULL, NULL), "`context` is null");
@@ -130,7 +130,7 @@ void bad_handles(void) {
 
 static sidestep_status_t call_alone(sidestep_context_t *, const sidestep_alltoall_args_t *, int form);
 
-void bad_blocks(void) {
+CASE(bad_blocks) {
     sidestep_context_t *context = new_context(NULL);
     char bytes[2 * MAX_RANKS];
     size_t ones[MAX_RANKS], zeros[MAX_RANKS] = {0}, far[MAX_RANKS] = {SIZE_MAX};
@@ -189,7 +189,7 @@ static sidestep_status_t call_alone(sidestep_context_t *context, const sidestep_
 }
 
 /* The first release's layouts, and structs from a later one. */
-void struct_sizes(void) {
+CASE(struct_sizes) {
 #define ENDS_AT(type, field, end) _Static_assert(offsetof(type, field) + sizeof(((type *)0)->field) == end, #type)
     ENDS_AT(sidestep_context_params_t, settings, 16);
     ENDS_AT(sidestep_team_params_t, user, 32);

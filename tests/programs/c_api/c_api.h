@@ -2,8 +2,8 @@
 #pragma once
 
 #include <sidestep.h>
-#include <string.h>
 
+#include "case.h"
 #include "support.h"
 
 #define OK(call) CHECK((call) == SIDESTEP_OK, "%s: %s", #call, sidestep_last_error())
@@ -17,14 +17,3 @@ extern int rank, size;
 sidestep_context_t *new_context(const char *setting);
 sidestep_team_params_t world_params(void);
 sidestep_team_t *new_team(sidestep_context_t *context);
-
-void bad_handles(void);
-void bad_blocks(void);
-void struct_sizes(void);
-void forms(void);
-void two_teams(void);
-void meeting(void);
-void progress_thread(void);
-void leaving(void);
-void forking(void);
-void killed_peer(void);

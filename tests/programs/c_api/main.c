@@ -1,6 +1,4 @@
 /* Runs the cases that its arguments name. */
-#include <stdio.h>
-
 #include "c_api.h"
 
 int rank, size;
@@ -30,20 +28,11 @@ sidestep_team_t *new_team(sidestep_context_t *context) {
 }
 
 int main(int argc, char **argv) {
-#define CASE(name) {#name, name}
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } cases[] = {CASE(bad_handles), CASE(bad_blocks),      CASE(struct_sizes), CASE(forms),   CASE(two_teams),
-                 CASE(meeting),     CASE(progress_thread), CASE(leaving),      CASE(forking), CASE(killed_peer)};
     MPI_Init(&argc, &argv);
     rank = rank_in(MPI_COMM_WORLD), size = size_of(MPI_COMM_WORLD);
     for (int i = 1; i < argc; i++) {
-        size_t found = 0;
-        while (found < LENGTH(cases) && strcmp(cases[found].name, argv[i])) found++;
-        CHECK(found < LENGTH(cases), "there is no case %s", argv[i]);
         doing("%s", argv[i]);
-        cases[found].run();
+        CHECK(run_case(argv[i]), "there is no case %s", argv[i]);
     }
     MPI_Finalize();
 }

@@ -57,7 +57,7 @@ static uint64_t bytes_sent(sidestep_team_t *team) {
 }
 
 /* Each rank picks its own forms, memory and order of waiting. */
-void forms(void) {
+CASE(forms) {
     static const size_t BLOCKS[] = {0, 1, 41, 4 * KIB, 20 * KIB + 3, 70 * KIB, LONG};
     enum { AT_ONCE = 5, ROUNDS = 3 };
     sidestep_context_t *context = new_context(NULL);
@@ -102,7 +102,7 @@ void forms(void) {
 }
 
 /* The others come to the second team only after the first team's call, which needs rank 0's part. */
-void two_teams(void) {
+CASE(two_teams) {
     sidestep_context_t *contexts[] = {new_context(NULL), new_context(NULL)};
     sidestep_team_t *first = new_team(contexts[0]), *second = new_team(contexts[1]);
     for (int form = 0; form < 3; form++) {
@@ -118,7 +118,7 @@ void two_teams(void) {
 }
 
 /* The others come to the rendezvous only after a call that needs rank 0's part. */
-void meeting(void) {
+CASE(meeting) {
     sidestep_context_t *context = new_context(NULL);
     sidestep_team_t *first = new_team(context), *second;
     struct call call = started(first, 1);
@@ -131,7 +131,7 @@ void meeting(void) {
 }
 
 /* Rank 0 stays out of Sidestep until the others have finished both calls. */
-void progress_thread(void) {
+CASE(progress_thread) {
     sidestep_context_t *context = new_context(rank == 0 ? "SIDESTEP_PROGRESS_THREAD=on" : NULL);
     sidestep_team_t *team = new_team(context);
     for (int round = 0; round < 3; round++) {
@@ -144,7 +144,7 @@ void progress_thread(void) {
 }
 
 /* Rank 0 gives up before the others come, and they write nothing into its buffer. */
-void leaving(void) {
+CASE(leaving) {
     sidestep_context_t *context = new_context(NULL);
     sidestep_team_t *team = new_team(context);
     if (rank != 0) MPI_Barrier(MPI_COMM_WORLD);
@@ -165,7 +165,7 @@ void leaving(void) {
 }
 
 /* A child that cleans up leaves its parent's request alone. */
-void forking(void) {
+CASE(forking) {
     sidestep_context_t *context = new_context("SIDESTEP_PROGRESS_THREAD=on");
     sidestep_team_t *team = new_team(context);
     if (rank != 0) MPI_Barrier(MPI_COMM_WORLD);
@@ -182,7 +182,7 @@ void forking(void) {
 }
 
 /* The last rank dies. Rank 0 only ever tests. It must be the last case. */
-void killed_peer(void) {
+CASE(killed_peer) {
     sidestep_team_t *team = new_team(new_context(NULL));
     MPI_Barrier(MPI_COMM_WORLD);
     if (rank == size - 1) raise(SIGKILL);

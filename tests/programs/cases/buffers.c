@@ -2,7 +2,6 @@
 #include "call.h"
 #include "cases.h"
 
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -13,7 +12,7 @@ static unsigned char *map(void *address, size_t len, int flags) {
 }
 
 /* A registration cached by address would reach the old pages. */
-static void remapped_at_the_same_address(void) {
+CASE(remapped_at_the_same_address) {
     FOR_EACH_BLOCK(block) {
         size_t len = block * size_of(WORLD);
         unsigned char *send = map(NULL, len, 0), *recv = map(NULL, len, 0);
@@ -30,7 +29,7 @@ static void remapped_at_the_same_address(void) {
 }
 
 /* Both buffers end where an inaccessible page begins, so a copy that rounds its length up faults. */
-static void read_only_send_buffer(void) {
+CASE(read_only_send_buffer) {
     FOR_EACH_BLOCK(typical) {
         size_t page = (size_t)sysconf(_SC_PAGESIZE), block = typical - 1, len = block * size_of(WORLD);
         size_t room = (len + page - 1) / page * page;
@@ -55,7 +54,7 @@ static void exchange_between(enum memory send, enum memory recv, size_t block) {
     call_check(&call);
 }
 
-static void alloc_mem_on_any_side(void) {
+CASE(alloc_mem_on_any_side) {
     enum memory odd = rank_in(WORLD) % 2 ? ALLOC_MEM : HEAP, even = odd == HEAP ? ALLOC_MEM : HEAP;
     FOR_EACH_BLOCK(block) {
         exchange_between(ALLOC_MEM, ALLOC_MEM, block);
@@ -72,14 +71,14 @@ static void alloc_mem_on_any_side(void) {
     }
 }
 
-static void one_call_in_alloc_mem(void) { exchange_between(ALLOC_MEM, ALLOC_MEM, options.max_block); }
+CASE(one_call_in_alloc_mem) { exchange_between(ALLOC_MEM, ALLOC_MEM, options.max_block); }
 
 /* The same memory is a window and an alltoall buffer, in turns. */
-static void alloc_mem_as_window(void) {
+CASE(alloc_mem_as_window) {
     FOR_EACH_BLOCK(block) {
         int self = rank_in(WORLD), ranks = size_of(WORLD);
         size_t len = block * ranks;
-        unsigned char *send = guarded_alloc(len, ALLOC_MEM), *recv = guarded_alloc(len, ALLOC_MEM);
+        BUFFERS(send, recv, len, ALLOC_MEM);
         MPI_Win window;
         MPI_Win_create(recv, (MPI_Aint)len, 1, MPI_INFO_NULL, WORLD, &window);
 
@@ -101,8 +100,6 @@ static void alloc_mem_as_window(void) {
         check_payload(send, block, 2, 0, next);
 
         MPI_Win_free(&window);
-        guarded_free(send, len, ALLOC_MEM);
-        guarded_free(recv, len, ALLOC_MEM);
     }
 }
 
@@ -136,7 +133,7 @@ static void send_huge_block(unsigned char *buffer, size_t len) {
     MPI_Type_free(&whole);
 }
 
-static void huge_blocks(void) {
+CASE(huge_blocks) {
     CHECK(size_of(WORLD) == 2, "this case is for 2 ranks");
     size_t room = 4097 * MIB;
     unsigned char *buffer = map(NULL, room, 0);
@@ -145,13 +142,3 @@ static void huge_blocks(void) {
     send_huge_block(buffer, 4096 * MIB + 100);
     munmap(buffer, room);
 }
-
-const struct test_case buffer_cases[] = {
-    CASE(remapped_at_the_same_address),
-    CASE(read_only_send_buffer),
-    CASE(alloc_mem_on_any_side),
-    CASE(one_call_in_alloc_mem),
-    CASE(alloc_mem_as_window),
-    CASE(huge_blocks),
-    {0},
-};

@@ -1,6 +1,7 @@
-/* The cases that `cases` runs by name. Each file defines a table that ends with an empty entry. */
+/* The cases that `cases` runs by name. */
 #pragma once
 
+#include "case.h"
 #include "support.h"
 
 struct options {
@@ -10,18 +11,9 @@ struct options {
     double seconds;   /* how long the soak lasts */
 };
 
-struct test_case {
-    const char *name;
-    void (*run)(void);
-};
-
-#define CASE(function) {#function, function}
 #define WORLD MPI_COMM_WORLD
 
 extern struct options options;
-extern const struct test_case buffer_cases[], datatype_cases[], delay_cases[], fault_cases[], field_cases[],
-    leniency_cases[], process_cases[],
-    link_cases[], mix_cases[], passed_cases[], resource_cases[], soak_cases[], thread_cases[], timing_cases[];
 
 /* Runs the following statement for a small, a middling and a large block, to take each path of the protocol. */
 #define FOR_EACH_BLOCK(block) for (size_t step_ = 0, block; step_ < 3 && (block = typical_block(step_), true); step_++)
@@ -37,3 +29,11 @@ enum { THREADS = 4 };
 
 /* Calls `run` in THREADS threads at once, each with its index, and waits for them. Needs --threads. */
 void in_threads(void *(*run)(void *index));
+
+/* A duplicate of the world whose errors return. */
+MPI_Comm returning_errors(void);
+
+enum { VICTIM = 1 };
+enum fate { KILLED, CUT_OFF };
+void die_after(long delay_us);
+void meet(const char *stage, enum fate fate);

@@ -2,10 +2,9 @@
 #include "cases.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 /* The receive type is one column, resized so that elements interleave: the call transposes a matrix. */
-static void interleaved_columns(void) {
+CASE(interleaved_columns) {
     FOR_EACH_BLOCK(block) {
         int self = rank_in(WORLD), ranks = size_of(WORLD), columns = 3, width = columns * ranks;
         int rows = (int)(block / sizeof(int) / columns), per_peer = rows * columns;
@@ -34,7 +33,7 @@ static void interleaved_columns(void) {
 }
 
 /* Predefined, and still not contiguous: padding lies inside one and after the other. */
-static void predefined_pairs(void) {
+CASE(predefined_pairs) {
     int self = rank_in(WORLD), count = 3;
 #define EXCHANGE_PAIRS(first, datatype)                                                           \
     do {                                                                                          \
@@ -68,7 +67,7 @@ static MPI_Datatype bytes_at(const void *start, size_t len) {
 }
 
 /* Every block is an allocation of its own, found by absolute address from MPI_BOTTOM. */
-static void absolute_addresses(void) {
+CASE(absolute_addresses) {
     FOR_EACH_BLOCK(block) {
         int self = rank_in(WORLD), ranks = size_of(WORLD), ones[MAX_RANKS], zeros[MAX_RANKS] = {0};
         unsigned char *send[MAX_RANKS], *recv[MAX_RANKS];
@@ -94,22 +93,20 @@ static void absolute_addresses(void) {
 }
 
 /* A positive count of a type of no bytes matches a count of zero. */
-static void empty_type(void) {
+CASE(empty_type) {
     MPI_Datatype empty;
     MPI_Type_contiguous(0, MPI_INT, &empty);
     MPI_Type_commit(&empty);
-    unsigned char *send = guarded_alloc(0, HEAP), *recv = guarded_alloc(0, HEAP);
+    BUFFERS(send, recv, 0, HEAP);
     ledger_add_uniform(WORLD, 0);
     MPI_Alltoall(send, 5, empty, recv, 0, MPI_INT, WORLD);
     ledger_add_uniform(WORLD, 0);
     MPI_Alltoall(send, 0, MPI_INT, recv, 5, empty, WORLD);
     MPI_Type_free(&empty);
-    guarded_free(send, 0, HEAP);
-    guarded_free(recv, 0, HEAP);
 }
 
 /* Send blocks may overlap: here every peer gets the same bytes. */
-static void one_block_for_all(void) {
+CASE(one_block_for_all) {
     FOR_EACH_BLOCK(block) {
         int ranks = size_of(WORLD), counts[MAX_RANKS], zeros[MAX_RANKS] = {0}, displacements[MAX_RANKS];
         unsigned char *send = guarded_alloc(block, ALLOC_MEM), *recv = guarded_alloc(block * ranks, HEAP);
@@ -134,7 +131,7 @@ static MPI_Datatype share_of(const int share[3], int axis, int peer, int ranks) 
 }
 
 /* An FFT's transpose, strided on both sides. One side in MPI_Alloc_mem's memory is enough for a single copy. */
-static void transpose_in_alloc_mem(void) {
+CASE(transpose_in_alloc_mem) {
     enum { PLANES = 23, ROWS = 13, ROW = 271 };
     const enum memory memories[][2] = {{ALLOC_MEM, ALLOC_MEM}, {ALLOC_MEM, HEAP}, {HEAP, ALLOC_MEM}};
     int self = rank_in(WORLD), ranks = size_of(WORLD), ones[MAX_RANKS], zeros[MAX_RANKS] = {0};
@@ -160,9 +157,3 @@ static void transpose_in_alloc_mem(void) {
     }
     for (int peer = 0; peer < ranks; peer++) MPI_Type_free(&send_types[peer]), MPI_Type_free(&recv_types[peer]);
 }
-
-const struct test_case datatype_cases[] = {
-    CASE(interleaved_columns), CASE(predefined_pairs),  CASE(absolute_addresses),
-    CASE(empty_type),          CASE(one_block_for_all), CASE(transpose_in_alloc_mem),
-    {0},
-};

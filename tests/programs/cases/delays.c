@@ -4,28 +4,20 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/time.h>
 #include <unistd.h>
 
 enum { CULPRIT = 1, NAP_US = 10000 };
 
 static MPI_Comm named_communicator(void) {
-    MPI_Comm comm;
-    MPI_Comm_dup(WORLD, &comm);
+    MPI_Comm comm = returning_errors();
     MPI_Comm_set_name(comm, "<i>rows</i>");
-    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
     MPI_Barrier(comm);
     return comm;
 }
 
 static void await_text(const char *path, const char *text, int times) {
-    for (int found = 0; found < times; usleep(NAP_US)) {
-        char line[1024];
-        FILE *file = fopen(path, "r");
-        for (found = 0; file && fgets(line, sizeof line, file);) found += strstr(line, text) != NULL;
-        if (file) fclose(file);
-    }
+    for (int found = 0; found < times; usleep(NAP_US)) found = lines_with(path, text);
 }
 
 static void announce(const char *news) {
@@ -46,11 +38,11 @@ static void rounds(bool culprit_sleeps) {
     MPI_Comm_free(&comm);
 }
 
-static void nobody_sleeps(void) { rounds(false); }
-static void one_rank_sleeps(void) { rounds(true); }
+CASE(nobody_sleeps) { rounds(false); }
+CASE(one_rank_sleeps) { rounds(true); }
 
 /* The harness keeps the job's stderr in a file of that name. */
-static void absent_until_all_have_said_so(void) {
+CASE(absent_until_all_have_said_so) {
     MPI_Comm comm = named_communicator();
     if (rank_in(comm) == CULPRIT) await_text("stderr", "call 1 on", size_of(comm) - 1);
     checked_alltoall(8, 0, comm);
@@ -73,8 +65,8 @@ static void hang_and_die_after(size_t calls) {
     raise(SIGKILL);
 }
 
-static void killed_in_the_first_call(void) { hang_and_die_after(0); }
-static void killed_in_the_fourth_call(void) { hang_and_die_after(3); }
+CASE(killed_in_the_first_call) { hang_and_die_after(0); }
+CASE(killed_in_the_fourth_call) { hang_and_die_after(3); }
 
 static void stop(int signal) {
     (void)signal;
@@ -85,7 +77,7 @@ static void stop(int signal) {
 static void time_out(size_t calls, enum memory memory, bool stops_in_the_call) {
     MPI_Comm comm = named_communicator();
     size_t block = options.max_block, len = block * size_of(comm);
-    unsigned char *send = guarded_alloc(len, memory), *recv = guarded_alloc(len, memory);
+    BUFFERS(send, recv, len, memory);
     int culprit = getpid(), others = size_of(comm) - 1;
     char status[32];
     MPI_Bcast(&culprit, 1, MPI_INT, CULPRIT, comm);
@@ -109,24 +101,9 @@ static void time_out(size_t calls, enum memory memory, bool stops_in_the_call) {
     if (stops_in_the_call) kill(culprit, SIGCONT);
     await_text("news", "gave up", others + 1);
     check_untouched(recv, len);
-    guarded_free(send, len, memory);
-    guarded_free(recv, len, memory);
 }
 
-static void absent_from_the_first_call(void) { time_out(0, HEAP, false); }
-static void absent_from_the_second_call(void) { time_out(1, ALLOC_MEM, false); }
-static void stopped_with_a_ring(void) { time_out(1, HEAP, true); }
-static void stopped_with_the_users_buffer(void) { time_out(1, ALLOC_MEM, true); }
-
-const struct test_case delay_cases[] = {
-    CASE(nobody_sleeps),
-    CASE(one_rank_sleeps),
-    CASE(absent_until_all_have_said_so),
-    CASE(killed_in_the_first_call),
-    CASE(killed_in_the_fourth_call),
-    CASE(absent_from_the_first_call),
-    CASE(absent_from_the_second_call),
-    CASE(stopped_with_a_ring),
-    CASE(stopped_with_the_users_buffer),
-    {0},
-};
+CASE(absent_from_the_first_call) { time_out(0, HEAP, false); }
+CASE(absent_from_the_second_call) { time_out(1, ALLOC_MEM, false); }
+CASE(stopped_with_a_ring) { time_out(1, HEAP, true); }
+CASE(stopped_with_the_users_buffer) { time_out(1, ALLOC_MEM, true); }

@@ -4,16 +4,8 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/time.h>
 #include <unistd.h>
-
-static MPI_Comm returning_errors(void) {
-    MPI_Comm comm;
-    MPI_Comm_dup(WORLD, &comm);
-    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
-    return comm;
-}
 
 /* Once the call has returned the buffer is the caller's again: no late put may land in it. */
 static void check_stays_unwritten(unsigned char *recv, size_t len) {
@@ -36,7 +28,7 @@ static void mismatch(int sent, int expected, enum memory memory, enum placement 
     if (self == 1) recv_counts[0] = expected;
 
     size_t len = (size_t)pitch * ranks;
-    unsigned char *send = guarded_alloc(len, memory), *recv = guarded_alloc(len, memory);
+    BUFFERS(send, recv, len, memory);
     memset(send, 0, len);
     for (int peer = 0; peer < ranks; peer++) memset(recv + peer * pitch, 1, recv_counts[peer]);
     int code = MPI_Alltoallv(placement == IN_PLACE ? MPI_IN_PLACE : send, send_counts, displacements, MPI_BYTE, recv,
@@ -48,12 +40,10 @@ static void mismatch(int sent, int expected, enum memory memory, enum placement 
 
     code = MPI_Alltoall(send, 1, MPI_BYTE, recv, 1, MPI_BYTE, comm);
     CHECK(code != MPI_SUCCESS, "a call succeeded on a communicator that had failed");
-    guarded_free(send, len, memory);
-    guarded_free(recv, len, memory);
     MPI_Comm_free(&comm);
 }
 
-static void mismatched_counts(void) {
+CASE(mismatched_counts) {
     static const int pairs[][2] = {{8, 4}, {8, 0}, {300000, 8}, {300001, 300000}};
     for (size_t i = 0; i < LENGTH(pairs); i++) {
         mismatch(pairs[i][0], pairs[i][1], HEAP, SEPARATE);
@@ -73,17 +63,15 @@ static void plain_mismatch(size_t usual, size_t odd) {
     /* A communicator's first call also sets it up, so both kinds are tried. */
     if (usual < odd) checked_alltoall(usual, odd, comm);
     size_t block = rank_in(comm) == 1 ? odd : usual, len = block * size_of(comm);
-    unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
+    BUFFERS(send, recv, len, HEAP);
     fill_blocks(send, block, 1, comm);
     int code = MPI_Alltoall(send, (int)block, MPI_BYTE, recv, (int)block, MPI_BYTE, comm);
     CHECK(code != MPI_SUCCESS, "the call succeeded without a sound block from every rank");
     check_stays_unwritten(recv, len);
-    guarded_free(send, len, HEAP);
-    guarded_free(recv, len, HEAP);
     MPI_Comm_free(&comm);
 }
 
-static void mismatched_plain_counts(void) {
+CASE(mismatched_plain_counts) {
     static const size_t pairs[][2] = {{8, 4}, {8, 3000}, {8, 300000}, {300001, 300000}};
     for (size_t i = 0; i < LENGTH(pairs); i++) {
         plain_mismatch(pairs[i][0], pairs[i][1]);
@@ -94,7 +82,7 @@ static void mismatched_plain_counts(void) {
 }
 
 /* Rank 1 alone calls alltoallv, with the same lengths, while the others relay. */
-static void mismatched_forms(void) {
+CASE(mismatched_forms) {
     for (int is_warm = 0; is_warm < 2; is_warm++) {
         MPI_Comm comm = returning_errors();
         if (is_warm) checked_alltoall(8, 1, comm);
@@ -108,7 +96,7 @@ static void mismatched_forms(void) {
     }
 }
 
-static void mismatch_under_the_default_handler(void) {
+CASE(mismatch_under_the_default_handler) {
     int send[2 * MAX_RANKS] = {0}, recv[2 * MAX_RANKS], count = rank_in(WORLD) == 0 ? 2 : 1;
     MPI_Alltoall(send, count, MPI_INT, recv, count, MPI_INT, WORLD);
     /* A sender may finish; the failing receiver ends the job. */
@@ -117,36 +105,38 @@ static void mismatch_under_the_default_handler(void) {
 }
 
 /* For settings that must stop a communicator from working at all. */
-static void every_rank_gets_an_error(void) {
+CASE(every_rank_gets_an_error) {
     MPI_Comm comm = returning_errors();
     size_t len = 8 * size_of(comm);
-    unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
+    BUFFERS(send, recv, len, HEAP);
     memset(send, 0, len);
     for (int attempt = 0; attempt < 2; attempt++)
         CHECK(MPI_Alltoall(send, 8, MPI_BYTE, recv, 8, MPI_BYTE, comm) != MPI_SUCCESS, "call %d succeeded", attempt);
     check_untouched(recv, len);
-    guarded_free(send, len, HEAP);
-    guarded_free(recv, len, HEAP);
     MPI_Comm_free(&comm);
 }
 
-enum { VICTIM = 1 };
-
-/* MPI cannot be trusted once a rank has died, so survivors meet through files. */
-static void meet_other_survivors(void) {
-    char name[32];
-    snprintf(name, sizeof name, "survived-%d", rank_in(WORLD));
+/* MPI cannot be trusted once a rank has died, so the living meet through files. */
+void meet(const char *stage, enum fate fate) {
+    char name[64];
+    snprintf(name, sizeof name, "%s-%d", stage, rank_in(WORLD));
     FILE *file = fopen(name, "w");
     CHECK(file && fclose(file) == 0, "cannot write %s", name);
     for (int rank = 0; rank < size_of(WORLD); rank++) {
-        snprintf(name, sizeof name, "survived-%d", rank);
-        while (rank != VICTIM && access(name, F_OK) != 0) usleep(10000);
+        snprintf(name, sizeof name, "%s-%d", stage, rank);
+        while ((rank != VICTIM || fate != KILLED) && access(name, F_OK) != 0) usleep(10000);
     }
 }
 
 static void die(int signal) {
     (void)signal;
     raise(SIGKILL);
+}
+
+void die_after(long delay_us) {
+    if (!delay_us) raise(SIGKILL);
+    signal(SIGALRM, die);
+    setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = delay_us}, NULL);
 }
 
 /* The victim dies after one call: at once, or `delay_us` later, when it is almost surely inside another. */
@@ -157,22 +147,18 @@ static _Noreturn void outlive_victim(enum memory memory, long delay_us) {
     fill_blocks(send, block, 1, comm);
     alltoall_bytes(send, recv, block, comm);
     MPI_Barrier(comm);
-    if (rank_in(comm) == VICTIM) {
-        if (!delay_us) raise(SIGKILL);
-        signal(SIGALRM, die);
-        setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = delay_us}, NULL);
-    }
+    if (rank_in(comm) == VICTIM) die_after(delay_us);
     size_t calls = 0;
     while (MPI_Alltoall(send, (int)block, MPI_BYTE, recv, (int)block, MPI_BYTE, comm) == MPI_SUCCESS) calls++;
     CHECK(delay_us || !calls, "a call succeeded without the dead rank");
     check_stays_unwritten(recv, len);
     check_untouched(recv - GUARD_BYTES, len + 2 * GUARD_BYTES);
-    meet_other_survivors();
+    meet("survived", KILLED);
     _exit(0);
 }
 
 /* The others' alltoallv is the first call to need all links, so they are making them. */
-static _Noreturn void peer_killed_before_connecting(void) {
+CASE(peer_killed_before_connecting) {
     MPI_Comm comm = returning_errors();
     checked_alltoall(8, 1, comm);
     MPI_Barrier(comm);
@@ -180,16 +166,16 @@ static _Noreturn void peer_killed_before_connecting(void) {
     int none[MAX_RANKS] = {0}, send, recv;
     int code = MPI_Alltoallv(&send, none, none, MPI_INT, &recv, none, none, MPI_INT, comm);
     CHECK(code != MPI_SUCCESS, "a call succeeded without the dead rank");
-    meet_other_survivors();
+    meet("survived", KILLED);
     _exit(0);
 }
 
-static void peer_killed_between_calls(void) { outlive_victim(HEAP, 0); }
-static void peer_killed_in_a_call(void) { outlive_victim(HEAP, 50000); }
-static void peer_killed_in_a_call_in_alloc_mem(void) { outlive_victim(ALLOC_MEM, 50000); }
+CASE(peer_killed_between_calls) { outlive_victim(HEAP, 0); }
+CASE(peer_killed_in_a_call) { outlive_victim(HEAP, 50000); }
+CASE(peer_killed_in_a_call_in_alloc_mem) { outlive_victim(ALLOC_MEM, 50000); }
 
 /* Every rank dies with its teams and shared buffers in use. */
-static void all_killed(void) {
+CASE(all_killed) {
     size_t block = options.max_block, len = block * size_of(WORLD);
     unsigned char *send = guarded_alloc(len, ALLOC_MEM), *recv = guarded_alloc(len, ALLOC_MEM);
     alltoall_bytes(send, recv, block, WORLD);
@@ -199,17 +185,3 @@ static void all_killed(void) {
     MPI_Barrier(WORLD);
     raise(SIGKILL);
 }
-
-const struct test_case fault_cases[] = {
-    CASE(mismatched_counts),
-    CASE(mismatched_plain_counts),
-    CASE(mismatched_forms),
-    CASE(mismatch_under_the_default_handler),
-    CASE(every_rank_gets_an_error),
-    CASE(peer_killed_before_connecting),
-    CASE(peer_killed_between_calls),
-    CASE(peer_killed_in_a_call),
-    CASE(peer_killed_in_a_call_in_alloc_mem),
-    CASE(all_killed),
-    {0},
-};

@@ -2,7 +2,6 @@
 #include "cases.h"
 
 #include <stdlib.h>
-#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -26,7 +25,7 @@ static void idle_ranks_on(MPI_Comm comm) {
     checked_alltoall(8, 1, comm);
 }
 
-static void idle_ranks(void) { on_first_ranks(4, idle_ranks_on); }
+CASE(idle_ranks) { on_first_ranks(4, idle_ranks_on); }
 
 static void in_place_nothing_for_self_on(MPI_Comm comm) {
     int self = rank_in(comm), counts[3], displacements[3], data[6], expected[6];
@@ -45,7 +44,7 @@ static void in_place_nothing_for_self_on(MPI_Comm comm) {
     check_ints(data, expected, 2 * size_of(comm));
 }
 
-static void in_place_nothing_for_self(void) { on_first_ranks(3, in_place_nothing_for_self_on); }
+CASE(in_place_nothing_for_self) { on_first_ranks(3, in_place_nothing_for_self_on); }
 
 /* Alltoallv counts displacements in elements, and alltoallw in bytes. */
 static void in_place_displacements_on(MPI_Comm comm) {
@@ -66,7 +65,7 @@ static void in_place_displacements_on(MPI_Comm comm) {
     check_ints(data, before, 16);
 }
 
-static void in_place_displacements(void) { on_first_ranks(2, in_place_displacements_on); }
+CASE(in_place_displacements) { on_first_ranks(2, in_place_displacements_on); }
 
 enum spacing { DENSE = 1, STRIDED = 2 };
 
@@ -90,14 +89,14 @@ static void exchange_int_pairs(enum spacing outgoing, enum spacing incoming) {
     check_ints(recv, expected, 3 * MAX_RANKS);
 }
 
-static void strided_receive(void) { exchange_int_pairs(DENSE, STRIDED); }
+CASE(strided_receive) { exchange_int_pairs(DENSE, STRIDED); }
 
-static void only_rank_0_strided(void) {
+CASE(only_rank_0_strided) {
     enum spacing spacing = rank_in(WORLD) == 0 ? STRIDED : DENSE;
     exchange_int_pairs(spacing, spacing);
 }
 
-static void null_buffers(void) {
+CASE(null_buffers) {
     int zeros[MAX_RANKS] = {0};
     MPI_Datatype types[MAX_RANKS];
     for (int peer = 0; peer < MAX_RANKS; peer++) types[peer] = MPI_INT;
@@ -108,19 +107,18 @@ static void null_buffers(void) {
     CHECK(MPI_Alltoallw(NULL, zeros, zeros, types, NULL, zeros, zeros, types, WORLD) == MPI_SUCCESS, "w failed");
 }
 
-static void communicators_never_freed(void) {
+CASE(communicators_never_freed) {
     for (int i = 0; i < 3; i++) {
-        MPI_Comm comm;
-        MPI_Comm_dup(WORLD, &comm);
+        MPI_Comm comm = duplicate_world();
         checked_alltoall(typical_block(i), i, comm);
     }
 }
 
-static void fork_between_calls(void) {
+CASE(fork_between_calls) {
     FOR_EACH_BLOCK(block) {
         int self = rank_in(WORLD), ranks = size_of(WORLD);
         size_t len = block * ranks;
-        unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
+        BUFFERS(send, recv, len, HEAP);
         fill_blocks(send, block, 1, WORLD);
         alltoall_bytes(send, recv, block, WORLD);
 
@@ -137,22 +135,7 @@ static void fork_between_calls(void) {
         fill_blocks(send, block, 2, WORLD);
         alltoall_bytes(send, recv, block, WORLD);
         check_blocks(recv, block, 2, WORLD);
-        guarded_free(send, len, HEAP);
-        guarded_free(recv, len, HEAP);
     }
 }
 
-static void one_call(void) { checked_alltoall(options.max_block, 1, WORLD); }
-
-const struct test_case field_cases[] = {
-    CASE(idle_ranks),
-    CASE(in_place_nothing_for_self),
-    CASE(in_place_displacements),
-    CASE(strided_receive),
-    CASE(only_rank_0_strided),
-    CASE(null_buffers),
-    CASE(communicators_never_freed),
-    CASE(fork_between_calls),
-    CASE(one_call),
-    {0},
-};
+CASE(one_call) { checked_alltoall(options.max_block, 1, WORLD); }

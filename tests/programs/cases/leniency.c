@@ -2,7 +2,6 @@
 #include "cases.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 static void alltoallv_bytes(const void *send, void *recv, size_t block, bool is_typed) {
     int counts[MAX_RANKS], places[MAX_RANKS];
@@ -50,7 +49,7 @@ static void alias_with_room(size_t room, size_t sent) {
     guarded_free(send, len, HEAP);
 }
 
-static void aliased_buffers(void) {
+CASE(aliased_buffers) {
     FOR_EACH_BLOCK(block) {
         exchange_shifted(block, 0);
         alias_with_room(typical_block(2), block);
@@ -58,7 +57,7 @@ static void aliased_buffers(void) {
 }
 
 /* Sends two ints from the hole of the receive type. MPICH 4.0 would pack some of these types short, by their handles. */
-static void interleaved_buffers(void) {
+CASE(interleaved_buffers) {
     MPI_Datatype pairs[800], holed;
     MPI_Type_vector(2, 1, 3, MPI_INT, &holed);
     MPI_Type_commit(&holed);
@@ -74,7 +73,7 @@ static void interleaved_buffers(void) {
     MPI_Type_free(&holed);
 }
 
-static void overlapping_buffers(void) {
+CASE(overlapping_buffers) {
     FOR_EACH_BLOCK(block) {
         exchange_shifted(block, 8);
         exchange_shifted(block, -(ptrdiff_t)block);
@@ -82,7 +81,7 @@ static void overlapping_buffers(void) {
 }
 
 /* The same arrays and buffers, with one number or the datatype's meaning changed from call to call. */
-static void nearly_repeated_alltoallv(void) {
+CASE(nearly_repeated_alltoallv) {
     int send[4] = {1, 2, 3, 4}, recv[4], count = 1, from = 0, to = 0;
     for (int call = 0; call < 12; call++) {
         static MPI_Datatype type;
@@ -106,9 +105,8 @@ static void nearly_repeated_alltoallv(void) {
 }
 
 /* Before a communicator's first real call, and after it. */
-static void empty_call_on_one_rank(void) {
-    MPI_Comm comm;
-    MPI_Comm_dup(WORLD, &comm);
+CASE(empty_call_on_one_rank) {
+    MPI_Comm comm = duplicate_world();
     for (int round = 0; round < 2; round++) {
         if (rank_in(comm) == 0) alltoall_bytes(NULL, NULL, 0, comm);
         MPI_Barrier(comm);
@@ -169,10 +167,10 @@ static void nest(int levels) {
     MPI_Type_free(&type);
 }
 
-static void deep_datatype(void) { nest(13); }
+CASE(deep_datatype) { nest(13); }
 
 /* Nested more deeply than Sidestep follows. */
-static void undecodable_datatype(void) { nest(24); }
+CASE(undecodable_datatype) { nest(24); }
 
 static int call_on_communicator(MPI_Comm comm, int key, void *value, void *extra) {
     (void)key, (void)value, (void)extra;
@@ -231,7 +229,7 @@ static void free_datatype(enum order order, bool has_request) {
 }
 
 /* A delete callback calls with the object that is being freed, and the next object reuses the handle. */
-static void calls_while_freeing(void) {
+CASE(calls_while_freeing) {
     for (enum order order = NO_EARLIER_CALL; order <= BY_RANK; order++) {
         for (int has_request = 0; has_request <= (order != BY_RANK); has_request++) {
             doing("freeing in order %d, request %d", order, has_request);
@@ -240,9 +238,3 @@ static void calls_while_freeing(void) {
         }
     }
 }
-
-const struct test_case leniency_cases[] = {
-    CASE(aliased_buffers),      CASE(overlapping_buffers), CASE(empty_call_on_one_rank),
-    CASE(undecodable_datatype), CASE(calls_while_freeing), CASE(interleaved_buffers),
-    CASE(deep_datatype),        CASE(nearly_repeated_alltoallv), {0},
-};

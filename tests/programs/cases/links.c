@@ -1,40 +1,16 @@
 /* Faults of an RDMA link, for the guest of scripts/rxe. TEST_LINK is the number of rank 1's device. */
 #include "cases.h"
 
-#include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/time.h>
 #include <unistd.h>
 
-enum { VICTIM = 1, MOST_SECONDS_TO_AN_ERROR = 30, SECONDS_FOR_TWO_RESENDS = 3 };
-enum fate { KILLED, CUT_OFF };
+enum { MOST_SECONDS_TO_AN_ERROR = 30, SECONDS_FOR_TWO_RESENDS = 3 };
 
 static void shell(const char *command) { CHECK(system(command) == 0, "`%s` failed", command); }
 
-/* MPI cannot be trusted once a rank has died, so the living meet through files. */
-static void meet(const char *stage, enum fate fate) {
-    char name[64];
-    snprintf(name, sizeof name, "%s-%d", stage, rank_in(WORLD));
-    FILE *file = fopen(name, "w");
-    CHECK(file && fclose(file) == 0, "cannot write %s", name);
-    for (int rank = 0; rank < size_of(WORLD); rank++) {
-        snprintf(name, sizeof name, "%s-%d", stage, rank);
-        while ((rank != VICTIM || fate != KILLED) && access(name, F_OK) != 0) usleep(50000);
-    }
-}
-
-static void die(int signal) {
-    (void)signal;
-    raise(SIGKILL);
-}
-
 /* The calls follow each other with no pause, so the fault strikes while data is under way. */
 static _Noreturn void outlive(enum fate fate) {
-    MPI_Comm comm;
-    MPI_Comm_dup(WORLD, &comm);
-    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    MPI_Comm comm = returning_errors();
     size_t block = options.max_block, len = block * size_of(comm);
     unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
     fill_blocks(send, block, 1, comm);
@@ -44,10 +20,7 @@ static _Noreturn void outlive(enum fate fate) {
 
     bool is_victim = rank_in(comm) == VICTIM;
     if (is_victim && fate == CUT_OFF) shell("(sleep 0.3; rxe-link \"$TEST_LINK\" down) &");
-    if (is_victim && fate == KILLED) {
-        signal(SIGALRM, die);
-        setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = 300000}, NULL);
-    }
+    if (is_victim && fate == KILLED) die_after(300000);
     double entered;
     do entered = MPI_Wtime();
     while (MPI_Alltoall(send, (int)block, MPI_BYTE, recv, (int)block, MPI_BYTE, comm) == MPI_SUCCESS);
@@ -65,17 +38,17 @@ static _Noreturn void outlive(enum fate fate) {
     _exit(0);
 }
 
-static void peer_killed_in_a_transfer(void) { outlive(KILLED); }
-static void cable_pulled_in_a_transfer(void) { outlive(CUT_OFF); }
+CASE(peer_killed_in_a_transfer) { outlive(KILLED); }
+CASE(cable_pulled_in_a_transfer) { outlive(CUT_OFF); }
 
-static void rank_a_minute_late(void) {
+CASE(rank_a_minute_late) {
     checked_alltoall(8, 1, WORLD);
     if (rank_in(WORLD) == VICTIM) sleep(61);
     checked_alltoall(options.max_block, 2, WORLD);
 }
 
 /* The victim gets its data, finishes and closes, but no ACK of its ever arrives. Byte 28 is RoCE's opcode. */
-static void last_acks_lost(void) {
+CASE(last_acks_lost) {
     checked_alltoall(8, 1, WORLD);
     MPI_Barrier(WORLD);
     if (rank_in(WORLD) == VICTIM)
@@ -84,7 +57,3 @@ static void last_acks_lost(void) {
     MPI_Barrier(WORLD);
     checked_alltoall(options.max_block, 2, WORLD);
 }
-
-const struct test_case link_cases[] = {
-    CASE(peer_killed_in_a_transfer), CASE(cable_pulled_in_a_transfer), CASE(rank_a_minute_late), CASE(last_acks_lost), {0},
-};

@@ -6,7 +6,6 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 struct options options = {.seed = 1, .calls = 200, .max_block = 4 * MIB};
 
@@ -23,14 +22,10 @@ void on_first_ranks(int count, void (*run)(MPI_Comm comm)) {
     MPI_Comm_free(&comm);
 }
 
-static const struct test_case *find_case(const char *name) {
-    const struct test_case *tables[] = {buffer_cases, datatype_cases, fault_cases,  field_cases,  link_cases,
-                                        mix_cases,    passed_cases,   resource_cases, thread_cases, timing_cases,
-                                        delay_cases,  soak_cases,     leniency_cases, process_cases};
-    for (size_t table = 0; table < LENGTH(tables); table++)
-        for (const struct test_case *entry = tables[table]; entry->name; entry++)
-            if (!strcmp(entry->name, name)) return entry;
-    fail(__FILE__, __LINE__, "there is no case '%s'", name);
+MPI_Comm returning_errors(void) {
+    MPI_Comm comm = duplicate_world();
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    return comm;
 }
 
 static void *run_cases(void *names) {
@@ -39,7 +34,7 @@ static void *run_cases(void *names) {
         doing("%s", *name);
         if (rank_in(WORLD) == 0) printf("%7.2f s: %s\n", MPI_Wtime() - start, *name);
         fflush(stdout);
-        find_case(*name)->run();
+        CHECK(run_case(*name), "there is no case '%s'", *name);
     }
     return NULL;
 }

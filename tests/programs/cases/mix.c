@@ -116,22 +116,22 @@ void run_mix(MPI_Comm comm, uint64_t seed, size_t count) {
     for (size_t index = 0; index < count; index++) random_call(comm, seed, index, ALLTOALLW, EXACT);
 }
 
-static void mix(void) { run_mix(WORLD, options.seed, options.calls); }
+CASE(mix) { run_mix(WORLD, options.seed, options.calls); }
 
 /* Receivers have more room than is sent, as point-to-point messages allow. */
-static void roomy_mix(void) {
+CASE(roomy_mix) {
     for (size_t index = 0; index < options.calls / 4; index++)
         random_call(WORLD, options.seed + 3, index, ALLTOALLW, SPARE);
 }
 
 /* Only the form that can be relayed. */
-static void plain_mix(void) {
+CASE(plain_mix) {
     for (size_t index = 0; index < options.calls; index++)
         random_call(WORLD, options.seed + 2, index, ALLTOALL, EXACT);
 }
 
 /* Calls alternate among overlapping communicators, whose ranks are in another order than the world's. */
-static void mix_on_subcommunicators(void) {
+CASE(mix_on_subcommunicators) {
     uint64_t shared = options.seed, own = scramble(options.seed, rank_in(WORLD));
     MPI_Comm comms[5] = {WORLD, MPI_COMM_SELF};
     for (int colors = 1; colors <= 3; colors++)
@@ -150,7 +150,7 @@ static void check_size(size_t block) {
     call_check(&call);
 }
 
-static void sizes(void) {
+CASE(sizes) {
     for (size_t block = 0; block < 128; block++) check_size(block);
     for (size_t power = 128; power <= max_uniform_block(size_of(WORLD)); power *= 2) {
         for (size_t header = 0; header <= (power <= 64 * KIB ? 64 : 0); header += 8) {
@@ -160,7 +160,3 @@ static void sizes(void) {
         check_size(power - 1);
     }
 }
-
-const struct test_case mix_cases[] = {
-    CASE(mix), CASE(roomy_mix), CASE(plain_mix), CASE(mix_on_subcommunicators), CASE(sizes), {0},
-};

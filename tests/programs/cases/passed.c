@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 /* Three calls between the even and the odd ranks. */
-static void intercommunicator(void) {
+CASE(intercommunicator) {
     int side = rank_in(WORLD) % 2, remote, block = 100, counts[MAX_RANKS], displacements[MAX_RANKS];
     MPI_Datatype types[MAX_RANKS];
     MPI_Comm half, inter;
@@ -15,7 +15,7 @@ static void intercommunicator(void) {
     MPI_Intercomm_create(half, 0, WORLD, 1 - side, 0, &inter);
     MPI_Comm_remote_size(inter, &remote);
     size_t len = (size_t)block * remote;
-    unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
+    BUFFERS(send, recv, len, HEAP);
     for (int form = 0; form < 3; form++) {
         for (int peer = 0; peer < remote; peer++) {
             counts[peer] = block, displacements[peer] = peer * block, types[peer] = MPI_BYTE;
@@ -29,8 +29,6 @@ static void intercommunicator(void) {
         for (int peer = 0; peer < remote; peer++)
             check_payload(recv + peer * block, block, form, 2 * peer + 1 - side, rank_in(WORLD));
     }
-    guarded_free(send, len, HEAP);
-    guarded_free(recv, len, HEAP);
 
     /* Merged, it is an intracommunicator like any other. */
     MPI_Comm merged;
@@ -42,7 +40,7 @@ static void intercommunicator(void) {
 }
 
 /* Three calls, each open across a blocking call on the same communicator. */
-static void nonblocking(void) {
+CASE(nonblocking) {
     int block = (int)typical_block(1), counts[MAX_RANKS], displacements[MAX_RANKS];
     MPI_Datatype types[MAX_RANKS];
     for (int peer = 0; peer < MAX_RANKS; peer++)
@@ -68,7 +66,7 @@ static void nonblocking(void) {
 }
 
 /* Twelve calls, four of them plain with blocks of 64 bytes. After the first, a rank loads what LOAD_LATE names. */
-static void around_64_bytes(void) {
+CASE(around_64_bytes) {
     for (int in_place = 0; in_place < 2; in_place++) {
         const struct {
             enum form form;
@@ -99,8 +97,7 @@ static void survive_error(int sent, int room) {
     MPI_Comm_create_errhandler(count_error, &handler);
     for (int is_warm = 0; is_warm < 2; is_warm++) {
         int send[8 * MAX_RANKS] = {0}, recv[8 * MAX_RANKS], failed, any_failed;
-        MPI_Comm comm;
-        MPI_Comm_dup(WORLD, &comm);
+        MPI_Comm comm = duplicate_world();
         MPI_Comm_set_errhandler(comm, handler);
         if (is_warm) checked_alltoall(16, 1, comm);
         errors_raised = 0;
@@ -116,31 +113,26 @@ static void survive_error(int sent, int room) {
     checked_alltoall(16, 2, WORLD);
 }
 
-static void all_send_too_much(void) { survive_error(8, 4); }
+CASE(all_send_too_much) { survive_error(8, 4); }
 
 /* Rank 0 has blocks of 8 bytes and the others of 4. */
-static void lengths_differ(void) {
+CASE(lengths_differ) {
     int count = rank_in(WORLD) == 0 ? 2 : 1;
     survive_error(count, count);
 }
 
-static void two_calls(void) {
+CASE(two_calls) {
     for (int salt = 0; salt < 2; salt++) checked_alltoall(8, salt, WORLD);
 }
 
 /* A communicator of one rank has no peer to strand, so its errors return under any setting. */
-static void mismatch_on_one_rank(void) {
+CASE(mismatch_on_one_rank) {
     int send[2] = {0}, recv[2], class;
     MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
     MPI_Error_class(MPI_Alltoall(send, 2, MPI_INT, recv, 1, MPI_INT, MPI_COMM_SELF), &class);
     CHECK(class == MPI_ERR_TRUNCATE, "the error class is %d", class);
 }
 
-static void rank_1_ends_late(void) {
+CASE(rank_1_ends_late) {
     if (rank_in(WORLD) == 1) sleep(1);
 }
-
-const struct test_case passed_cases[] = {
-    CASE(intercommunicator), CASE(nonblocking), CASE(around_64_bytes), CASE(all_send_too_much),
-    CASE(lengths_differ), CASE(two_calls), CASE(mismatch_on_one_rank), CASE(rank_1_ends_late), {0},
-};

@@ -4,14 +4,13 @@
 #include <fenv.h>
 
 /* Every trap is on, even that for an inexact result, so the program itself does no arithmetic here. */
-static void floating_point_state(void) {
-    MPI_Comm comm;
-    MPI_Comm_dup(WORLD, &comm);
+CASE(floating_point_state) {
+    MPI_Comm comm = duplicate_world();
     fenv_t before;
     fegetenv(&before);
     for (size_t call = 0; call < options.calls; call++) {
         size_t block = typical_block(call % 3), len = block * size_of(comm);
-        unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
+        BUFFERS(send, recv, len, HEAP);
         ledger_add_uniform(comm, block);
         int traps = call % 2 ? 0 : FE_ALL_EXCEPT, rounding = call % 4 < 2 ? FE_UPWARD : FE_TONEAREST;
         fesetenv(FE_DFL_ENV);
@@ -21,8 +20,6 @@ static void floating_point_state(void) {
         bool is_same = !fetestexcept(FE_ALL_EXCEPT) && fegetexcept() == traps && fegetround() == rounding;
         fesetenv(&before);
         CHECK(is_same, "call %zu has changed the floating-point environment", call);
-        guarded_free(send, len, HEAP);
-        guarded_free(recv, len, HEAP);
     }
     MPI_Comm_free(&comm);
 }
@@ -35,12 +32,11 @@ static void sum_on_a_deep_stack(void *in, void *inout, int *len, MPI_Datatype *t
 }
 
 /* The host runs the program's operation while a first alltoall sets up. */
-static void reduction_during_set_up(void) {
+CASE(reduction_during_set_up) {
     MPI_Op op;
-    MPI_Comm comm;
+    MPI_Comm comm = duplicate_world();
     MPI_Request request;
     int one = 1, sum;
-    MPI_Comm_dup(WORLD, &comm);
     MPI_Op_create(sum_on_a_deep_stack, true, &op);
     MPI_Iallreduce(&one, &sum, 1, MPI_INT, op, WORLD, &request);
     checked_alltoall(8, 1, comm);
@@ -49,5 +45,3 @@ static void reduction_during_set_up(void) {
     MPI_Op_free(&op);
     MPI_Comm_free(&comm);
 }
-
-const struct test_case process_cases[] = {CASE(floating_point_state), CASE(reduction_during_set_up), {0}};

@@ -4,9 +4,9 @@
 #include <stdio.h>
 
 /* Resident memory counts the peers' pages that this rank has touched too, so the bound errs on the strict side. */
-static void bounded_memory(void) {
+CASE(bounded_memory) {
     size_t block = options.max_block, len = block * size_of(WORLD);
-    unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
+    BUFFERS(send, recv, len, HEAP);
     MPI_Datatype strided, padded;
     MPI_Type_vector((int)(block / 128), 64, 128, MPI_BYTE, &strided);
     MPI_Type_create_resized(strided, 0, (MPI_Aint)block, &padded);
@@ -30,8 +30,6 @@ static void bounded_memory(void) {
     CHECK(growth <= 32 * MIB, "resident memory grew by %zu KiB", growth / KIB);
     MPI_Type_free(&strided);
     MPI_Type_free(&padded);
-    guarded_free(send, len, HEAP);
-    guarded_free(recv, len, HEAP);
 }
 
 static void make_use_and_free_communicators(size_t count) {
@@ -45,7 +43,7 @@ static void make_use_and_free_communicators(size_t count) {
     }
 }
 
-static void communicator_churn(void) {
+CASE(communicator_churn) {
     make_use_and_free_communicators(options.calls / 10);
     struct usage before = current_usage();
     make_use_and_free_communicators(options.calls);
@@ -62,5 +60,3 @@ static void communicator_churn(void) {
     CHECK(after.resident <= before.resident + 4 * MIB, "resident bytes: %zu, then %zu", before.resident,
           after.resident);
 }
-
-const struct test_case resource_cases[] = {CASE(bounded_memory), CASE(communicator_churn), {0}};

@@ -6,7 +6,6 @@
 #include <malloc.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
 enum { QUARTERS = 4, FEWEST_ROUNDS_IN_A_QUARTER = 3, STEPS_IN_A_ROUND = 4 };
@@ -103,7 +102,7 @@ static void write_result(size_t rounds, const struct usage *floors) {
 }
 
 /* The seed fixes what each round does, and rank 0's clock only how many there are. */
-static void soak(void) {
+CASE(soak) {
     /* By default glibc keeps tens of MiB at the top of each thread's heap, where malloc_trim does not reach. */
     mallopt(M_TRIM_THRESHOLD, (int)MIB);
     mallopt(M_MMAP_THRESHOLD, (int)MIB);
@@ -136,5 +135,3 @@ static void soak(void) {
     call_check(&last);
     write_result(round, floors);
 }
-
-const struct test_case soak_cases[] = {CASE(soak), {0}};

@@ -20,7 +20,7 @@ static void *mix_on_own_communicator(void *index) {
 }
 
 /* The threads also race through the set-up of their communicators, and of the process. */
-static void concurrent_communicators(void) {
+CASE(concurrent_communicators) {
     for (int i = 0; i < THREADS; i++) MPI_Comm_split(WORLD, 0, i % 2 ? -rank_in(WORLD) : 0, &comms[i]);
     in_threads(mix_on_own_communicator);
     for (int i = 0; i < THREADS; i++) MPI_Comm_free(&comms[i]);
@@ -54,7 +54,7 @@ static void *churn_allocations(void *index) {
     return NULL;
 }
 
-static void alloc_mem_as_allocator(void) {
+CASE(alloc_mem_as_allocator) {
     struct usage before = current_usage();
     in_threads(churn_allocations);
     struct usage after = current_usage();
@@ -65,5 +65,3 @@ static void alloc_mem_as_allocator(void) {
     CHECK(after.resident <= before.resident + 256 * MIB, "resident bytes: %zu, then %zu", before.resident,
           after.resident);
 }
-
-const struct test_case thread_cases[] = {CASE(concurrent_communicators), CASE(alloc_mem_as_allocator), {0}};

@@ -4,10 +4,9 @@
 #include <unistd.h>
 
 /* Rank 1 cannot enter until rank 0, which is already inside, lets the host MPI match a message. */
-static void waiting_drives_the_host(void) {
+CASE(waiting_drives_the_host) {
     if (size_of(WORLD) < 2) return;
-    MPI_Comm comm;
-    MPI_Comm_dup(WORLD, &comm);
+    MPI_Comm comm = duplicate_world();
     /* The first round also covers the wait while a communicator is being set up. */
     for (int round = 0; round < 4; round++) {
         size_t len = typical_block(round % 3);
@@ -28,11 +27,11 @@ static void waiting_drives_the_host(void) {
 }
 
 /* A rank that has returned serves Sidestep no further, yet its peers must finish before they release it. */
-static void receive_straight_after_returning(void) {
+CASE(receive_straight_after_returning) {
     FOR_EACH_BLOCK(block) {
         int self = rank_in(WORLD), ranks = size_of(WORLD);
         size_t len = block * ranks;
-        unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
+        BUFFERS(send, recv, len, HEAP);
         for (int round = 0; round < 2 * ranks; round++) {
             int releaser = round / 2;
             fill_blocks(send, block, round, WORLD);
@@ -44,31 +43,27 @@ static void receive_straight_after_returning(void) {
                 if (peer != self) MPI_Send(NULL, 0, MPI_BYTE, peer, 0, WORLD);
             check_blocks(recv, block, round, WORLD);
         }
-        guarded_free(send, len, HEAP);
-        guarded_free(recv, len, HEAP);
     }
 }
 
 /* Until a rank enters, its buffer holds the last result, however far ahead its peers are. */
-static void no_write_before_entry(void) {
+CASE(no_write_before_entry) {
     for (enum memory memory = HEAP; memory <= ALLOC_MEM; memory++) {
         FOR_EACH_BLOCK(block) {
             size_t len = block * size_of(WORLD);
-            unsigned char *send = guarded_alloc(len, memory), *recv = guarded_alloc(len, memory);
+            BUFFERS(send, recv, len, memory);
             for (int round = 0; round < 4; round++) {
                 fill_blocks(send, block, round, WORLD);
                 alltoall_bytes(send, recv, block, WORLD);
                 if (round % size_of(WORLD) == rank_in(WORLD)) usleep(10000);
                 check_blocks(recv, block, round, WORLD);
             }
-            guarded_free(send, len, memory);
-            guarded_free(recv, len, memory);
         }
     }
 }
 
 /* Nothing but the calls themselves keeps the ranks in step. */
-static void back_to_back(void) {
+CASE(back_to_back) {
     unsigned char send[200 * MAX_RANKS], recv[200 * MAX_RANKS];
     for (size_t call = 0; call < 5 * options.calls; call++) {
         size_t block = call * 37 % 200;
@@ -80,12 +75,11 @@ static void back_to_back(void) {
 }
 
 /* A pending wildcard receive would take any message that the library sent on the user's communicator. */
-static void wildcard_receive_pending(void) {
-    MPI_Comm comm;
+CASE(wildcard_receive_pending) {
+    MPI_Comm comm = duplicate_world();
     MPI_Request request;
     MPI_Status status;
     int received = 0, sent = 42;
-    MPI_Comm_dup(WORLD, &comm);
     MPI_Irecv(&received, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, comm, &request);
     FOR_EACH_BLOCK(block) checked_alltoall(block, block, comm);
     MPI_Send(&sent, 1, MPI_INT, rank_in(comm), 7, comm);
@@ -95,18 +89,8 @@ static void wildcard_receive_pending(void) {
 }
 
 /* Longer than any liveness check waits: silence is not death. */
-static void very_late_rank(void) {
+CASE(very_late_rank) {
     checked_alltoall(8, 0, WORLD);
     if (rank_in(WORLD) == 1) sleep(3);
     checked_alltoall(typical_block(2), 1, WORLD);
 }
-
-const struct test_case timing_cases[] = {
-    CASE(waiting_drives_the_host),
-    CASE(receive_straight_after_returning),
-    CASE(no_write_before_entry),
-    CASE(back_to_back),
-    CASE(wildcard_receive_pending),
-    CASE(very_late_rank),
-    {0},
-};

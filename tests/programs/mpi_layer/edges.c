@@ -1,4 +1,5 @@
 /* Corners of the MPI library that no ordinary program reaches:  edges CASE [ARGUMENT] */
+#include "case.h"
 #include "check.h"
 
 #include <dlfcn.h>
@@ -27,7 +28,7 @@ static void one_call(MPI_Comm comm) {
 }
 
 /* Six calls that the host must refuse, on rank 0 alone, and then a good one. */
-static void invalid_arguments(void) {
+CASE(invalid_arguments) {
     int send[2 * RANKS] = {0}, recv[2 * RANKS], counts[RANKS] = {1, -1}, places[RANKS] = {0, 1};
     MPI_Datatype uncommitted;
     MPI_Type_contiguous(2, MPI_INT, &uncommitted);
@@ -46,7 +47,7 @@ static void invalid_arguments(void) {
 }
 
 /* The standard forbids it, but Open MPI does not refuse it, and would wait there for the other rank. */
-static void one_rank_aliases_its_buffers(void) {
+CASE(one_rank_aliases_its_buffers) {
     for (int count = 1; count <= 1 << 20; count <<= 10) {
         int *send = malloc(2 * RANKS * count * sizeof(int)), *recv = rank == 0 ? send : send + RANKS * count;
         for (int i = 0; i < RANKS * count; i++) send[i] = RANKS * i + rank;
@@ -66,7 +67,7 @@ static void leave_by_jump(MPI_Comm *comm, int *code, ...) {
 }
 
 /* A handler that never returns leaves no guard set. */
-static void handler_jumps(void) {
+CASE(handler_jumps) {
     static MPI_Comm comm;
     MPI_Errhandler handler;
     MPI_Comm_dup(WORLD, &comm);
@@ -90,7 +91,7 @@ static void handler_jumps(void) {
 }
 
 /* As mpi4py does: calls the large-count functions that the process has, whether or not the host has them. */
-static void large_counts_by_lookup(void) {
+CASE(large_counts_by_lookup) {
     typedef const MPI_Count *Counts;
     typedef const MPI_Aint *Places;
     int (*blocking)(void *, Counts, Places, MPI_Datatype, void *, Counts, Places, MPI_Datatype, MPI_Comm) =
@@ -121,14 +122,14 @@ static int call_when_deleted(MPI_Comm comm, int key, void *value, void *extra) {
     return MPI_SUCCESS;
 }
 
-static void call_inside_finalize(void) {
+CASE(call_inside_finalize) {
     int key;
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, call_when_deleted, &key, NULL);
     MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
     one_call(WORLD);
 }
 
-static void by_both_names(void) {
+CASE(by_both_names) {
     int send[RANKS] = {10 * rank, 10 * rank + 1}, recv[RANKS];
     one_call(WORLD);
     CHECK(PMPI_Alltoall(send, 1, MPI_INT, recv, 1, MPI_INT, WORLD) == MPI_SUCCESS && recv[1] == 10 + rank);
@@ -140,14 +141,14 @@ static void call_and_finalize(void) {
     MPI_Finalize();
 }
 
-static void call_at_exit(void) {
+CASE(call_at_exit) {
     one_call(WORLD);
     atexit(call_and_finalize);
     exit(0);
 }
 
 /* The child frees memory that its parent still uses, and runs the exit handlers. */
-static void child_frees_and_exits(void) {
+CASE(child_frees_and_exits) {
     MPI_Comm comm;
     char *memory;
     MPI_Comm_dup(WORLD, &comm);
@@ -162,7 +163,7 @@ static void child_frees_and_exits(void) {
     MPI_Comm_free(&comm);
 }
 
-static void persistent(void) {
+CASE(persistent) {
     int send[RANKS] = {10 * rank, 10 * rank + 1}, recv[RANKS];
     MPI_Request request;
 #if defined OPEN_MPI && OMPI_MAJOR_VERSION < 5
@@ -187,7 +188,7 @@ static void merge_and_call(MPI_Comm inter) {
 }
 
 /* The spawned process does not have Sidestep, and so would never vote. */
-static void spawn_a_stranger(void) {
+CASE(spawn_a_stranger) {
     MPI_Comm inter;
     char *arguments[] = {"-u", "LD_PRELOAD", "OMPI_MCA_btl=self,tcp", "OMPI_MCA_btl_tcp_if_include=lo",
                          realpath("/proc/self/exe", NULL), NULL};
@@ -205,7 +206,7 @@ static int is_shared(void *memory) {
 }
 
 /* Prints whose memory each request got: only Sidestep's is shared with a child. */
-static void alloc_mem_hints(void) {
+CASE(alloc_mem_hints) {
     const struct { MPI_Aint size, alignment; } requests[] = {{64, 0}, {1 << 20, 0}, {1 << 20, 256}, {1 << 20, 1 << 27}};
     for (int i = 0; i < LENGTH(requests); i++) {
         char value[32];
@@ -227,7 +228,7 @@ static void alloc_mem_hints(void) {
 /* Only rank 0 has the runtime. */
 static void load_gpu_runtime(void) { CHECK(rank != 0 || dlopen(argument, RTLD_NOW)); }
 
-static void gpu_runtime_before_the_vote(void) {
+CASE(gpu_runtime_before_the_vote) {
     load_gpu_runtime();
     one_call(WORLD);
 }
@@ -259,7 +260,7 @@ static void call_with_device(const void *send, MPI_Datatype send_type, void *rec
     CHECK(device_accesses == (rank == 0));
 }
 
-static void gpu_runtime_after_the_vote(void) {
+CASE(gpu_runtime_after_the_vote) {
     one_call(WORLD);
     load_gpu_runtime();
     signal(SIGSEGV, on_device_access);
@@ -280,23 +281,7 @@ static void gpu_runtime_after_the_vote(void) {
 }
 
 int main(int argc, char **argv) {
-#define CASE(name) {#name, name}
-    const struct { const char *name; void (*run)(void); } cases[] = {
-        CASE(invalid_arguments),
-        CASE(one_rank_aliases_its_buffers),
-        CASE(handler_jumps),
-        CASE(large_counts_by_lookup),
-        CASE(call_inside_finalize),
-        CASE(call_at_exit),
-        CASE(by_both_names),
-        CASE(child_frees_and_exits),
-        CASE(persistent),
-        CASE(spawn_a_stranger),
-        CASE(alloc_mem_hints),
-        CASE(gpu_runtime_before_the_vote),
-        CASE(gpu_runtime_after_the_vote),
-    };
-    int size, found = 0;
+    int size;
     MPI_Init(&argc, &argv);
     MPI_Comm parent;
     MPI_Comm_get_parent(&parent);
@@ -305,8 +290,6 @@ int main(int argc, char **argv) {
     MPI_Comm_size(WORLD, &size);
     CHECK(size == RANKS && argc > 1);
     argument = argv[2];
-    for (int i = 0; i < LENGTH(cases); i++)
-        if (strcmp(cases[i].name, argv[1]) == 0) found = 1, cases[i].run();
-    CHECK(found);
+    CHECK(run_case(argv[1]));
     MPI_Finalize();
 }

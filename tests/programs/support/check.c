@@ -39,3 +39,9 @@ int size_of(MPI_Comm comm) {
     MPI_Comm_size(comm, &size);
     return size;
 }
+
+MPI_Comm duplicate_world(void) {
+    MPI_Comm comm;
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    return comm;
+}

@@ -93,3 +93,8 @@ void guarded_free(unsigned char *bytes, size_t len, enum memory memory) {
     else
         MPI_Free_mem(start);
 }
+
+void guarded_pair_free(struct guarded_pair *pair) {
+    guarded_free(pair->send, pair->len, pair->memory);
+    guarded_free(pair->recv, pair->len, pair->memory);
+}

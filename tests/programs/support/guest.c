@@ -1,11 +1,15 @@
-/* What Sidestep's descriptors and threads must be like in any program. */
+/* What Sidestep's descriptors and threads must be like in any program, and how a program may confine it. */
 #include "support.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -45,4 +49,16 @@ void check_guest_manners(void) {
     if (glob("/proc/self/task/*/status", 0, NULL, &threads)) return;
     for (char **path = threads.gl_pathv; *path; path++) check_thread(*path);
     globfree(&threads);
+}
+
+void filter_system_call(unsigned number, unsigned verdict) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, verdict),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog filter = {LENGTH(rules), rules};
+    CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter),
+          "cannot install a seccomp filter: %s", strerror(errno));
 }

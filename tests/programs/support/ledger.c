@@ -62,10 +62,8 @@ void alltoall_bytes(const void *send, void *recv, size_t block, MPI_Comm comm) {
 
 void checked_alltoall(size_t block, uint64_t salt, MPI_Comm comm) {
     size_t len = block * size_of(comm);
-    unsigned char *send = guarded_alloc(len, HEAP), *recv = guarded_alloc(len, HEAP);
+    BUFFERS(send, recv, len, HEAP);
     fill_blocks(send, block, salt, comm);
     alltoall_bytes(send, recv, block, comm);
     check_blocks(recv, block, salt, comm);
-    guarded_free(send, len, HEAP);
-    guarded_free(recv, len, HEAP);
 }

@@ -19,6 +19,7 @@ _Noreturn void fail(const char *file, int line, const char *format, ...) __attri
 
 int rank_in(MPI_Comm comm);
 int size_of(MPI_Comm comm);
+MPI_Comm duplicate_world(void);
 
 /* Seeded numbers: a state is any 64-bit value. */
 uint64_t scramble(uint64_t a, uint64_t b);
@@ -39,6 +40,18 @@ enum memory { HEAP, ALLOC_MEM };
 /* Filled with GUARD, and with GUARD_BYTES more on each side, which freeing checks. */
 unsigned char *guarded_alloc(size_t len, enum memory memory);
 void guarded_free(unsigned char *bytes, size_t len, enum memory memory);
+
+struct guarded_pair {
+    unsigned char *send, *recv;
+    size_t len;
+    enum memory memory;
+};
+void guarded_pair_free(struct guarded_pair *pair);
+
+/* Declares two guarded buffers, which are checked and freed at the end of the block. */
+#define BUFFERS(send, recv, len, memory)                                                  \
+    unsigned char *send = guarded_alloc(len, memory), *recv = guarded_alloc(len, memory); \
+    __attribute__((cleanup(guarded_pair_free))) struct guarded_pair pair_ = {send, recv, len, memory}
 
 /* The ledger is the program's own count of calls and bytes, which the harness holds against Sidestep's report.
  * A plain alltoall must be entered as uniform, since its bytes may be relayed. */
@@ -61,6 +74,8 @@ struct usage {
     size_t shared; /* bytes held by the files behind Sidestep's shared memory, this rank's and its peers' */
 };
 struct usage current_usage(void);
+/* 0 if there is no such file. */
+int lines_with(const char *path, const char *text);
 
 enum { MAX_DESCRIPTORS = 256 };
 
@@ -68,3 +83,5 @@ enum { MAX_DESCRIPTORS = 256 };
 bool is_sidesteps_descriptor(int fd);
 /* Those are no standard stream and close on exec, and Sidestep's threads take no signal. `ledger_write` checks it. */
 void check_guest_manners(void);
+/* Gives a system call this seccomp verdict, in this thread and those that it starts. */
+void filter_system_call(unsigned number, unsigned verdict);

@@ -54,3 +54,12 @@ struct usage current_usage(void) {
     closedir(descriptors);
     return usage;
 }
+
+int lines_with(const char *path, const char *text) {
+    FILE *file = fopen(path, "r");
+    char line[1024];
+    int count = 0;
+    while (file && fgets(line, sizeof line, file)) count += strstr(line, text) != NULL;
+    if (file) fclose(file);
+    return count;
+}
