@@ -13,7 +13,6 @@ use crate::Result;
 /// Names the folder of a finished build, for tests that run where compilers are too slow.
 pub const PREBUILT: &str = "TEST_PREBUILT";
 
-/// The root of the source tree.
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is in a workspace")
 }
@@ -24,6 +23,10 @@ pub fn artifact(file_name: &str) -> Result<&'static Path> {
     static BUILT: LazyLock<Result<BTreeMap<String, PathBuf>>> = LazyLock::new(build);
     let built = BUILT.as_ref().map_err(Clone::clone)?;
     Ok(built.get(file_name).ok_or_else(|| format!("the build made no {file_name}"))?)
+}
+
+pub fn build_folder() -> Result<&'static Path> {
+    Ok(artifact("sidestep")?.parent().ok_or("the build has no folder")?)
 }
 
 #[derive(Deserialize)]

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::artifacts::forget_cargo_test;
 use crate::process::Limit;
-use crate::{Machine, Mpi, Program, Result, artifact, process, repository};
+use crate::{Machine, Mpi, Program, Result, build_folder, process, repository};
 
 pub(crate) const SLURM_NAMESPACES: [&str; 6] =
     ["--mount", "--net", "--uts", "--pid", "--kill-child", "--mount-proc"];
@@ -80,8 +80,8 @@ impl Cluster {
         }
         command.args(["bash", "-ec", &(prelude + script)]);
         forget_cargo_test(&mut command);
-        let built = artifact("sidestep")?.parent().ok_or("the build has no folder")?;
-        let path = [built.into(), tools.clone(), "/usr/sbin".into(), "/sbin".into()].into_iter();
+        let path =
+            [build_folder()?.into(), tools.clone(), "/usr/sbin".into(), "/sbin".into()].into_iter();
         let inherited = env::var_os("PATH").unwrap_or_default();
         command.env("PATH", env::join_paths(path.chain(env::split_paths(&inherited)))?);
         command.envs(

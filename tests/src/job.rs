@@ -62,17 +62,10 @@ impl Job {
     /// `program` under `sidestep run`, on every rank of `site`.
     pub fn new(site: Site, program: impl Into<PathBuf>) -> Self {
         let program = program.into();
-        let ranks = (0..site.ranks).map(|rank| Rank {
-            program: program.clone(),
-            variables: site
-                .variables(rank)
-                .into_iter()
-                .map(|(k, v)| (k.into(), v.into()))
-                .collect(),
-        });
+        let rank = |rank| Rank { program: program.clone(), variables: site.variables(rank) };
         Self {
             site,
-            ranks: ranks.collect(),
+            ranks: (0..site.ranks).map(rank).collect(),
             arguments: Vec::new(),
             loading: Loading::Run,
             around_job: Vec::new(),
@@ -84,30 +77,25 @@ impl Job {
         }
     }
 
-    /// Adds to the program's arguments.
     pub fn args(mut self, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
         self.arguments.extend(owned(arguments));
         self
     }
 
-    /// Sets a variable for every rank.
     pub fn env(self, name: &str, value: impl AsRef<OsStr>) -> Self {
         (0..self.ranks.len()).fold(self, |job, rank| job.rank_env(rank, name, &value))
     }
 
-    /// Sets a variable for one rank.
     pub fn rank_env(mut self, rank: usize, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.ranks[rank].variables.insert(name.into(), value.as_ref().into());
         self
     }
 
-    /// Gives one rank another program.
     pub fn rank_program(mut self, rank: usize, program: PathBuf) -> Self {
         self.ranks[rank].program = program;
         self
     }
 
-    /// Replaces [`Loading::Run`].
     pub fn loading(self, loading: Loading) -> Self {
         Self { loading, ..self }
     }
@@ -117,7 +105,6 @@ impl Job {
         Self { around_job: owned(command).collect(), ..self }
     }
 
-    /// Puts a command in front of each rank.
     pub fn around_rank(self, command: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
         Self { around_rank: owned(command).collect(), ..self }
     }
@@ -139,7 +126,6 @@ impl Job {
         self
     }
 
-    /// Replaces the site's time limit.
     pub fn time_limit(self, time_limit: Duration) -> Self {
         Self { limit: Limit::Total(time_limit), ..self }
     }
@@ -151,13 +137,9 @@ impl Job {
 
     /// Boots a guest of `scripts/rxe` for this job alone.
     pub fn in_its_own_guest(self) -> Self {
-        let (rxe, ranks) =
-            (repository().join("scripts/rxe"), format!("--ranks={}", self.site.ranks));
-        Self { boots_a_guest: true, ..self }.around_job([
-            rxe.as_os_str(),
-            ranks.as_ref(),
-            "--".as_ref(),
-        ])
+        let (rxe, ranks) = (repository().join("scripts/rxe"), self.site.ranks.to_string());
+        let command = [rxe.as_os_str(), "--ranks".as_ref(), ranks.as_ref(), "--".as_ref()];
+        Self { boots_a_guest: true, ..self }.around_job(command)
     }
 
     /// Runs it to its end, whatever its status. Running out of time is a failure.
@@ -192,6 +174,17 @@ impl Job {
         Ok(outcome)
     }
 
+    pub fn run_to_success(self) -> Result<Outcome> {
+        let outcome = self.run()?;
+        outcome.require_success().map(|()| outcome)
+    }
+
+    /// Runs it, and then [`Outcome::require_all_taken`].
+    pub fn run_all_taken(self) -> Result<Outcome> {
+        let outcome = self.run()?;
+        outcome.require_all_taken().map(|_| outcome)
+    }
+
     /// Each rank is its own application context, and `env` sets its variables: that works under
     /// both launchers, and keeps the launcher's own environment clean.
     fn command_line(&self, scratch: &Path) -> Result<Vec<OsString>> {
@@ -205,8 +198,7 @@ impl Job {
             line.extend(owned(["-np", "1"]));
             line.extend(self.around_rank.iter().cloned());
             line.extend(owned(["env", "SIDESTEP_REPORT=reports"]));
-            let assignments = rank.variables.iter();
-            line.extend(assignments.map(|(name, value)| [&**name, value].join("=".as_ref())));
+            line.extend(rank.variables.iter().map(|(name, it)| [&**name, it].join("=".as_ref())));
             if self.loading == Loading::Run {
                 line.extend([artifact("sidestep")?.into(), "run".into(), "--".into()]);
             }

@@ -1,6 +1,8 @@
 //! Runs plain MPI programs under the release build of Sidestep, and holds Sidestep's reports
 //! against the programs' own counts. `docs/testing.md` shows how to add a test.
 
+#![allow(missing_docs)]
+
 mod artifacts;
 mod cluster;
 mod job;
@@ -18,12 +20,13 @@ use std::num::NonZero;
 use std::process::ExitCode;
 use std::thread;
 
-pub use artifacts::{PREBUILT, artifact, repository};
+pub use artifacts::{PREBUILT, artifact, build_folder, repository};
 pub use cluster::Cluster;
 pub use job::{Job, Loading};
 use libtest_mimic::Arguments;
 pub use libtest_mimic::{Failed, Trial};
 pub use outcome::Outcome;
+pub use process::output;
 pub use program::Program;
 pub use report::Report;
 pub use result::Result;

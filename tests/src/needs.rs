@@ -22,7 +22,6 @@ pub fn private_mounts(trial: Trial) -> Trial {
     skip_unless(*WORKS, "mount namespaces", trial)
 }
 
-/// For a test that runs `scripts/lab`.
 pub fn lab(trial: Trial) -> Trial {
     let shape = ["--net", "tc", "qdisc", "add", "dev", "lo", "root", "tbf"];
     let bucket = ["rate", "1mbit", "burst", "9k", "limit", "9k"];
@@ -50,7 +49,6 @@ pub fn slurm(trial: Trial) -> Trial {
     skip_unless(*WORKS, "root, namespaces and `scripts/setup slurm`", trial)
 }
 
-/// For a test that fills this much memory.
 pub fn memory(gibibytes: u64, trial: Trial) -> Trial {
     let enough = available_memory().is_some_and(|bytes| bytes >= gibibytes << 30);
     skip_unless(enough, &format!("{gibibytes} GiB of free memory"), trial)
@@ -62,7 +60,6 @@ pub fn cross_memory_attach(trial: Trial) -> Trial {
     skip_unless(is_allowed, "a ptrace policy that allows cross-memory attach", trial)
 }
 
-/// For a test of what happens without an RDMA device.
 pub fn no_rdma_device(trial: Trial) -> Trial {
     let mut devices = fs::read_dir("/sys/class/infiniband").into_iter().flatten();
     skip_unless(devices.next().is_none(), "a machine without RDMA devices", trial)

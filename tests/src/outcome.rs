@@ -27,17 +27,14 @@ impl Outcome {
         Self { site, command, finished, scratch }
     }
 
-    /// Whether the launcher exited with status 0.
     pub fn succeeded(&self) -> bool {
         self.finished.status.is_some_and(|status| status.success())
     }
 
-    /// All ranks' standard output.
     pub fn stdout(&self) -> &str {
         &self.finished.stdout
     }
 
-    /// All ranks' standard error.
     pub fn stderr(&self) -> &str {
         &self.finished.stderr
     }
@@ -56,9 +53,9 @@ impl Outcome {
     /// Every rank's final report.
     pub fn reports(&self) -> Result<Vec<Report>> {
         let reports: Vec<Report> = self.per_rank("reports/rank")?;
-        reports
-            .iter()
-            .try_for_each(|report| self.require_eq("state", &*report.state, "finished"))?;
+        for report in &reports {
+            self.require_eq("state", &*report.state, "finished")?;
+        }
         Ok(reports)
     }
 
@@ -72,12 +69,10 @@ impl Outcome {
         (0..self.site.ranks).map(parse).collect()
     }
 
-    /// Fails with `complaint` unless `condition` holds.
     pub fn require(&self, condition: bool, complaint: impl Display) -> Result {
         if condition { Ok(()) } else { Err(self.failure(complaint)) }
     }
 
-    /// Fails unless the two are equal.
     pub fn require_eq<T: PartialEq + Debug>(&self, what: &str, actual: T, expected: T) -> Result {
         self.require(actual == expected, format!("{what}: {actual:?}, expected {expected:?}"))
     }
@@ -87,7 +82,6 @@ impl Outcome {
         self.require(!self.stderr().contains("CHECK FAILED"), "a check in the program failed")
     }
 
-    /// Requires exit status 0.
     pub fn require_success(&self) -> Result {
         self.require_no_failed_check()?;
         self.require(self.succeeded(), "the job failed")

@@ -33,14 +33,26 @@ pub(crate) struct Finished {
     pub(crate) stderr: String,
 }
 
+/// The standard output of a short command, which must succeed.
+pub fn output(command: &mut Command) -> Result<String> {
+    let output = command.output().map_err(|cause| cannot_run(command, cause))?;
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    if !output.status.success() {
+        return Err(format!("{command:?}: {}\n{stdout}{stderr}", output.status).into());
+    }
+    Ok(stdout.into())
+}
+
+fn cannot_run(command: &Command, cause: std::io::Error) -> String {
+    format!("cannot run {:?}: {cause}; try scripts/setup test", command.get_program())
+}
+
 pub(crate) fn run(mut command: Command, folder: &Path, limit: Limit) -> Result<Finished> {
     // Files, unlike pipes, need no reader and cannot be held open by a stray rank.
     let [stdout, stderr] = ["stdout", "stderr"].map(|name| folder.join(name));
     command.current_dir(folder).env(MARK, folder).stdin(Stdio::null());
     command.stdout(File::create(&stdout)?).stderr(File::create(&stderr)?);
-    let mut child = command.spawn().map_err(|cause| {
-        format!("cannot run {:?}: {cause}; try scripts/setup test", command.get_program())
-    })?;
+    let mut child = command.spawn().map_err(|cause| cannot_run(&command, cause))?;
 
     let status = match limit {
         Limit::Total(time) => wait_for(&mut child, time)?,

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
-use crate::{Mpi, Result, artifact, repository};
+use crate::artifacts::{PREBUILT, build_folder, repository};
+use crate::{Mpi, Result, output};
 
 const PLAIN_C: &str = "cc";
 const WARNINGS: [&str; 3] = ["-Wall", "-Wextra", "-Werror"];
@@ -36,7 +37,6 @@ impl Program {
             .args(["-lm"])
     }
 
-    /// A Fortran program of one file.
     pub fn fortran(name: &str, source: &str) -> Self {
         Self::new(name, "mpifort")
             .args([Self::source(source)])
@@ -46,6 +46,15 @@ impl Program {
     /// The program that holds most of the cases, and runs those that its arguments name.
     pub fn cases() -> Self {
         Self::c("cases", &["support", "cases"])
+    }
+
+    /// A library that passes for a GPU's runtime, by its name.
+    pub fn gpu_runtime(name: &str, mpi: Mpi) -> Result<PathBuf> {
+        Self::c(name, &["gpu_runtime.c"]).shared().build(mpi)
+    }
+
+    pub fn aside() -> Self {
+        Self::c("aside", &["aside", "support"])
     }
 
     /// The path of something under `tests/programs/`.
@@ -63,19 +72,17 @@ impl Program {
         self
     }
 
-    /// Makes a shared library instead of an executable.
     pub fn shared(self) -> Self {
         self.args(["-shared", "-fPIC"])
     }
 
-    /// Leaves the MPI library out.
     pub fn without_mpi(self) -> Self {
         Self { compiler: PLAIN_C, ..self }
     }
 
     /// Links Sidestep ahead of the MPI, as the manual says to.
     pub fn linked_with_sidestep(mut self) -> Result<Self> {
-        let directory = artifact("libsidestep_mpi.so")?.parent().ok_or("no folder")?.display();
+        let directory = build_folder()?.display();
         self.name.push_str("-linked");
         Ok(self.args([format!("-L{directory}"), format!("-Wl,-rpath,{directory}")]).args([
             "-Wl,--push-state,--no-as-needed",
@@ -87,9 +94,9 @@ impl Program {
     /// Compiles it for `mpi`, once in each run of the tests.
     pub fn build(&self, mpi: Mpi) -> Result<PathBuf> {
         static BUILT: Mutex<BTreeMap<PathBuf, Result>> = Mutex::new(BTreeMap::new());
-        let directory = artifact("sidestep")?.with_file_name("test-programs").join(mpi.name());
+        let directory = build_folder()?.join("test-programs").join(mpi.name());
         let path = directory.join(&self.name);
-        if std::env::var_os(crate::PREBUILT).is_some() {
+        if std::env::var_os(PREBUILT).is_some() {
             return Ok(path);
         }
         let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
@@ -101,19 +108,9 @@ impl Program {
         fs::create_dir_all(directory)?;
         // Renamed into place, because another run of the tests may be using the old file.
         let draft = tempfile::tempdir_in(directory)?;
-        let mut compiler = Command::new(if self.compiler == PLAIN_C {
-            PLAIN_C.into()
-        } else {
-            mpi.tool(self.compiler)
-        });
-        compiler.current_dir(&draft).args(&self.arguments).args(["-o", &self.name]);
-        let output = compiler
-            .output()
-            .map_err(|cause| format!("cannot run {compiler:?}: {cause}; try scripts/setup test"))?;
-        if !output.status.success() {
-            let errors = String::from_utf8_lossy(&output.stderr);
-            return Err(format!("{compiler:?} failed:\n{errors}").into());
-        }
+        let name = if self.compiler == PLAIN_C { PLAIN_C.into() } else { mpi.tool(self.compiler) };
+        let mut compiler = Command::new(name);
+        output(compiler.current_dir(&draft).args(&self.arguments).args(["-o", &self.name]))?;
         Ok(fs::rename(draft.path().join(&self.name), directory.join(&self.name))?)
     }
 }

@@ -6,7 +6,6 @@ use serde::Deserialize;
 
 /// The file that `SIDESTEP_REPORT` asks for, read as any user's tool would read it.
 #[derive(Debug, Deserialize)]
-#[allow(missing_docs)]
 pub struct Report {
     pub format: u32,
     pub state: String,

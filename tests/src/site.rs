@@ -1,5 +1,6 @@
 //! Where a job runs: which MPI, how many ranks, and what carries their bytes.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
 use std::path::Path;
@@ -7,17 +8,14 @@ use std::time::Duration;
 
 use crate::{Result, Trial};
 
-/// A host MPI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mpi {
-    /// Open MPI.
     Open,
     /// MPICH. It never yields while it waits, so its jobs have at most 3 ranks.
     Mpich,
 }
 
 impl Mpi {
-    /// Both.
     pub const ALL: [Self; 2] = [Self::Open, Self::Mpich];
 
     pub(crate) fn name(self) -> &'static str {
@@ -51,7 +49,6 @@ pub struct Route {
 impl Route {
     /// No settings at all, which on one machine means shared memory.
     pub const AUTO: Self = Self { name: "auto", ..Self::only("shm", &[]) };
-    /// Shared memory.
     pub const SHM: Self = Self::only("shm", &[("SIDESTEP_TRANSPORT", "shm")]);
     /// UCX, over whatever it picks.
     pub const UCX: Self = Self::only("ucx", &[("SIDESTEP_TRANSPORT", "ucx")]);
@@ -116,9 +113,7 @@ pub enum Machine {
     RxeGuest,
 }
 
-/// An MPI, a number of ranks, a route and a machine.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct Site {
     pub mpi: Mpi,
     pub ranks: usize,
@@ -130,6 +125,10 @@ impl Site {
     /// A site on this machine.
     pub const fn new(mpi: Mpi, ranks: usize, route: Route) -> Self {
         Self { mpi, ranks, route, machine: Machine::Host }
+    }
+
+    pub const fn open(ranks: usize, route: Route) -> Self {
+        Self::new(Mpi::Open, ranks, route)
     }
 
     /// A test named `NAME::SITE`.
@@ -164,15 +163,13 @@ impl Site {
     }
 
     /// What `rank` needs in its environment to take the route.
-    pub(crate) fn variables(&self, rank: usize) -> Vec<(&'static str, String)> {
-        let mut variables: Vec<_> =
-            self.route.variables.iter().map(|&(name, value)| (name, value.into())).collect();
-        variables.extend(self.route.node_of(rank).map(|n| ("SIDESTEP_NODE", format!("node{n}"))));
-        variables.push(match self.machine {
-            Machine::Host => ("UCX_NET_DEVICES", "lo".into()),
-            Machine::RxeGuest => ("UCX_NET_DEVICES", format!("rxe{rank}:1")),
-        });
-        variables
+    pub(crate) fn variables(&self, rank: usize) -> BTreeMap<OsString, OsString> {
+        let device = if self.machine == Machine::Host { "lo" } else { &format!("rxe{rank}:1") };
+        let node = self.route.node_of(rank).map(|number| format!("node{number}"));
+        let own = [("UCX_NET_DEVICES", device)].into_iter();
+        let own = own.chain(node.as_deref().map(|node| ("SIDESTEP_NODE", node)));
+        let all = self.route.variables.iter().copied().chain(own);
+        all.map(|(name, value)| (name.into(), value.into())).collect()
     }
 }
 

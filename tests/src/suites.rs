@@ -3,7 +3,7 @@
 use std::env;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use crate::{Job, Outcome, Result, Site};
+use crate::{Job, Outcome, Program, Result, Site};
 
 /// The cases that hold for any number of ranks.
 pub const CORRECTNESS: &[&str] = &[
@@ -50,11 +50,8 @@ pub fn seeded(site: Site, cases: &[&str]) -> Result<Job> {
     Ok(site.cases(cases)?.args([format!("--seed={}", seed.finish() as u32)]))
 }
 
-/// Runs all of [`CORRECTNESS`] in one job.
 pub fn correctness(site: Site) -> Result {
-    let outcome = seeded(site, CORRECTNESS)?.run()?;
-    outcome.require_all_taken()?;
-    outcome.require_only_summary()
+    seeded(site, CORRECTNESS)?.run_all_taken()?.require_only_summary()
 }
 
 /// Requires that a job of the named cases is right, and that every rank relayed some of its calls.
@@ -71,25 +68,40 @@ pub fn killed_peer(site: Site, case: &str, block: usize) -> Result {
     outlive_rank_1(site, site.cases(&[case])?.args([format!("--max-block={block}")]))
 }
 
-/// The same, for a job that is ready.
 pub fn outlive_rank_1(site: Site, job: Job) -> Result {
-    let outcome = job.keep_survivors().run()?;
-    outcome.require_no_failed_check()?;
-    require_survivors(&outcome, site)?;
-    outcome.require_messages(site.ranks - 1, &["rank 1 (", "died"])
+    survive_rank_1(site, job)?.require_messages(site.ranks - 1, &["rank 1 (", "died"])
 }
 
-fn require_survivors(outcome: &Outcome, site: Site) -> Result {
-    (0..site.ranks).filter(|&rank| rank != 1).try_for_each(|rank| {
-        let survived = outcome.path(&format!("survived-{rank}")).exists();
-        outcome.require(survived, format!("rank {rank} did not survive to get an error"))
-    })
+/// Every other rank must live to get an error.
+pub fn survive_rank_1(site: Site, job: Job) -> Result<Outcome> {
+    let outcome = job.keep_survivors().run()?;
+    outcome.require_no_failed_check()?;
+    for rank in (0..site.ranks).filter(|&rank| rank != 1) {
+        outcome.read(&format!("survived-{rank}"))?;
+    }
+    Ok(outcome)
+}
+
+/// Every rank must get an error that holds `words`, and none may fall back to the host MPI.
+pub fn require_refusal(site: Site, spoil: impl FnOnce(Job) -> Job, words: &[&str]) -> Result {
+    let outcome = spoil(site.cases(&["every_rank_gets_an_error"])?).run_to_success()?;
+    outcome.require_messages(site.ranks, words)
+}
+
+/// The world's calls go to the host MPI for `reason`, while those within a node are still taken.
+pub fn handed_back(site: Site, spoil: impl FnOnce(Job) -> Job, reason: &str) -> Result<Outcome> {
+    let job = Job::new(site, Program::aside().build(site.mpi)?).args(["handed_back", ""]);
+    let outcome = spoil(job.env("SIDESTEP_REPORT_INTERVAL", "off")).run_to_success()?;
+    for report in outcome.reports()? {
+        outcome.require_eq("calls_taken", report.calls_taken, 4)?;
+        outcome.require_eq("reasons", report.passed_reasons, [(reason.into(), 3)].into())?;
+    }
+    outcome.require_eq("stdout", outcome.stdout(), "").map(|()| outcome)
 }
 
 /// Blocks that are too long, on every path: an error that names both, and no write outside a block.
 pub fn mismatched_counts(site: Site) -> Result {
-    let outcome = site.cases(&["mismatched_counts"])?.run()?;
-    outcome.require_success()?;
+    let outcome = site.cases(&["mismatched_counts"])?.run_to_success()?;
     for (sent, expected) in [(8, 4), (8, 0), (300_000, 8), (300_001, 300_000)] {
         let words = [format!("rank 0 sends {sent} bytes"), format!("expects {expected} bytes")];
         outcome.require_messages(2, &[&words[0], "to rank 1", &words[1]])?;

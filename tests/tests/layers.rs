@@ -411,9 +411,7 @@ impl Workspace {
     fn around(folder: &Path) -> Self {
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
         cargo.args(["metadata", "--no-deps", "--offline", "--format-version=1"]);
-        let output = cargo.current_dir(folder).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        serde_json::from_slice(&output.stdout).unwrap()
+        serde_json::from_str(&sidestep_tests::output(cargo.current_dir(folder)).unwrap()).unwrap()
     }
 }
 

@@ -7,6 +7,7 @@ mod abi;
 use std::process::Command;
 
 use abi::{COMBINERS, Family, Handle, Handles, Integers, SUCCESS, Status};
+use sidestep_tests::output;
 
 /// C expressions that hold if the tables are right.
 fn claims(family: Family) -> Vec<String> {
@@ -59,11 +60,8 @@ fn check(family: Family, compiler: &str) {
     let (file, program) = (directory.path().join("abi.c"), directory.path().join("abi"));
     std::fs::write(&file, source).unwrap();
 
-    let built = Command::new(compiler).arg(&file).arg("-o").arg(&program).output();
-    let built = built.unwrap_or_else(|cause| panic!("cannot run {compiler}: {cause}"));
-    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    let output = Command::new(&program).output().unwrap();
-    assert_eq!(String::from_utf8_lossy(&output.stdout), "checked\n", "these claims are false");
+    output(Command::new(compiler).arg(&file).arg("-o").arg(&program)).unwrap();
+    assert_eq!(output(&mut Command::new(&program)).unwrap(), "checked\n", "these claims are false");
 }
 
 #[test]

@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use sidestep_tests::{Job, Mpi, Program, Result, Route, Site, Trial};
+use sidestep_tests::*;
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = Vec::new();
-    for site in [Route::AUTO, Route::UCX].map(|route| Site::new(Mpi::Open, 4, route)) {
+    for site in [Route::AUTO, Route::UCX].map(|route| Site::open(4, route)) {
         tests.extend([
             site.test("applications::hpcc", hpcc),
             site.test("applications::fftw", fftw),

@@ -1,8 +1,6 @@
 //! Keeping out of the program's way: near its limits, with no network, and among its descriptors.
 
-use std::collections::BTreeMap;
-
-use sidestep_tests::{Job, Mpi, Program, Result, Route, Site, Trial, needs};
+use sidestep_tests::*;
 
 /// Each with what the summary must name.
 const LIMITS: [(&str, &str); 7] = [
@@ -37,8 +35,7 @@ pub(crate) fn tests() -> Vec<Trial> {
             site.test("aside::unread_stderr", |site| all_taken(job(site, "unread_stderr", "")?)),
         ]);
     }
-    let (shm, ucx) =
-        (Site::new(Mpi::Open, 4, Route::AUTO), Site::new(Mpi::Open, 3, Route::UCX_TCP));
+    let (shm, ucx) = (Site::open(4, Route::AUTO), Site::open(3, Route::UCX_TCP));
     tests.extend([
         shm.test("aside::in_mid_job_by_puts", |site| in_mid_job(site, "address_space", "put")),
         shm.test("aside::in_mid_job_relayed", |site| in_mid_job(site, "file_size", "bruck")),
@@ -49,18 +46,17 @@ pub(crate) fn tests() -> Vec<Trial> {
 }
 
 fn job(site: Site, case: &str, word: &str) -> Result<Job> {
-    let program = Program::c("aside", &["aside", "support"]).build(site.mpi)?;
-    Ok(Job::new(site, program).args([case, word]))
+    Ok(Job::new(site, Program::aside().build(site.mpi)?).args([case, word]))
 }
 
 fn all_taken(job: Job) -> Result {
-    job.run()?.require_all_taken().map(drop)
+    job.run_all_taken().map(drop)
 }
 
 fn near_a_limit(site: Site, kind: &str, words: &str) -> Result {
     // A periodic report would be a second user of what is scarce.
-    let outcome = job(site, "near_a_limit", kind)?.env("SIDESTEP_REPORT_INTERVAL", "off").run()?;
-    outcome.require_success()?;
+    let outcome =
+        job(site, "near_a_limit", kind)?.env("SIDESTEP_REPORT_INTERVAL", "off").run_to_success()?;
     for report in outcome.reports()? {
         outcome.require(report.calls_taken > 0, "no call was taken with plenty to spare")?;
         outcome.require(report.calls_passed >= 2, "too few calls went to the host")?;
@@ -83,14 +79,7 @@ fn in_mid_job(site: Site, kind: &str, algorithm: &str) -> Result {
 }
 
 fn handed_back(site: Site) -> Result {
-    let outcome = job(site, "handed_back", "")?.env("SIDESTEP_REPORT_INTERVAL", "off").run()?;
-    outcome.require_success()?;
-    for report in outcome.reports()? {
-        outcome.require_eq("calls_taken", report.calls_taken, 4)?;
-        let expected = BTreeMap::from([("only_tcp".into(), 3)]);
-        outcome.require_eq("reasons", &report.passed_reasons, &expected)?;
-    }
-    outcome.require_eq("stdout", outcome.stdout(), "")
+    suites::handed_back(site, |job| job, "only_tcp").map(drop)
 }
 
 /// Nothing is kept, and the process has no more arenas than if Sidestep had opened nothing.
@@ -107,7 +96,7 @@ fn reopened_stdout(site: Site) -> Result {
     let job = job(site, "reopened_stdout", "")?.env("SIDESTEP_TRACE", "trace");
     let job = job.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", collector.local_addr()?));
     let job = job.env("OTEL_EXPORTER_OTLP_TIMEOUT", "50").env("OTEL_METRIC_EXPORT_INTERVAL", "100");
-    job.env("NCCL_PROFILER_OTEL_ENABLE", "true").run()?.require_success()?;
+    job.env("NCCL_PROFILER_OTEL_ENABLE", "true").run_to_success()?;
     collector.set_nonblocking(true)?;
     assert!(collector.accept().is_ok(), "nothing was exported");
     Ok(())
@@ -120,7 +109,6 @@ fn closed_streams(site: Site) -> Result {
 
 /// The team that exists goes on, and the next is left to the host MPI.
 fn closed_strangers(site: Site) -> Result {
-    let outcome = job(site, "closed_strangers", "")?.run()?;
-    outcome.require_success()?;
+    let outcome = job(site, "closed_strangers", "")?.run_to_success()?;
     outcome.require_messages(1, &["3 alltoall calls taken", "1 passed", "the program has closed"])
 }

@@ -1,12 +1,12 @@
 //! Cross-memory attach between real processes, allowed and refused by the kernel.
 
-use sidestep_tests::{Job, Mpi, Outcome, Program, Result, Route, Site, Trial, needs, suites};
+use sidestep_tests::*;
 
 /// What `attach.c` sends to each peer before it brings about a refusal, and again after.
 const HALF: u64 = 8 * ((40 << 10) + 1 + (1 << 20) + 77);
 
 pub(crate) fn tests() -> Vec<Trial> {
-    let open = Site::new(Mpi::Open, 3, Route::SHM);
+    let open = Site::open(3, Route::SHM);
     let mpich = Site::new(Mpi::Mpich, 2, Route::SHM);
     let mut tests = Vec::new();
     for site in [open, mpich] {
@@ -73,7 +73,7 @@ fn auto_tries_and_survives_refusal(site: Site) -> Result {
 
 fn auto_survives_a_killer(site: Site) -> Result {
     require_attached(job(site, "auto", "fatal")?, &vec![0; site.ranks])?;
-    job(site, "auto", "later_fatal")?.run()?.require_all_taken().map(drop)
+    job(site, "auto", "later_fatal")?.run_all_taken().map(drop)
 }
 
 fn off_never_asks_the_kernel(site: Site) -> Result {
@@ -90,6 +90,5 @@ fn other_pid_namespaces(site: Site) -> Result {
     let unshare = ["unshare", "--map-current-user", "--pid", "--fork"];
     // The host MPI's own shared memory goes through /proc.
     let job = job(site, "on", "none")?.env("UCX_TLS", "tcp,self").around_rank(unshare);
-    let outcome = require_attached(job, &[0; 2])?;
-    outcome.require_messages(2, &["another pid namespace"])
+    require_attached(job, &[0; 2])?.require_messages(2, &["another pid namespace"])
 }

@@ -1,26 +1,29 @@
 //! Each fault ends in Sidestep's own error, which names the cause. None hangs.
 
-use sidestep_tests::{Job, Loading, Mpi, Result, Route, Site, Trial, artifact, needs, suites};
+use sidestep_tests::suites::require_refusal;
+use sidestep_tests::*;
 
 const BAD_FLOW: &[&str] = &["SIDESTEP_FLOW", "fastest", "rtt", "tokens", "off"];
 
 pub(crate) fn tests() -> Vec<Trial> {
-    let open = |ranks, route| Site::new(Mpi::Open, ranks, route);
     let mpich = |route| Site::new(Mpi::Mpich, 2, route);
     let mut tests = Vec::new();
-    for site in
-        [open(3, Route::SHM), open(3, Route::UCX), open(2, Route::UCX_TCP), mpich(Route::SHM)]
-    {
+    for site in [
+        Site::open(3, Route::SHM),
+        Site::open(3, Route::UCX),
+        Site::open(2, Route::UCX_TCP),
+        mpich(Route::SHM),
+    ] {
         tests.push(site.test("bad_input::mismatched_counts", suites::mismatched_counts));
     }
-    for site in [open(3, Route::AUTO), mpich(Route::AUTO)] {
+    for site in [Site::open(3, Route::AUTO), mpich(Route::AUTO)] {
         tests.extend([
             site.test("bad_input::errors_are_fatal_by_default", errors_are_fatal_by_default),
             site.test("bad_input::bad_setting_on_one_rank", bad_setting_on_one_rank),
             site.test("bad_input::run_refuses_on_one_rank", run_refuses_on_one_rank),
         ]);
     }
-    let site = open(3, Route::AUTO);
+    let site = Site::open(3, Route::AUTO);
     tests.extend([
         site.test("bad_input::misspelt_setting", misspelt_setting),
         site.test("bad_input::flows_differ", flows_differ),
@@ -31,15 +34,15 @@ pub(crate) fn tests() -> Vec<Trial> {
     ]);
 
     let deaths = [
-        ("peer_killed_between_calls", 8, open(3, Route::SHM)),
-        ("peer_killed_between_calls", 8, open(3, Route::UCX)),
-        ("peer_killed_between_calls", 1 << 20, open(3, Route::UCX_TCP)),
+        ("peer_killed_between_calls", 8, Site::open(3, Route::SHM)),
+        ("peer_killed_between_calls", 8, Site::open(3, Route::UCX)),
+        ("peer_killed_between_calls", 1 << 20, Site::open(3, Route::UCX_TCP)),
         ("peer_killed_between_calls", 1 << 20, mpich(Route::SHM)),
-        ("peer_killed_in_a_call", 4 << 20, open(3, Route::SHM)),
-        ("peer_killed_in_a_call", 4 << 20, open(3, Route::UCX_TCP)),
-        ("peer_killed_in_a_call", 4 << 20, open(4, Route::SHM_AND_UCX)),
-        ("peer_killed_in_a_call_in_alloc_mem", 4 << 20, open(3, Route::SHM)),
-        ("peer_killed_in_a_call_in_alloc_mem", 4 << 20, open(3, Route::UCX)),
+        ("peer_killed_in_a_call", 4 << 20, Site::open(3, Route::SHM)),
+        ("peer_killed_in_a_call", 4 << 20, Site::open(3, Route::UCX_TCP)),
+        ("peer_killed_in_a_call", 4 << 20, Site::open(4, Route::SHM_AND_UCX)),
+        ("peer_killed_in_a_call_in_alloc_mem", 4 << 20, Site::open(3, Route::SHM)),
+        ("peer_killed_in_a_call_in_alloc_mem", 4 << 20, Site::open(3, Route::UCX)),
     ];
     tests.extend(deaths.map(|(case, block, site)| {
         site.test(&format!("bad_input::{case}"), move |site| suites::killed_peer(site, case, block))
@@ -52,13 +55,6 @@ fn errors_are_fatal_by_default(site: Site) -> Result {
     outcome.require_no_failed_check()?;
     outcome.require(!outcome.succeeded(), "the job succeeded")?;
     outcome.require_messages(1, &["sends", "8 bytes", "4 bytes"])
-}
-
-/// Every rank must get an error that holds `words`, and none may fall back to the host MPI.
-fn require_refusal(site: Site, misconfigure: impl FnOnce(Job) -> Job, words: &[&str]) -> Result {
-    let outcome = misconfigure(site.cases(&["every_rank_gets_an_error"])?).run()?;
-    outcome.require_success()?;
-    outcome.require_messages(site.ranks, words)
 }
 
 fn bad_setting_on_one_rank(site: Site) -> Result {
@@ -81,8 +77,7 @@ fn run_refuses_on_one_rank(site: Site) -> Result {
 }
 
 fn misspelt_setting(site: Site) -> Result {
-    let outcome = site.cases(&["one_call"])?.env("SIDESTEP_TRANSPROT", "ucx").run()?;
-    outcome.require_all_taken()?;
+    let outcome = site.cases(&["one_call"])?.env("SIDESTEP_TRANSPROT", "ucx").run_all_taken()?;
     outcome.require_messages(1, &["SIDESTEP_TRANSPROT", "SIDESTEP_TRANSPORT"])
 }
 

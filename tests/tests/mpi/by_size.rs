@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use sidestep_tests::{Job, Loading, Mpi, Outcome, Program, Result, Route, Site, Trial, artifact};
+use sidestep_tests::*;
 
 use crate::library::{edges, require_calls};
 
 const RULES: &str = "SIDESTEP_BY_SIZE";
+const CUDA: &str = "libcudart.so.12";
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = Vec::new();
-    for site in [Site::new(Mpi::Open, 3, Route::AUTO), Site::new(Mpi::Mpich, 2, Route::AUTO)] {
+    for site in [Site::open(3, Route::AUTO), Site::new(Mpi::Mpich, 2, Route::AUTO)] {
         tests.extend([
             site.test("by_size::from_a_file", from_a_file),
             site.test("by_size::cuda_after_the_vote", cuda_after_the_vote),
@@ -19,9 +20,9 @@ pub(crate) fn tests() -> Vec<Trial> {
             Site { ranks: 2, ..site }.test("by_size::aliased_buffers", aliased_buffers),
         ]);
     }
-    let site = Site::new(Mpi::Open, 3, Route::AUTO);
+    let site = Site::open(3, Route::AUTO);
     tests.push(site.test("by_size::cuda_before_the_vote", cuda_before_the_vote));
-    let site = Site::new(Mpi::Open, 2, Route::UCX);
+    let site = Site::open(2, Route::UCX);
     tests.push(site.test("by_size::errors_return", errors_return));
     tests
 }
@@ -48,25 +49,24 @@ fn from_a_file(site: Site) -> Result {
     require_four_passed(&job.env("SIDESTEP_CONFIG", "tuned.conf").run()?)
 }
 
-fn cuda(site: Site) -> Result<std::path::PathBuf> {
-    Program::c("libcudart.so.12", &["gpu_runtime.c"]).shared().build(site.mpi)
-}
-
 /// Only rank 1 knows of its GPU blocks. The faulty host would spoil any that it was handed.
 fn cuda_after_the_vote(site: Site) -> Result {
     let tools = Program::c("libopaque.so", &["opaque_memory.c", "faulty_host.c"]).shared();
     let library = artifact("libsidestep_mpi.so")?;
     let preload = std::env::join_paths([library, &tools.build(site.mpi)?])?;
     let job = around_64_bytes(site)?.loading(Loading::AsIs).env("LD_PRELOAD", library);
-    let job = job.rank_env(1, "LD_PRELOAD", preload).rank_env(1, "LOAD_LATE", cuda(site)?);
+    let job = job.rank_env(1, "LD_PRELOAD", preload).rank_env(
+        1,
+        "LOAD_LATE",
+        Program::gpu_runtime(CUDA, site.mpi)?,
+    );
     require_four_passed(&job.run()?)
 }
 
 fn cuda_before_the_vote(site: Site) -> Result {
     around_64_bytes(site)?
-        .rank_env(1, "LD_PRELOAD", cuda(site)?)
-        .run()?
-        .require_all_taken()
+        .rank_env(1, "LD_PRELOAD", Program::gpu_runtime(CUDA, site.mpi)?)
+        .run_all_taken()
         .map(drop)
 }
 
@@ -82,9 +82,10 @@ fn errors_return_on_one_rank(site: Site) -> Result {
 /// First rank 0 alone goes to the host, and then it alone stays.
 fn errors_return(site: Site) -> Result {
     for rules in ["8 host", "4 host"] {
-        let outcome =
-            site.cases(&["lengths_differ", "all_send_too_much"])?.env(RULES, rules).run()?;
-        outcome.require_success()?;
+        let outcome = site
+            .cases(&["lengths_differ", "all_send_too_much"])?
+            .env(RULES, rules)
+            .run_to_success()?;
         outcome.require_messages(2, &[" 8 bytes", " 4 bytes"])?;
     }
     Ok(())

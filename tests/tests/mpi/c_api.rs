@@ -6,9 +6,7 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use sidestep_tests::{
-    Job, Loading, Mpi, Program, Result, Route, Site, Trial, artifact, repository,
-};
+use sidestep_tests::*;
 
 const VALGRIND: [&str; 5] = [
     "valgrind",
@@ -19,7 +17,7 @@ const VALGRIND: [&str; 5] = [
 ];
 
 pub(crate) fn tests() -> Vec<Trial> {
-    let site = |ranks, route| Site::new(Mpi::Open, ranks, route);
+    let site = |ranks, route| Site::open(ranks, route);
     let mut tests = vec![
         Trial::test("c_api::exports_are_those_of_the_header", exports),
         Trial::test("c_api::the_header_is_c99_and_cpp11", header),
@@ -58,7 +56,7 @@ fn include() -> PathBuf {
 }
 
 fn build(name: &str, sources: &[&str], mpi: Mpi) -> Result<PathBuf> {
-    let folder = artifact("libsidestep.so")?.parent().ok_or("no folder")?.display();
+    let folder = build_folder()?.display();
     let paths = [format!("-I{}", include().display()), format!("-L{folder}")];
     let library = [format!("-Wl,-rpath,{folder}"), "-lsidestep".into()];
     Program::c(name, sources).args(paths).args(library).build(mpi)
@@ -82,23 +80,14 @@ fn example(site: Site, name: &str, checker: &[&str]) -> Result {
     let job = job.loading(Loading::AsIs).env("WORLD_SIZE", site.ranks.to_string());
     let job = job.env("SIDESTEP_RENDEZVOUS", free_address()?);
     let job = (0..site.ranks).fold(job, |job, rank| job.rank_env(rank, "RANK", rank.to_string()));
-    let outcome = job.run()?;
-    outcome.require_success()?;
+    let outcome = job.run_to_success()?;
     outcome.require_eq("correct ranks", outcome.stdout().matches("correct").count(), site.ranks)
 }
 
 fn cuda() -> Result {
     let program = build("c_api_cuda", &["c_api_cuda.c"], Mpi::Open)?;
-    let job = Job::new(Site::new(Mpi::Open, 1, Route::AUTO), program).loading(Loading::AsIs);
+    let job = Job::new(Site::open(1, Route::AUTO), program).loading(Loading::AsIs);
     job.args([&free_address()?, "3"]).run()?.require_success()
-}
-
-fn output(command: &mut Command) -> Result<String> {
-    let output = command.output()?;
-    if !output.status.success() {
-        return Err(format!("{command:?}: {}", String::from_utf8_lossy(&output.stderr)).into());
-    }
-    Ok(String::from_utf8(output.stdout)?)
 }
 
 fn functions(header: &Path) -> Result<BTreeSet<String>> {
@@ -120,8 +109,6 @@ fn exports() -> Result {
 
     let dynamic = output(Command::new("readelf").arg("-d").arg(library))?;
     assert!(dynamic.contains("[libsidestep.so.1]"), "{dynamic}");
-    let optional = ["libmpi", "libucp", "libibverbs", "libcuda"];
-    assert!(!optional.iter().any(|name| dynamic.contains(name)), "{dynamic}");
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! `sidestep run --compare`.
 
-use sidestep_tests::{Job, Loading, Mpi, Outcome, Program, Result, Route, Site, Trial, artifact};
+use sidestep_tests::*;
 
 use crate::fortran;
 use crate::library::edges;
@@ -10,7 +10,7 @@ const AGREED: &str = "The bytes agreed in every call";
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = Vec::new();
-    for site in [Site::new(Mpi::Open, 3, Route::AUTO), Site::new(Mpi::Mpich, 2, Route::AUTO)] {
+    for site in [Site::open(3, Route::AUTO), Site::new(Mpi::Mpich, 2, Route::AUTO)] {
         let pair = Site { ranks: 2, ..site };
         tests.extend([
             site.test("compare::rows_by_form_and_size", rows_by_form_and_size),
@@ -22,7 +22,7 @@ pub(crate) fn tests() -> Vec<Trial> {
             pair.test("compare::errors_return", errors_return),
         ]);
     }
-    let site = Site::new(Mpi::Open, 2, Route::AUTO);
+    let site = Site::open(2, Route::AUTO);
     tests.push(site.test("compare::gpu_blocks_on_one_rank", gpu_blocks_on_one_rank));
     tests.push(site.test("compare::on_one_rank_only", on_one_rank_only));
     tests
@@ -42,8 +42,7 @@ fn rows_by_form_and_size(site: Site) -> Result {
     let cases = Program::cases().build(site.mpi)?;
     let job = Job::new(site, artifact("sidestep")?).loading(Loading::AsIs);
     let job = job.args(["run", "--compare", "--"]).args([cases]).args(["around_64_bytes"]);
-    let outcome = job.env("SIDESTEP_BY_SIZE", "64 host").run()?;
-    outcome.require_all_taken()?;
+    let outcome = job.env("SIDESTEP_BY_SIZE", "64 host").run_all_taken()?;
     let counts: Vec<_> = rows(&outcome).iter().map(|row| row[..4].join(" ")).collect();
     let expected = "alltoall 64 B 6, alltoall 128 B 2, alltoallv 64 B 2, alltoallw 64 B 2";
     outcome.require_eq("rows", &*counts.join(", "), expected)?;
@@ -62,8 +61,7 @@ fn datatypes_and_communicators(site: Site) -> Result {
         "mix_on_subcommunicators",
     ];
     let job = site.cases(&cases)?.args(["--calls=60", "--max-block=65536"]);
-    let outcome = job.env(COMPARE, "on").run()?;
-    outcome.require_all_taken()?;
+    let outcome = job.env(COMPARE, "on").run_all_taken()?;
     require_once(&outcome, AGREED)
 }
 
@@ -81,8 +79,7 @@ fn a_faulty_host(site: Site) -> Result {
     let tool = Program::c("libfaulty.so", &["faulty_host.c"]).shared().build(site.mpi)?;
     let preload = std::env::join_paths([artifact("libsidestep_mpi.so")?, &tool])?;
     let job = site.cases(&["two_calls"])?.loading(Loading::AsIs).env("LD_PRELOAD", preload);
-    let outcome = job.env(COMPARE, "on").run()?;
-    outcome.require_all_taken()?;
+    let outcome = job.env(COMPARE, "on").run_all_taken()?;
     let place = "byte 3 of the block that rank 1 has from rank 0";
     outcome.require_messages(2, &["RESULTS DIFFER", "MPI_COMM_WORLD", place])?;
     require_once(&outcome, "RESULTS DIFFER in 2 of the blocks")?;
@@ -92,18 +89,16 @@ fn a_faulty_host(site: Site) -> Result {
 }
 
 fn gpu_blocks_on_one_rank(site: Site) -> Result {
-    let runtime = Program::c("libamdhip64.so.6", &["gpu_runtime.c"]).shared().build(site.mpi)?;
+    let runtime = Program::gpu_runtime("libamdhip64.so.6", site.mpi)?;
     let job = edges(site, "gpu_runtime_after_the_vote")?.args([runtime]);
-    let outcome = job.env(COMPARE, "on").run()?;
-    outcome.require_success()?;
+    let outcome = job.env(COMPARE, "on").run_to_success()?;
     require_once(&outcome, "Calls left out for GPU buffers: 3")
 }
 
 /// All ranks have voted to compare, so none is suspected of never coming.
 fn late_to_the_end(site: Site) -> Result {
     let job = site.cases(&["two_calls", "rank_1_ends_late"])?.env(COMPARE, "on");
-    let outcome = job.env("SIDESTEP_STALL_WARNING", "100 ms").run()?;
-    outcome.require_all_taken()?;
+    let outcome = job.env("SIDESTEP_STALL_WARNING", "100 ms").run_all_taken()?;
     outcome.require(!outcome.stderr().contains("each needs --compare"), "a rank was suspected")?;
     require_once(&outcome, AGREED)
 }
@@ -115,14 +110,14 @@ fn too_late_to_the_end(site: Site) -> Result {
 }
 
 fn errors_return(site: Site) -> Result {
-    let outcome = site.cases(&["all_send_too_much", "lengths_differ"])?.env(COMPARE, "on").run()?;
-    outcome.require_success()?;
+    let outcome = site
+        .cases(&["all_send_too_much", "lengths_differ"])?
+        .env(COMPARE, "on")
+        .run_to_success()?;
     outcome.require_messages(site.ranks, &[" 32 bytes", " 16 bytes"])?;
     require_once(&outcome, AGREED)
 }
 
 fn on_one_rank_only(site: Site) -> Result {
-    let outcome = site.cases(&["every_rank_gets_an_error"])?.rank_env(0, COMPARE, "on").run()?;
-    outcome.require_success()?;
-    outcome.require_messages(site.ranks, &[COMPARE, "on", "off"])
+    suites::require_refusal(site, |job| job.rank_env(0, COMPARE, "on"), &[COMPARE, "on", "off"])
 }

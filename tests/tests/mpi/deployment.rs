@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use sidestep_tests::{Job, Loading, Mpi, Program, Result, Route, Site, Trial, artifact, needs};
+use sidestep_tests::*;
 
 use crate::fortran;
 
@@ -15,10 +15,9 @@ pub(crate) fn tests() -> Vec<Trial> {
             site.test("deployment::linked_with_alltoall_in_a_library", alltoall_in_a_library),
         ]);
     }
-    let site = Site::new(Mpi::Open, 3, Route::AUTO);
+    let site = Site::open(3, Route::AUTO);
     tests.extend([
         site.test("deployment::summary_without_calls", summary_without_calls),
-        site.test("deployment::summary_silenced", summary_silenced),
         needs::user_namespaces(site.test("deployment::user_namespaces", user_namespaces)),
     ]);
     tests
@@ -27,15 +26,14 @@ pub(crate) fn tests() -> Vec<Trial> {
 /// One build must start on a machine that has none of these.
 fn no_hard_dependencies() -> Result {
     let mut files = vec![artifact("sidestep")?.to_owned()];
-    for entry in files[0].parent().ok_or("no folder")?.read_dir()? {
+    for entry in build_folder()?.read_dir()? {
         files.extend(Some(entry?.path()).filter(|path| path.extension() == Some("so".as_ref())));
     }
     if !files.iter().any(|file| file.ends_with("libsidestep_mpi.so")) {
         return Err(format!("the MPI library is not among {files:?}").into());
     }
     for file in files {
-        let output = Command::new("readelf").arg("--dynamic").arg(&file).output()?;
-        let table = String::from_utf8(output.stdout)?;
+        let table = output(Command::new("readelf").arg("--dynamic").arg(&file))?;
         let needed: Vec<_> = table.lines().filter(|line| line.contains("(NEEDED)")).collect();
         let needs = |prefix| needed.iter().any(|line| line.contains(&format!("[{prefix}")));
         let optional = ["libmpi", "libopen-", "libuc", "libibverbs", "librdmacm", "libcuda"];
@@ -48,8 +46,7 @@ fn no_hard_dependencies() -> Result {
 
 fn run_linked(site: Site, program: Program) -> Result {
     let program = program.linked_with_sidestep()?.build(site.mpi)?;
-    let outcome = Job::new(site, program).loading(Loading::AsIs).run()?;
-    outcome.require_all_taken()?;
+    let outcome = Job::new(site, program).loading(Loading::AsIs).run_all_taken()?;
     outcome.require_eq("stderr", outcome.stderr(), "")
 }
 
@@ -69,23 +66,14 @@ fn alltoall_in_a_library(site: Site) -> Result {
 }
 
 fn summary_without_calls(site: Site) -> Result {
-    let outcome = site.cases(&[])?.run()?;
-    outcome.require_success()?;
+    let outcome = site.cases(&[])?.run_to_success()?;
     outcome.require_only_summary()?;
     outcome.require_messages(1, &["0 taken"])?;
     outcome.reports()?.iter().try_for_each(|r| outcome.require_eq("calls_taken", r.calls_taken, 0))
 }
 
-fn summary_silenced(site: Site) -> Result {
-    let outcome = site.cases(&["one_call"])?.env("SIDESTEP_SUMMARY", "off").run()?;
-    outcome.require_all_taken()?;
-    outcome.require_eq("stderr", outcome.stderr(), "")
-}
-
 /// As under Apptainer, where a rank can neither trace its peers nor open their `/proc/PID/fd`.
 fn user_namespaces(site: Site) -> Result {
     let job = site.cases(&["alloc_mem_on_any_side", "mix"])?.args(["--calls=50"]);
-    let outcome = job.around_rank(["unshare", "--map-current-user"]).run()?;
-    outcome.require_all_taken()?;
-    outcome.require_only_summary()
+    job.around_rank(["unshare", "--map-current-user"]).run_all_taken()?.require_only_summary()
 }

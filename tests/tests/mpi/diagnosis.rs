@@ -4,28 +4,24 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use sidestep_tests::{Job, Mpi, Outcome, Result, Route, Site, Trial, artifact, needs, repository};
+use sidestep_tests::*;
 
 pub(crate) fn tests() -> Vec<Trial> {
-    let open = |ranks, route| Site::new(Mpi::Open, ranks, route);
     let mpich = Site::new(Mpi::Mpich, 2, Route::SHM);
     vec![
-        open(4, Route::UCX_TCP).test("diagnosis::a_sleeper_is_late", a_sleeper_is_late),
-        open(8, Route::SHM).test("diagnosis::a_crowd_names_nobody", a_crowd_names_nobody),
-        open(4, Route::UCX_TCP).test("diagnosis::a_crowd_names_nobody", a_crowd_names_nobody),
+        Site::open(4, Route::UCX_TCP).test("diagnosis::a_sleeper_is_late", a_sleeper_is_late),
+        Site::open(8, Route::SHM).test("diagnosis::a_crowd_names_nobody", a_crowd_names_nobody),
+        Site::open(4, Route::UCX_TCP).test("diagnosis::a_crowd_names_nobody", a_crowd_names_nobody),
         needs::lab(Trial::test("diagnosis::a_shaped_link_is_congested", a_shaped_link)),
-        open(3, Route::SHM).test("diagnosis::a_stall_is_announced", a_stall_is_announced),
-        open(3, Route::SHM).test("diagnosis::a_killed_job_shows_its_hang", a_killed_job),
+        Site::open(3, Route::SHM).test("diagnosis::a_stall_is_announced", a_stall_is_announced),
+        Site::open(3, Route::SHM).test("diagnosis::a_killed_job_shows_its_hang", a_killed_job),
         mpich.test("diagnosis::a_second_job_leaves_the_first_alone", a_second_job),
-        open(3, Route::UCX_TCP).test("diagnosis::time_outs", time_outs),
+        Site::open(3, Route::UCX_TCP).test("diagnosis::time_outs", time_outs),
     ]
 }
 
 fn report(directory: &Path, options: &[&str]) -> Result<String> {
-    let mut command = Command::new(artifact("sidestep")?);
-    let output = command.arg("report").arg(directory).args(options).output()?;
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Ok(String::from_utf8(output.stdout)?)
+    output(Command::new(artifact("sidestep")?).arg("report").arg(directory).args(options))
 }
 
 fn findings(directory: &Path) -> Result<Value> {
@@ -41,8 +37,7 @@ fn require_named(directory: &Path, late: &[usize], congested: &[usize]) -> Resul
 
 fn a_sleeper_is_late(site: Site) -> Result {
     let job = site.cases(&["one_rank_sleeps"])?.args(["--calls=9", "--max-block=262144"]);
-    let outcome = job.env("SLURM_JOB_ID", "77").env("SLURM_STEP_ID", "2").run()?;
-    outcome.require_all_taken()?;
+    let outcome = job.env("SLURM_JOB_ID", "77").env("SLURM_STEP_ID", "2").run_all_taken()?;
     let found = require_named(&outcome.path("reports"), &[1], &[])?;
     assert_eq!(found["links_compared"], true);
     assert_eq!([&found["sizes"][0]["up_to"], &found["sizes"][0]["calls"]], [262_144, 36]);
@@ -60,8 +55,7 @@ fn a_sleeper_is_late(site: Site) -> Result {
 
 fn a_crowd_names_nobody(site: Site) -> Result {
     let job = site.cases(&["nobody_sleeps"])?.args(["--calls=40", "--max-block=131072"]);
-    let outcome = job.run()?;
-    outcome.require_all_taken()?;
+    let outcome = job.run_all_taken()?;
     require_named(&outcome.path("reports"), &[], &[]).map(drop)
 }
 
@@ -71,15 +65,13 @@ fn a_shaped_link() -> Result {
     let options = "slow --ranks 4 --rate 5Mbit --block 96k --calls 1 --contenders rtt";
     let mut lab = Command::new(repository().join("scripts/lab"));
     lab.args(options.split(' ')).arg("--library").arg(artifact("libsidestep_mpi.so")?);
-    let output = lab.arg("--reports").arg(kept.path()).output()?;
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    output(lab.arg("--reports").arg(kept.path()))?;
     require_named(&kept.path().join("slow-98304-rtt"), &[], &[0]).map(drop)
 }
 
 fn a_stall_is_announced(site: Site) -> Result {
     let job = site.cases(&["absent_until_all_have_said_so"])?.args(["--max-block=131072"]);
-    let outcome = job.env("SIDESTEP_STALL_WARNING", "200ms").run()?;
-    outcome.require_all_taken()?;
+    let outcome = job.env("SIDESTEP_STALL_WARNING", "200ms").run_all_taken()?;
     for rank in ["sidestep: rank 0 (host ", "sidestep: rank 2 (host "] {
         outcome.require_messages(1, &[rank, "call 2 on", "for rank 1 (host ", "to enter it"])?;
     }
@@ -126,7 +118,7 @@ fn a_second_job(site: Site) -> Result {
 
 /// The programs check that no buffer is written once its call has failed.
 fn time_outs(site: Site) -> Result {
-    let shm = Site::new(Mpi::Open, 2, Route::SHM);
+    let shm = Site::open(2, Route::SHM);
     let job = |site: Site, case| -> Result<Job> {
         Ok(site.cases(&[case])?.args(["--max-block=131072"]).env("SIDESTEP_TIMEOUT", "3s"))
     };

@@ -2,7 +2,7 @@
 //! its test if it leaves a process on any node.
 
 use serde_json::{Value, json};
-use sidestep_tests::{Cluster, Machine, Result, Trial, needs};
+use sidestep_tests::*;
 
 const LAUNCH: &str = "sidestep fabric launch --spec spec.json";
 /// Leaves its session and ignores SIGTERM, so no launcher would end it.

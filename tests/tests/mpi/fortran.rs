@@ -1,6 +1,6 @@
 //! `mpif.h`, `use mpi` and `use mpi_f08`.
 
-use sidestep_tests::{Job, Mpi, Program, Result, Route, Site, Trial};
+use sidestep_tests::*;
 
 const BINDINGS: [&str; 3] = ["mpif_h", "use_mpi", "mpi_f08"];
 
@@ -37,5 +37,5 @@ fn one_of_each(site: Site) -> Result {
     for (rank, binding) in BINDINGS.into_iter().enumerate() {
         job = job.rank_program(rank, program(binding).build(site.mpi)?);
     }
-    job.run()?.require_all_taken().map(drop)
+    job.run_all_taken().map(drop)
 }

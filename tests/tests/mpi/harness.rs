@@ -3,11 +3,11 @@
 use std::fs;
 use std::time::Duration;
 
-use sidestep_tests::{Job, Loading, Mpi, Program, Result, Route, Site, Trial};
+use sidestep_tests::*;
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mpich = Site::new(Mpi::Mpich, 2, Route::AUTO);
-    let open = Site::new(Mpi::Open, 2, Route::AUTO);
+    let open = Site::open(2, Route::AUTO);
     vec![
         mpich.test("harness::model_agrees_with_a_plain_mpi", model_agrees_with_a_plain_mpi),
         open.test("harness::stray_write_is_noticed", stray_write_is_noticed),
@@ -17,8 +17,7 @@ pub(crate) fn tests() -> Vec<Trial> {
 
 fn model_agrees_with_a_plain_mpi(site: Site) -> Result {
     let job = site.cases(&["mix"])?.args(["--max-block=4096"]);
-    let outcome = job.loading(Loading::AsIs).run()?;
-    outcome.require_success()?;
+    let outcome = job.loading(Loading::AsIs).run_to_success()?;
     outcome.require(outcome.require_all_taken().is_err(), "Sidestep's absence went unnoticed")
 }
 

@@ -1,12 +1,10 @@
 //! What `scripts/install` makes of the release build, after the tree has been moved.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
-use sidestep_tests::{
-    Job, Loading, Mpi, Program, Result, Route, Site, Trial, artifact, repository,
-};
+use sidestep_tests::*;
 use tempfile::TempDir;
 
 const VERSION_LINE: &str = concat!(env!("CARGO_PKG_VERSION"), "\n");
@@ -28,7 +26,7 @@ struct Folder(TempDir);
 
 impl Folder {
     fn new() -> Result<Self> {
-        let folder = Self(TempDir::new_in(built()?)?);
+        let folder = Self(TempDir::new_in(build_folder()?)?);
         folder.shell(r#""$INSTALL" --prefix=first --from "$BUILT" && mv first prefix"#)?;
         Ok(folder)
     }
@@ -42,18 +40,11 @@ impl Folder {
         let mut bash = Command::new("bash");
         bash.args(["-euc", line]).current_dir(&self.0).env_remove("LD_LIBRARY_PATH").envs([
             ("INSTALL", repository().join("scripts/install")),
-            ("BUILT", built()?.into()),
+            ("BUILT", build_folder()?.into()),
             ("PROGRAMS", Program::source("")),
             ("PKG_CONFIG_PATH", self.path("prefix/lib/pkgconfig")),
         ]);
-        let output = bash.output()?;
-        let [stdout, stderr] =
-            [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-        if output.status.success() {
-            Ok(stdout.into())
-        } else {
-            Err(format!("{line}\n{stdout}{stderr}").into())
-        }
+        output(&mut bash)
     }
 
     fn require_prints(&self, line: &str, expected: &str) -> Result {
@@ -65,12 +56,8 @@ impl Folder {
 
     fn require_linked(&self, site: Site, program: &str) -> Result {
         let job = Job::new(site, self.path(program)).loading(Loading::AsIs);
-        job.run()?.require_all_taken().map(drop)
+        job.run_all_taken().map(drop)
     }
-}
-
-fn built() -> Result<&'static Path> {
-    Ok(artifact("sidestep")?.parent().ok_or("no folder")?)
 }
 
 /// The executable names no alltoall, so `--as-needed` would drop a plain `-lsidestep_mpi`.

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use sidestep_tests::{Job, Mpi, Outcome, Program, Result, Route, Site, Trial, artifact};
+use sidestep_tests::*;
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = vec![
@@ -13,8 +13,8 @@ pub(crate) fn tests() -> Vec<Trial> {
         let site = Site::new(mpi, 2, Route::AUTO);
         let case = |name: &'static str, taken: u64, passed: &'static [(&str, u64)]| {
             site.test(&format!("library::{name}"), move |site| {
-                let runtime = Program::c("libamdhip64.so.6", &["gpu_runtime.c"]).shared();
-                let outcome = edges(site, name)?.args([runtime.build(mpi)?]).run()?;
+                let runtime = Program::gpu_runtime("libamdhip64.so.6", mpi)?;
+                let outcome = edges(site, name)?.args([runtime]).run()?;
                 require_calls(&outcome, taken, passed)
             })
         };
@@ -80,8 +80,8 @@ fn large_counts_passed_on(site: Site) -> Result {
 
 fn alloc_mem_hints(site: Site) -> Result {
     for (setting, owners) in [("on", "host ours ours ours "), ("", "host host host host ")] {
-        let outcome = edges(site, "alloc_mem_hints")?.env("SIDESTEP_ALLOC_MEM", setting).run()?;
-        outcome.require_success()?;
+        let outcome =
+            edges(site, "alloc_mem_hints")?.env("SIDESTEP_ALLOC_MEM", setting).run_to_success()?;
         outcome.require_eq("whose memory", outcome.stdout(), owners)?;
     }
     Ok(())
@@ -103,8 +103,8 @@ fn spawn_a_stranger(site: Site) -> Result {
 
 fn exports_only_mpi_names() -> Result {
     let options = ["--dynamic", "--defined-only", "--format=posix"];
-    let listing = Command::new("nm").args(options).arg(artifact("libsidestep_mpi.so")?).output()?;
-    let listing = String::from_utf8(listing.stdout)?.to_lowercase();
+    let library = artifact("libsidestep_mpi.so")?;
+    let listing = output(Command::new("nm").args(options).arg(library))?.to_lowercase();
     assert!(listing.contains("mpi_alltoallw_f08_ "), "{listing}");
     let is_mpi = |line: &str| ["mpi_", "mpix_", "pmpi_"].iter().any(|it| line.starts_with(it));
     let others = listing.lines().filter(|line| !is_mpi(line)).flat_map(|it| it.split(' ').next());
@@ -113,17 +113,9 @@ fn exports_only_mpi_names() -> Result {
 }
 
 fn an_unknown_mpi_gets_every_call() -> Result {
-    let directory = tempfile::tempdir()?;
-    let [library, program] = ["libstranger.so", "program"].map(|name| directory.path().join(name));
-    let compiler = |output| {
-        let mut compiler = Command::new("cc");
-        compiler.args(["-Wall", "-Wextra", "-Werror", "-o"]).arg(output);
-        compiler.arg(Program::source("mpi_layer/stranger.c"));
-        compiler
-    };
-    assert!(compiler(&library).args(["-DLIBRARY", "-shared", "-fPIC"]).status()?.success());
-    assert!(compiler(&program).arg(&library).status()?.success());
-
+    let part = |name| Program::c(name, &["mpi_layer/stranger.c"]).without_mpi();
+    let library = part("libstranger.so").args(["-DLIBRARY"]).shared().build(Mpi::Open)?;
+    let program = part("stranger").args([library]).build(Mpi::Open)?;
     let output =
         Command::new(program).env("LD_PRELOAD", artifact("libsidestep_mpi.so")?).output()?;
     let (stdout, stderr) = (String::from_utf8(output.stdout)?, String::from_utf8(output.stderr)?);

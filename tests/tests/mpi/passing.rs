@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sidestep_tests::{Job, Mpi, Program, Result, Route, Site, Trial};
+use sidestep_tests::*;
 
 use crate::fortran;
 
@@ -11,18 +11,18 @@ const CASES: &[&str] = &["idle_ranks", "in_place_displacements", "alloc_mem_on_a
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = Vec::new();
-    for site in [Site::new(Mpi::Open, 3, Route::AUTO), Site::new(Mpi::Mpich, 2, Route::AUTO)] {
+    for site in [Site::open(3, Route::AUTO), Site::new(Mpi::Mpich, 2, Route::AUTO)] {
         tests.extend([
             site.test("passing::intercommunicators_and_nonblocking", unserved_forms),
             site.test("passing::disabled_on_one_rank", disabled_on_one_rank),
             site.test("passing::disabled_in_fortran", disabled_in_fortran),
         ]);
     }
-    let site = Site::new(Mpi::Open, 2, Route::AUTO);
+    let site = Site::open(2, Route::AUTO);
     tests.push(site.test("passing::gpu_runtime_on_one_rank", gpu_runtime_on_one_rank));
-    let site = Site::new(Mpi::Open, 3, Route::AUTO);
+    let site = Site::open(3, Route::AUTO);
     tests.push(site.test("passing::not_for_cuda_on_one_node", not_for_cuda_on_one_node));
-    let site = Site::new(Mpi::Open, 2, Route::AUTO);
+    let site = Site::open(2, Route::AUTO);
     tests.push(sidestep_tests::needs::no_rdma_device(site.test("passing::only_tcp", only_tcp)));
     tests
 }
@@ -45,15 +45,15 @@ fn disabled_in_fortran(site: Site) -> Result {
 }
 
 fn gpu_runtime_on_one_rank(site: Site) -> Result {
-    let runtime = Program::c("libamdhip64.so.6", &["gpu_runtime.c"]).shared().build(site.mpi)?;
+    let runtime = Program::gpu_runtime("libamdhip64.so.6", site.mpi)?;
     site.cases(CASES)?.rank_env(1, "LD_PRELOAD", runtime).run()?.require_all_passed("gpu_runtime")
 }
 
 /// The one rank's runtime makes all of them greet in each call, even under a CUDA-aware host.
 fn not_for_cuda_on_one_node(site: Site) -> Result {
-    let runtime = Program::c("libcudart.so.12", &["gpu_runtime.c"]).shared().build(site.mpi)?;
+    let runtime = Program::gpu_runtime("libcudart.so.12", site.mpi)?;
     let job = site.cases(CASES)?.env("MV2_USE_CUDA", "1").rank_env(1, "LD_PRELOAD", runtime);
-    job.run()?.require_all_taken().map(drop)
+    job.run_all_taken().map(drop)
 }
 
 /// Under `auto` the host MPI may well have a faster network than TCP.

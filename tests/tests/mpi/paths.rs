@@ -1,30 +1,31 @@
 //! The settings that choose how bytes travel, and the paths that the reports say they took.
 
-use sidestep_tests::{Job, Mpi, Outcome, Report, Result, Route, Site, Trial, suites};
+use sidestep_tests::*;
 
 const CASES: &[&str] =
     &["receive_straight_after_returning", "alloc_mem_on_any_side", "read_only_send_buffer", "mix"];
 
 pub(crate) fn tests() -> Vec<Trial> {
-    let open = |ranks, route| Site::new(Mpi::Open, ranks, route);
     let mut tests = vec![
-        open(2, Route::SHM).test("paths::small_is_eager", small_is_eager),
-        open(2, Route::UCX).test("paths::small_is_eager", small_is_eager),
-        open(2, Route::SHM).test("paths::large_malloc_is_staged", large_malloc_is_staged),
-        open(2, Route::SHM).test("paths::alloc_mem_off_is_staged", alloc_mem_off_is_staged),
+        Site::open(2, Route::SHM).test("paths::small_is_eager", small_is_eager),
+        Site::open(2, Route::UCX).test("paths::small_is_eager", small_is_eager),
+        Site::open(2, Route::SHM).test("paths::large_malloc_is_staged", large_malloc_is_staged),
+        Site::open(2, Route::SHM).test("paths::alloc_mem_off_is_staged", alloc_mem_off_is_staged),
     ];
-    for site in [open(3, Route::SHM), Site::new(Mpi::Mpich, 2, Route::SHM)] {
+    for site in [Site::open(3, Route::SHM), Site::new(Mpi::Mpich, 2, Route::SHM)] {
         tests.push(site.test("paths::strided_alloc_mem_is_direct", strided_alloc_mem_is_direct));
     }
-    for site in [open(3, Route::SHM), open(3, Route::UCX), Site::new(Mpi::Mpich, 2, Route::SHM)] {
+    for site in
+        [Site::open(3, Route::SHM), Site::open(3, Route::UCX), Site::new(Mpi::Mpich, 2, Route::SHM)]
+    {
         tests.push(site.test("paths::alloc_mem_is_direct", alloc_mem_is_direct));
     }
     for flow in ["rtt", "tokens", "off"] {
         let name = format!("paths::flow_{flow}");
-        tests.push(open(3, Route::UCX_TCP).test(&name, move |site| flow_control(site, flow)));
+        tests.push(Site::open(3, Route::UCX_TCP).test(&name, move |site| flow_control(site, flow)));
     }
     for algorithm in ["put", "get"] {
-        for site in [open(3, Route::SHM_AND_UCX), open(2, Route::UCX_TCP)] {
+        for site in [Site::open(3, Route::SHM_AND_UCX), Site::open(2, Route::UCX_TCP)] {
             let name = format!("paths::algorithm_{algorithm}");
             let run = move |site| mix_with(site, "SIDESTEP_ALGORITHM", algorithm).map(drop);
             tests.push(site.test(&name, run));

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use sidestep_tests::{Job, Loading, Mpi, Program, Result, Route, Site, Trial, artifact};
+use sidestep_tests::*;
 
 use crate::library::require_calls;
 
@@ -26,16 +26,16 @@ pub(crate) fn tests() -> Vec<Trial> {
 fn floating_point_state(site: Site) -> Result {
     let job =
         site.cases(&["floating_point_state", "reduction_during_set_up"])?.args(["--calls=100"]);
-    job.env("SIDESTEP_TRACE", ".").run()?.require_all_taken().map(drop)
+    job.env("SIDESTEP_TRACE", ".").run_all_taken().map(drop)
 }
 
 fn small_stack(site: Site) -> Result {
     let job = site
         .cases(&["one_call", "mix", "back_to_back", "deep_datatype"])?
         .args(["--stack=32768", "--calls=30"]);
-    job.clone().run()?.require_all_taken()?;
+    job.clone().run_all_taken()?;
     let job = site.cases(&["two_calls"])?.args(["--stack=32768"]);
-    job.env("SIDESTEP_COMPARE", "on").run()?.require_all_taken()?;
+    job.env("SIDESTEP_COMPARE", "on").run_all_taken()?;
     let job = site.cases(&["mismatch_on_one_rank"])?.args(["--stack=32768"]);
     job.run()?.require_success()
 }
@@ -49,7 +49,7 @@ fn address_sanitizer(site: Site) -> Result {
     let own = program("sanitized-own").args(["-DSANITIZER_OPTIONS"]).build(site.mpi)?;
     let preloaded = plain.clone().env("LD_PRELOAD", artifact("libsidestep_mpi.so")?);
     let mut jobs = [plain, preloaded.loading(Loading::AsIs), job(own)].into_iter();
-    jobs.try_for_each(|job| job.run()?.require_all_taken().map(drop))
+    jobs.try_for_each(|job| job.run_all_taken().map(drop))
 }
 
 fn stubs_beside_the_mpi(site: Site) -> Result {

@@ -3,7 +3,7 @@
 use std::env::join_paths;
 use std::path::PathBuf;
 
-use sidestep_tests::{Job, Loading, Mpi, Outcome, Program, Result, Route, Site, Trial, artifact};
+use sidestep_tests::*;
 
 use crate::fortran;
 use crate::library::{edges, require_calls};
@@ -27,17 +27,12 @@ fn profiler(site: Site) -> Result<PathBuf> {
 }
 
 fn require_seen(outcome: &Outcome, ranks: usize, calls: &str) -> Result {
-    outcome.require_eq(
-        "ranks whose profiler saw all",
-        outcome.stdout().matches(calls).count(),
-        ranks,
-    )
+    outcome.require_eq("profilers that saw all", outcome.stdout().matches(calls).count(), ranks)
 }
 
 fn preloaded(site: Site) -> Result {
     let job = site.cases(&["intercommunicator", "nonblocking"])?;
-    let outcome = job.env("LD_PRELOAD", profiler(site)?).run()?;
-    outcome.require_all_taken()?;
+    let outcome = job.env("LD_PRELOAD", profiler(site)?).run_all_taken()?;
     require_seen(&outcome, site.ranks, "profiler: 1 init, 5 blocking, 1 nonblocking")
 }
 
@@ -52,15 +47,14 @@ fn ahead_on_one_rank(site: Site) -> Result {
     let library = artifact("libsidestep_mpi.so")?;
     let job = site.cases(&["one_call", "in_place_displacements"])?.loading(Loading::AsIs);
     let job = job.env("LD_PRELOAD", library);
-    let outcome = job.rank_env(1, "LD_PRELOAD", join_paths([&profiler(site)?, library])?).run()?;
-    outcome.require_all_taken()?;
+    let outcome =
+        job.rank_env(1, "LD_PRELOAD", join_paths([&profiler(site)?, library])?).run_all_taken()?;
     require_seen(&outcome, 1, " 1 blocking")
 }
 
 fn built_in(site: Site) -> Result {
     let program = Program::c("profiled", &["simple.c", "profiler.c", "support"]).build(site.mpi)?;
-    let outcome = Job::new(site, program).run()?;
-    outcome.require_all_taken()?;
+    let outcome = Job::new(site, program).run_all_taken()?;
     outcome.require_only_summary()?;
     require_seen(&outcome, site.ranks, " 2 blocking")
 }
@@ -69,8 +63,7 @@ fn built_in(site: Site) -> Result {
 fn chained(site: Site) -> Result {
     let tool = Program::c("libchained.so", &["profiler.c"]).args(["-DCHAINED"]).shared();
     let (tool, job) = (tool.build(site.mpi)?, site.cases(&["two_calls"])?);
-    let outcome = job.clone().env("LD_PRELOAD", &tool).run()?;
-    outcome.require_all_taken()?;
+    let outcome = job.clone().env("LD_PRELOAD", &tool).run_all_taken()?;
     require_seen(&outcome, site.ranks, " 2 blocking")?;
     let behind = join_paths([artifact("libsidestep_mpi.so")?, &tool])?;
     job.loading(Loading::AsIs).env("LD_PRELOAD", behind).run()?.require_all_passed("profiler")
@@ -78,7 +71,6 @@ fn chained(site: Site) -> Result {
 
 fn of_fortran(site: Site) -> Result {
     let job = Job::new(site, fortran::program("mpif_h").build(site.mpi)?);
-    let outcome = job.env("LD_PRELOAD", profiler(site)?).run()?;
-    outcome.require_all_taken()?;
+    let outcome = job.env("LD_PRELOAD", profiler(site)?).run_all_taken()?;
     require_seen(&outcome, site.ranks, "profiler: 9 from Fortran")
 }

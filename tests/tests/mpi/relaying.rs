@@ -1,8 +1,6 @@
 //! Bruck's algorithm, gathering by node, and links that are made on demand.
 
-use sidestep_tests::{
-    Cluster, Job, Machine, Mpi, Report, Result, Route, Site, Trial, needs, suites,
-};
+use sidestep_tests::*;
 
 /// The first uses only the links of set-up. Then a v or w call needs the others.
 const CASES: &[&str] = &[
@@ -40,27 +38,30 @@ impl Choice {
 }
 
 pub(crate) fn tests() -> Vec<Trial> {
-    let open = |ranks, route| Site::new(Mpi::Open, ranks, route);
     let mpich = |route| Site::new(Mpi::Mpich, 3, route);
     vec![
-        BRUCK.test("cases", open(5, Route::SHM), cases),
+        BRUCK.test("cases", Site::open(5, Route::SHM), cases),
         BRUCK.test("cases", mpich(Route::SHM), cases),
-        BRUCK_ON_DEMAND.test("cases", open(7, Route::UCX), cases),
-        NODE.test("cases", open(7, Route::SCATTERED), cases),
+        BRUCK_ON_DEMAND.test("cases", Site::open(7, Route::UCX), cases),
+        NODE.test("cases", Site::open(7, Route::SCATTERED), cases),
         NODE.test("cases", mpich(Route::UNEVEN), cases),
-        NODE_ON_DEMAND.test("cases", open(6, Route::SHM_AND_UCX), cases),
-        BRUCK.test("slices", open(3, Route::SHM_AND_UCX), slices),
-        NODE.test("slices", open(5, Route::UNEVEN), slices),
-        BRUCK.test("mismatch", open(7, Route::SHM), mismatch),
-        BRUCK_ON_DEMAND.test("mismatch", open(4, Route::UCX), mismatch),
+        NODE_ON_DEMAND.test("cases", Site::open(6, Route::SHM_AND_UCX), cases),
+        BRUCK.test("slices", Site::open(3, Route::SHM_AND_UCX), slices),
+        NODE.test("slices", Site::open(5, Route::UNEVEN), slices),
+        BRUCK.test("mismatch", Site::open(7, Route::SHM), mismatch),
+        BRUCK_ON_DEMAND.test("mismatch", Site::open(4, Route::UCX), mismatch),
         NODE.test("mismatch", mpich(Route::SHM_AND_UCX), mismatch),
-        NODE_ON_DEMAND.test("mismatch", open(6, Route::SHM_AND_UCX), mismatch),
-        BRUCK.test("killed", open(7, Route::SHM), killed::<8>),
+        NODE_ON_DEMAND.test("mismatch", Site::open(6, Route::SHM_AND_UCX), mismatch),
+        BRUCK.test("killed", Site::open(7, Route::SHM), killed::<8>),
         BRUCK.test("killed", mpich(Route::SHM), killed::<300_000>),
-        BRUCK_ON_DEMAND.test("killed", open(7, Route::UCX_TCP), killed::<300_000>),
-        NODE.test("killed", open(5, Route::UNEVEN), killed::<300_000>),
-        NODE_ON_DEMAND.test("killed", open(6, Route::SHM_AND_UCX), killed::<8>),
-        BRUCK_ON_DEMAND.test("killed_early", open(7, Route::UCX_TCP), killed_before_connecting),
+        BRUCK_ON_DEMAND.test("killed", Site::open(7, Route::UCX_TCP), killed::<300_000>),
+        NODE.test("killed", Site::open(5, Route::UNEVEN), killed::<300_000>),
+        NODE_ON_DEMAND.test("killed", Site::open(6, Route::SHM_AND_UCX), killed::<8>),
+        BRUCK_ON_DEMAND.test(
+            "killed_early",
+            Site::open(7, Route::UCX_TCP),
+            killed_before_connecting,
+        ),
         needs::network_namespaces(Trial::test("relaying::across_namespaces", across_namespaces)),
     ]
 }
@@ -79,8 +80,7 @@ fn slices(site: Site, choice: Choice) -> Result {
 /// The program requires an error on every rank, also on those that never talk to rank 1.
 fn mismatch(site: Site, choice: Choice) -> Result {
     let job = site.cases(&["mismatched_plain_counts", "mismatched_forms"])?;
-    let outcome = choice.apply(job).run()?;
-    outcome.require_success()?;
+    let outcome = choice.apply(job).run_to_success()?;
     for [one, other] in [[8, 4], [8, 3000], [8, 300_000], [300_001, 300_000]] {
         let words = ["rank 1", &format!(" {one} bytes"), &format!(" {other} bytes")];
         outcome.require_messages(2 * site.ranks, &words)?;

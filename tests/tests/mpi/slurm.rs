@@ -2,7 +2,7 @@
 //! hosts', and are in another order than a plan's.
 
 use serde_json::{Value, json};
-use sidestep_tests::{Cluster, Result, Trial, needs};
+use sidestep_tests::*;
 
 const ALLOCATE: &str = "salloc --quiet -N 2 -n 8";
 /// MPICH 4.0 over UCX's TCP hangs in `MPI_Finalize` now and then, without Sidestep too. With

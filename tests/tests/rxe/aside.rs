@@ -1,8 +1,6 @@
 //! Under `auto`, RDMA that cannot serve leaves the calls to the host MPI.
 
-use std::collections::BTreeMap;
-
-use sidestep_tests::{Job, Program, Result, Route, Site, Trial};
+use sidestep_tests::*;
 
 use crate::guest::{Link, site};
 
@@ -15,21 +13,8 @@ pub(crate) fn tests() -> Vec<Trial> {
     ]
 }
 
-pub(crate) fn program() -> Program {
-    Program::c("aside", &["aside", "support"])
-}
-
 fn require_handed_back(site: Site, spoil: impl FnOnce(Job) -> Job, words: &[&str]) -> Result {
-    let job = Job::new(site, program().build(site.mpi)?).args(["handed_back", ""]);
-    let outcome = spoil(job.env("SIDESTEP_REPORT_INTERVAL", "off")).run()?;
-    outcome.require_success()?;
-    for report in outcome.reports()? {
-        outcome.require_eq("calls_taken", report.calls_taken, 4)?;
-        let expected = BTreeMap::from([("cannot_set_up".into(), 3)]);
-        outcome.require_eq("reasons", &report.passed_reasons, &expected)?;
-    }
-    outcome.require_eq("stdout", outcome.stdout(), "")?;
-    outcome.require_messages(1, words)
+    suites::handed_back(site, spoil, "cannot_set_up")?.require_messages(1, words)
 }
 
 fn dead_link(site: Site) -> Result {
@@ -44,5 +29,5 @@ fn one_page_to_pin(site: Site) -> Result {
 
 fn late_links(site: Site) -> Result {
     let job = site.cases(&["one_call", "in_place_displacements"])?.env("SIDESTEP_PRECONNECT", "0");
-    job.env("SIDESTEP_ALGORITHM", "bruck").run()?.require_all_taken().map(drop)
+    job.env("SIDESTEP_ALGORITHM", "bruck").run_all_taken().map(drop)
 }

@@ -1,6 +1,6 @@
 //! Right answers over RDMA, with the reports showing which way the bytes went.
 
-use sidestep_tests::{Result, Route, Site, Trial, suites};
+use sidestep_tests::*;
 
 use crate::guest::{VERBS, site};
 

@@ -1,7 +1,7 @@
 //! Scans, gates and launches on two nodes that have one soft-RoCE device each.
 
 use serde_json::{Value, json};
-use sidestep_tests::{Cluster, Machine, Result, Trial};
+use sidestep_tests::*;
 
 use crate::guest::Link;
 

@@ -1,6 +1,6 @@
 //! Links that are slow, lossy or cut, peers that are late or dead, and ports that cannot be had.
 
-use sidestep_tests::{Job, Outcome, Result, Site, Trial, suites};
+use sidestep_tests::*;
 
 use crate::guest::{Link, VERBS, site};
 
@@ -21,22 +21,19 @@ pub(crate) fn tests() -> Vec<Trial> {
 }
 
 fn a_minute_late(site: Site) -> Result {
-    let outcome = site.cases(&["rank_a_minute_late"])?.run()?;
-    outcome.require_all_taken()?;
-    outcome.require_only_summary()
+    site.cases(&["rank_a_minute_late"])?.run_all_taken()?.require_only_summary()
 }
 
 fn survive(site: Site, link: Link, fault: &str) -> Result<Outcome> {
     link.impair(fault)?;
-    let outcome = link.serve(suites::seeded(site, &["mix", "one_call", "one_call"])?).run()?;
-    outcome.require_all_taken()?;
+    let outcome =
+        link.serve(suites::seeded(site, &["mix", "one_call", "one_call"])?).run_all_taken()?;
     outcome.require_only_summary()?;
     Ok(outcome)
 }
 
 fn loss(site: Site) -> Result {
-    let outcome = survive(site, Link::Lossy, "loss 1%")?;
-    outcome.require(Link::Lossy.drops()? > 0, "no packet was lost")
+    survive(site, Link::Lossy, "loss 1%")?.require(Link::Lossy.drops()? > 0, "no packet was lost")
 }
 
 fn reordering(site: Site) -> Result {
@@ -54,11 +51,7 @@ fn slow_link(site: Site) -> Result {
 
 /// The program checks how soon each error comes, and that nothing lands after it.
 fn require_rank_1_named(job: Job, site: Site) -> Result {
-    let outcome = job.keep_survivors().run()?;
-    outcome.require_no_failed_check()?;
-    for rank in (0..site.ranks).filter(|&rank| rank != 1) {
-        outcome.read(&format!("survived-{rank}"))?;
-    }
+    let outcome = suites::survive_rank_1(site, job)?;
     let blames_rank_1 = |line: &&str| {
         let blamed =
             line.split_once(") died or was cut off").and_then(|(who, _)| who.rsplit_once("rank "));
@@ -79,32 +72,29 @@ fn pulled_cable(site: Site) -> Result {
 /// The block is eager, but too long to go inline, so its sender waits for the ACK.
 fn last_acks_lost(site: Site) -> Result {
     let job = site.cases(&["last_acks_lost"])?.args(["--max-block=4096"]);
-    let outcome = Link::Mute.serve(job).run()?;
-    outcome.require_all_taken()?;
+    let outcome = Link::Mute.serve(job).run_all_taken()?;
     outcome.require(Link::Mute.drops()? > 0, "no ACK was lost")?;
     outcome.require_only_summary()
-}
-
-fn require_refusal(site: Site, spoil: impl FnOnce(Job) -> Job, words: &[&str]) -> Result {
-    let outcome = spoil(site.cases(&["every_rank_gets_an_error"])?).run()?;
-    outcome.require_success()?;
-    outcome.require_messages(site.ranks, words)
 }
 
 /// As in a container that was not given the devices.
 fn no_device(site: Site) -> Result {
     let hide = r#"mount -t tmpfs tmpfs /dev/infiniband && exec "$@""#;
     let spoil = |job: Job| job.around_job(["unshare", "--mount", "sh", "-c", hide, "sh"]);
-    require_refusal(site, spoil, &["no RDMA device", "ibv_devices"])
+    suites::require_refusal(site, spoil, &["no RDMA device", "ibv_devices"])
 }
 
 fn port_down(site: Site) -> Result {
     Link::Down.impair("down")?;
     let port = format!("rxe{} port 1 is down", Link::Down.number());
-    require_refusal(site, |job| Link::Down.serve(job), &["rank 1 (", &port, "check its cable"])
+    suites::require_refusal(
+        site,
+        |job| Link::Down.serve(job),
+        &["rank 1 (", &port, "check its cable"],
+    )
 }
 
 fn wrong_gid_index(site: Site) -> Result {
     let spoil = |job: Job| job.env("SIDESTEP_GID_INDEX", "9").env("SIDESTEP_DEVICE", "rxe0");
-    require_refusal(site, spoil, &["has no GID 9", "unset SIDESTEP_GID_INDEX", "10.77.0.1"])
+    suites::require_refusal(site, spoil, &["has no GID 9", "unset SIDESTEP_GID_INDEX", "10.77.0.1"])
 }

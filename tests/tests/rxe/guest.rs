@@ -2,12 +2,12 @@
 
 use std::process::Command;
 
-use sidestep_tests::{Job, Machine, Mpi, Result, Route, Site};
+use sidestep_tests::*;
 
 pub(crate) const VERBS: Route = Route::VERBS;
 
 pub(crate) fn site(ranks: usize, route: Route) -> Site {
-    Site { machine: Machine::RxeGuest, ..Site::new(Mpi::Open, ranks, route) }
+    Site { machine: Machine::RxeGuest, ..Site::open(ranks, route) }
 }
 
 /// Devices 0 to 3 stay sound. Each fault has a link of its own, so tests can overlap.
@@ -31,9 +31,8 @@ impl Link {
     }
 
     pub(crate) fn impair(self, fault: &str) -> Result {
-        let mut command = Command::new("rxe-link");
-        let status = command.arg(self.number().to_string()).args(fault.split(' ')).status()?;
-        if status.success() { Ok(()) } else { Err(format!("{command:?} failed").into()) }
+        let link = self.number().to_string();
+        output(Command::new("rxe-link").arg(link).args(fault.split(' '))).map(drop)
     }
 
     /// Puts rank 1 of `job` on this link.
@@ -45,9 +44,8 @@ impl Link {
     /// How many packets its port on the bridge has dropped.
     pub(crate) fn drops(self) -> Result<u64> {
         let port = format!("port{}", self.number());
-        let output =
-            Command::new("tc").args(["-s", "-j", "qdisc", "show", "dev", &port]).output()?;
-        let queues: Vec<serde_json::Value> = serde_json::from_slice(&output.stdout)?;
+        let text = output(Command::new("tc").args(["-s", "-j", "qdisc", "show", "dev", &port]))?;
+        let queues: Vec<serde_json::Value> = serde_json::from_str(&text)?;
         Ok(queues.iter().filter_map(|queue| queue["drops"].as_u64()).sum())
     }
 }

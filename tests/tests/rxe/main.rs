@@ -12,7 +12,7 @@ use std::env;
 use std::process::{Command, ExitCode};
 
 use libtest_mimic::Arguments;
-use sidestep_tests::{Mpi, PREBUILT, Program, Result, artifact, repository};
+use sidestep_tests::*;
 
 /// Enough for the tests that only wait to overlap those that work.
 const JOBS_AT_ONCE: usize = 3;
@@ -38,13 +38,12 @@ fn main() -> ExitCode {
 
 fn run_in_guest() -> Result<ExitCode> {
     Program::cases().build(Mpi::Open)?;
-    aside::program().build(Mpi::Open)?;
-    let build = artifact("sidestep")?.parent().ok_or("the build has no folder")?;
+    Program::aside().build(Mpi::Open)?;
     // The guest caches every file but those under its current directory.
     let elsewhere = tempfile::tempdir()?;
     let status = Command::new(repository().join("scripts/rxe"))
         .args(["--ranks", &guest::DEVICES.to_string(), "--", "env"])
-        .arg([PREBUILT.as_ref(), build.as_os_str()].join("=".as_ref()))
+        .arg([PREBUILT.as_ref(), build_folder()?.as_os_str()].join("=".as_ref()))
         .args(env::var("TEST_SEED").map(|seed| format!("TEST_SEED={seed}")))
         .arg(env::current_exe()?)
         .args(env::args_os().skip(1))

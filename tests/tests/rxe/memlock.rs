@@ -1,6 +1,6 @@
 //! Locked-memory limits. The guest's root lacks `CAP_IPC_LOCK`, so they bind.
 
-use sidestep_tests::{Job, Result, Site, Trial, suites};
+use sidestep_tests::*;
 
 use crate::guest::{VERBS, site};
 
@@ -21,7 +21,7 @@ fn tiny(site: Site) -> Result {
     let cases = ["mix", "alloc_mem_on_any_side", "communicators_never_freed"];
     let job = suites::seeded(site, &cases)?.args(["--max-block=40000"]);
     let job = limited(job, "$((OMPI_COMM_WORLD_RANK ? 64 : 1 << 30))");
-    job.run()?.require_all_taken().map(drop)
+    job.run_all_taken().map(drop)
 }
 
 fn large_buffer(site: Site) -> Result {
@@ -35,8 +35,6 @@ fn large_buffer(site: Site) -> Result {
 }
 
 fn too_small(site: Site) -> Result {
-    let outcome = limited(site.cases(&["every_rank_gets_an_error"])?, "4").run()?;
-    outcome.require_success()?;
-    outcome
-        .require_messages(site.ranks, &["RLIMIT_MEMLOCK", "is 4096 bytes", "ulimit -l unlimited"])
+    let words = ["RLIMIT_MEMLOCK", "is 4096 bytes", "ulimit -l unlimited"];
+    suites::require_refusal(site, |job| limited(job, "4"), &words)
 }

@@ -41,14 +41,9 @@ impl Algorithm {
     /// Requires that every rank's report matches its ledger, and shows this algorithm at work.
     pub(crate) fn require_used(&self, outcome: &Outcome) -> Result<Vec<Report>> {
         let reports = outcome.require_all_taken()?;
-        if let Some(relays) = self.relays {
-            for report in &reports {
-                outcome.require_eq(
-                    "whether calls were relayed",
-                    report.calls_relayed > 0,
-                    relays,
-                )?;
-            }
+        for has_relayed in reports.iter().map(|report| report.calls_relayed > 0) {
+            let expected = self.relays.unwrap_or(has_relayed);
+            outcome.require_eq("whether calls were relayed", has_relayed, expected)?;
         }
         Ok(reports)
     }

@@ -7,7 +7,10 @@ use std::process::Command;
 
 use rustix::fs::{CWD, Mode, mkfifoat};
 use serde_json::Value;
-use sidestep_tests::{Job, Mpi, Program, Result, Route, Site, Trial, artifact};
+use sidestep_tests::*;
+
+use crate::telemetry::hosting::checker;
+use crate::telemetry::skewed::skewed;
 
 pub(super) fn tests() -> Vec<Trial> {
     let for_mpi = |mpi| {
@@ -21,29 +24,20 @@ pub(super) fn tests() -> Vec<Trial> {
     [Mpi::Open, Mpi::Mpich].into_iter().flat_map(for_mpi).chain([sinfo]).collect()
 }
 
-fn job(site: Site) -> Result<Job> {
-    Ok(Job::new(site, Program::c("skewed", &["support", "telemetry/skewed.c"]).build(site.mpi)?))
-}
-
 fn unnamed_plugin(site: Site) -> Result {
-    let plugin = Program::c("libnccl-profiler.so", &["telemetry/checker.c"]);
-    let plugin = plugin.args(["-DVERSION=5", "-Wl,--as-needed"]).shared().build(site.mpi)?;
     let folder = tempfile::tempdir()?;
-    fs::copy(plugin, folder.path().join("libnccl-profiler.so"))?;
-    let job = job(site)?.around_rank(["env".as_ref(), "-C".as_ref(), folder.path()]);
+    fs::copy(checker(5)?, folder.path().join("libnccl-profiler.so"))?;
+    let job = skewed(site)?.around_rank(["env".as_ref(), "-C".as_ref(), folder.path()]);
     let job = job.env("LD_LIBRARY_PATH", "/absent:");
     let events = folder.path().join("events.jsonl");
-    job.clone().run()?.require_success()?;
+    job.clone().run_to_success()?;
     assert!(!events.exists(), "it ran");
     let named = job.env("NCCL_PROFILER_PLUGIN", "libnccl-profiler.so");
     for path in ["/absent:", "/absent;"] {
-        named.clone().env("LD_LIBRARY_PATH", path).run()?.require_success()?;
+        named.clone().env("LD_LIBRARY_PATH", path).run_to_success()?;
         assert!(!events.exists(), "it ran from the working directory under {path}");
     }
-    named
-        .env("LD_LIBRARY_PATH", format!("{}:", folder.path().display()))
-        .run()?
-        .require_success()?;
+    named.env("LD_LIBRARY_PATH", format!("{}:", folder.path().display())).run_to_success()?;
     assert!(events.exists(), "it is no plugin");
     Ok(())
 }
@@ -77,10 +71,11 @@ fn shared_directory(site: Site) -> Result {
     // Only root can make another user's folder.
     let is_foreign =
         fs::create_dir(path("run-4")).and(chown(path("run-4"), Some(65534), None)).is_ok();
-    let job = job(site)?.env("SIDESTEP_REPORT", shared.path()).env("SIDESTEP_TRACE", shared.path());
+    let job =
+        skewed(site)?.env("SIDESTEP_REPORT", shared.path()).env("SIDESTEP_TRACE", shared.path());
     let mut names = BTreeSet::new();
     for run in [4, 5].map(|run| run + usize::from(is_foreign)) {
-        job.clone().run()?.require_success()?;
+        job.clone().run_to_success()?;
         let folder = path(&format!("run-{run}"));
         assert_eq!(folder.read_dir()?.count(), 4);
         let [first, second] = [0, 1].map(|rank| fs::read(folder.join(format!("rank-{rank}.json"))));

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use sidestep_tests::{Result, Trial, artifact};
+use sidestep_tests::*;
 use tempfile::tempdir;
 use tokio::net::TcpSocket;
 
@@ -45,7 +45,7 @@ impl Venue {
             command.args([format!("--reuid={user}"), format!("--regid={user}")]);
         }
         // Another user may not be able to search the folders above it.
-        command.current_dir(artifact("sidestep-bench")?.parent().ok_or("no folder")?);
+        command.current_dir(build_folder()?);
         command.args(["./sidestep-bench", "--sizes", "8", "--calls", "2"]);
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         Ok(command)

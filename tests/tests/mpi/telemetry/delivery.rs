@@ -11,11 +11,11 @@ use opentelemetry_proto::tonic::collector::metrics::v1::{
 use prost::Message;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use serde_json::json;
-use sidestep_tests::{Mpi, Result, Route, Site, Trial};
+use sidestep_tests::*;
 
 use super::for_nccl::like_nccl;
 use super::receiver::{Answer, Protocol, Receiver, variables_for};
-use super::skewed::skewed;
+use super::skewed::{run_until, skewed};
 
 /// A status whose `RetryInfo` asks for 1.25 s, as Google's `google.rpc` package encodes it.
 const RETRY_INFO: &str =
@@ -135,20 +135,11 @@ fn partly(site: Site, protocol: Protocol) -> Result {
         let body = ExportMetricsServiceResponse { partial_success }.encode_to_vec();
         Answer { body, ..Answer::default() }
     };
-    let (receiver, folder) =
-        (Receiver::start(protocol)?.answering([3, 4].map(answer)), tempfile::tempdir()?);
-    let stop = folder.path().join("stop");
+    let receiver = Receiver::start(protocol)?.answering([3, 4].map(answer));
     let job = super::export::exporting(skewed(site)?, receiver.variables());
     let job = job.rank_env(1, "OTEL_SDK_DISABLED", "true");
-    let job = job.env("OTEL_METRIC_EXPORT_INTERVAL", "30").args([&stop]);
-    let running = std::thread::spawn(|| job.run());
     let counted = || receiver.exports().pop().map_or(0, |last| last.total(REJECTED, "value"));
-    while !running.is_finished() && counted() < 7 {
-        sleep(Duration::from_millis(10));
-    }
-    std::fs::write(&stop, "")?;
-    let outcome = running.join().expect("a job does not panic")?;
-    outcome.require_success()?;
+    let outcome = run_until(job.env("OTEL_METRIC_EXPORT_INTERVAL", "30"), || counted() >= 7)?;
     outcome.require_messages(1, &["rejected 3 data points", "too old"])?;
     let last = receiver.exports().pop().ok_or("no export")?;
     let counted = last.of(REJECTED).iter().map(|it| json!([it["sidestep.signal"], it["value"]]));

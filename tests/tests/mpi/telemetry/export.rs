@@ -1,18 +1,16 @@
 //! OpenTelemetry, as a collector receives it from a job.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
-use std::{fs, thread};
 
 use serde_json::{Value, json};
-use sidestep_tests::{Job, Mpi, Outcome, Result, Route, Site, Trial};
+use sidestep_tests::*;
 
 use super::for_nccl;
 use super::receiver::{Export, LATENCY, Protocol, Receiver, SEQUENCE, object, variables_for};
-use super::skewed::{CALLS, block_len, skewed};
+use super::skewed::{CALLS, block_len, run_until, skewed};
 
 pub(super) fn tests() -> Vec<Trial> {
-    let site = |route| Site::new(Mpi::Open, 4, route);
+    let site = |route| Site::open(4, route);
     vec![
         site(Route::UCX_TCP)
             .test("telemetry::contract_over_grpc", |it| contract(it, Protocol::Grpc)),
@@ -31,7 +29,7 @@ fn host() -> String {
 }
 
 /// A histogram's point without what differs from run to run.
-pub(super) fn labels(point: &Value) -> Value {
+fn labels(point: &Value) -> Value {
     let fields = point.as_object().into_iter().flatten();
     fields.filter(|(key, _)| key.starts_with("nccl.")).map(|(k, v)| (k, v.clone())).collect()
 }
@@ -63,11 +61,8 @@ fn contract(site: Site, protocol: Protocol) -> Result {
             [("rtt/ns", "count"), ("skips/{skip}", "value"), ("forced_sends/{send}", "value")].map(
                 |(name, field)| export.total(&format!("sidestep/sidestep.flow.{name}"), field),
             );
-        outcome.require_eq(
-            "flow",
-            flow,
-            [report.rtt_samples, report.skips, report.forced_sends],
-        )?;
+        let reported = [report.rtt_samples, report.skips, report.forced_sends];
+        outcome.require_eq("flow", flow, reported)?;
         let has_budget = export.total("sidestep/sidestep.flow.budget/By", "value") > 0;
         outcome.require_eq("a budget", has_budget, site.route != Route::SHM)?;
         if has_budget {
@@ -90,11 +85,8 @@ fn require_commas_metrics(outcome: &Outcome, export: &Export, hash: &str, rank: 
     let [first, second, rest] = export.of(LATENCY) else {
         return Err(format!("expected two streams and the rest in {export:#?}").into());
     };
-    outcome.require_eq(
-        "rest",
-        labels(rest),
-        json!({"nccl.metric.aggregated": true, "nccl.hostname": host()}),
-    )?;
+    let aggregated = json!({"nccl.metric.aggregated": true, "nccl.hostname": host()});
+    outcome.require_eq("rest", labels(rest), aggregated)?;
     for point in [first, second] {
         let peer =
             point["nccl.destination.rank"].as_u64().filter(|&it| it < 4 && it != rank as u64);
@@ -138,29 +130,20 @@ fn require_joined_spans(outcome: &Outcome, receiver: &Receiver, hash: u64) -> Re
 /// The first stream that a rank sees is to the next rank. The job then sends only to the previous
 /// one, until the collector has seen that stream take the one place on every rank.
 fn ranked_again(site: Site) -> Result {
-    let (receiver, folder) = (Receiver::start(Protocol::Grpc)?, tempfile::tempdir()?);
-    let stop = folder.path().join("stop");
+    let receiver = Receiver::start(Protocol::Grpc)?;
     let job = exporting(skewed(site)?, receiver.variables())
         .env("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
         .env("OTEL_METRIC_EXPORT_INTERVAL", "50")
         .env("OTEL_SERVICE_NAME", "solver")
         .env("NCCL_PROFILER_OTEL_METRICS_MAX_CARDINALITY", "1")
-        .env("NCCL_PROFILER_OTEL_METRICS_CARDINALITY_GROUPING_INTERVAL", "0s100ms")
-        .args([&stop]);
+        .env("NCCL_PROFILER_OTEL_METRICS_CARDINALITY_GROUPING_INTERVAL", "0s100ms");
     let is_to_previous = |export: &&Export| {
         let [source, destination] =
             ["source", "destination"].map(|end| export.total(LATENCY, &format!("nccl.{end}.rank")));
         (destination + 1) % 4 == source
     };
-    let running = thread::spawn(|| job.run());
-    while !running.is_finished()
-        && receiver.last_exports().iter().filter(is_to_previous).count() < 4
-    {
-        thread::sleep(Duration::from_millis(20));
-    }
-    fs::write(&stop, "")?;
-    let outcome = running.join().expect("a job does not panic")?;
-    outcome.require_success()?;
+    let is_seen = || receiver.last_exports().iter().filter(is_to_previous).count() >= 4;
+    let outcome = run_until(job, is_seen)?;
     outcome.require_eq("spans", receiver.spans().len(), 0)?;
     receiver.exports().iter().try_for_each(|export| {
         outcome.require_eq("service", &export.resource["service.name"], &json!("solver"))?;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use sidestep_tests::{Mpi, Program, Result, Trial, artifact};
+use sidestep_tests::*;
 
 use super::receiver::{LATENCY, Protocol, Receiver, SEQUENCE, object};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::Deserialize;
-use sidestep_tests::{Mpi, Outcome, Program, Result, Route, Site, Trial, suites};
+use sidestep_tests::*;
 
 use super::for_nccl;
 use super::skewed::{CALLS, skewed};
@@ -26,23 +26,23 @@ struct Seen {
 }
 
 pub(super) fn tests() -> Vec<Trial> {
-    let open = |ranks, route| Site::new(Mpi::Open, ranks, route);
     vec![
-        open(3, Route::SHM)
+        Site::open(3, Route::SHM)
             .test("telemetry::plugin_v5_sees_every_byte", |site| every_byte(site, 5)),
         Site::new(Mpi::Mpich, 2, Route::SHM)
             .test("telemetry::plugin_v4_sees_every_byte", |site| every_byte(site, 4)),
-        open(4, Route::SHM_AND_UCX).test("telemetry::plugin_sees_segments_and_skips", segments),
-        open(3, Route::SHM).test("telemetry::plugin_gets_what_it_asks_for", masks),
-        open(2, Route::SHM).test("telemetry::plugins_of_a_list_are_all_served", listed),
-        open(3, Route::SHM).test("telemetry::plugin_outlives_a_failed_call", failed_call),
-        open(1, Route::SHM).test("telemetry::plugin_may_end_the_process", exits),
-        open(4, Route::SHM).test("telemetry::bad_plugins_get_one_warning", bad_plugins),
+        Site::open(4, Route::SHM_AND_UCX)
+            .test("telemetry::plugin_sees_segments_and_skips", segments),
+        Site::open(3, Route::SHM).test("telemetry::plugin_gets_what_it_asks_for", masks),
+        Site::open(2, Route::SHM).test("telemetry::plugins_of_a_list_are_all_served", listed),
+        Site::open(3, Route::SHM).test("telemetry::plugin_outlives_a_failed_call", failed_call),
+        Site::open(1, Route::SHM).test("telemetry::plugin_may_end_the_process", exits),
+        Site::open(4, Route::SHM).test("telemetry::bad_plugins_get_one_warning", bad_plugins),
     ]
 }
 
 /// It calls no MPI, so one build serves both.
-fn checker(version: u8) -> Result<PathBuf> {
+pub(crate) fn checker(version: u8) -> Result<PathBuf> {
     let program = Program::c(&format!("libnccl-profiler-v{version}.so"), &["telemetry/checker.c"]);
     program
         .args([format!("-DVERSION={version}"), "-Wl,--as-needed".into()])
@@ -82,8 +82,7 @@ fn every_byte(site: Site, version: u8) -> Result {
     // By its short name, as NCCL would find it.
     let plugin = checker(version)?;
     let job = job.env("LD_LIBRARY_PATH", plugin.parent().ok_or("no folder")?);
-    let outcome = job.env(PLUGIN, format!("v{version}")).run()?;
-    outcome.require_all_taken()?;
+    let outcome = job.env(PLUGIN, format!("v{version}")).run_all_taken()?;
     outcome.require_only_summary()?;
     require_all_seen(&outcome)
 }
@@ -97,11 +96,8 @@ fn segments(site: Site) -> Result {
         require_all_seen(&outcome)?;
         // NCCL has no state in which a read could show that it was held back.
         let skips = outcome.reports()?.iter().filter(|_| value != "get").map(|it| it.skips).sum();
-        outcome.require_eq(
-            "skips",
-            seen(&outcome)?.iter().map(|it| it.skips).sum::<u64>(),
-            skips,
-        )?;
+        let seen: u64 = seen(&outcome)?.iter().map(|it| it.skips).sum();
+        outcome.require_eq("skips", seen, skips)?;
     }
     Ok(())
 }
@@ -109,9 +105,9 @@ fn segments(site: Site) -> Result {
 fn masks(site: Site) -> Result {
     let job = skewed(site)?.env(PLUGIN, checker(5)?).rank_env(0, "NCCL_DEBUG", "info");
     let masks = ["0", "2", "8"].into_iter().enumerate();
-    let outcome =
-        masks.fold(job, |job, (rank, mask)| job.rank_env(rank, "CHECKER_MASK", mask)).run()?;
-    outcome.require_success()?;
+    let outcome = masks
+        .fold(job, |job, (rank, mask)| job.rank_env(rank, "CHECKER_MASK", mask))
+        .run_to_success()?;
     let counts = seen(&outcome)?.iter().map(|it| (it.calls, it.ops, it.steps)).collect();
     outcome.require_eq("events", counts, vec![(0, 0, 0), (CALLS, 0, 0), (CALLS, 4 * CALLS, 0)])?;
     let logged = outcome.stderr().matches("plugin: sidestep has 3 ranks, 2.5 formatted\n").count();
@@ -123,8 +119,7 @@ fn listed(site: Site) -> Result {
     let [v4, v5, own] = [checker(4)?, checker(5)?, for_nccl::plugin()?];
     let list = format!("absent, {} ,,v5,{},{},", v4.display(), own.display(), v5.display());
     let job = skewed(site)?.env("LD_LIBRARY_PATH", v5.parent().ok_or("no folder")?);
-    let outcome = job.env(PLUGIN, list).env("CHECKER_MASK_V4", "2").run()?;
-    outcome.require_success()?;
+    let outcome = job.env(PLUGIN, list).env("CHECKER_MASK_V4", "2").run_to_success()?;
     outcome.require_messages(2, &["cannot load", "\"absent\""])?;
     let mut counts: Vec<_> = seen(&outcome)?.iter().map(|it| (it.calls, it.ops)).collect();
     counts.sort();
@@ -133,8 +128,7 @@ fn listed(site: Site) -> Result {
 
 /// The plugin's `finalize` requires that no event is open.
 fn failed_call(site: Site) -> Result {
-    let outcome = site.cases(&["mismatched_counts"])?.env(PLUGIN, checker(5)?).run()?;
-    outcome.require_success()?;
+    let outcome = site.cases(&["mismatched_counts"])?.env(PLUGIN, checker(5)?).run_to_success()?;
     outcome.require(seen(&outcome)?.iter().any(|seen| seen.ops > 0), "no call was seen")
 }
 

@@ -3,24 +3,15 @@
 mod delivery;
 mod export;
 mod for_nccl;
-mod hosting;
+pub(crate) mod hosting;
 mod receiver;
-mod skewed;
+pub(crate) mod skewed;
 mod timeline;
 mod tls;
 
 use sidestep_tests::Trial;
 
 pub(crate) fn tests() -> Vec<Trial> {
-    [
-        hosting::tests(),
-        export::tests(),
-        for_nccl::tests(),
-        timeline::tests(),
-        delivery::tests(),
-        tls::tests(),
-    ]
-    .into_iter()
-    .flatten()
-    .collect()
+    let sinks = [hosting::tests, export::tests, for_nccl::tests, timeline::tests];
+    sinks.into_iter().chain([delivery::tests, tls::tests]).flat_map(|tests| tests()).collect()
 }

@@ -1,14 +1,14 @@
 //! `SIDESTEP_TRACE`.
 
 use serde_json::Value;
-use sidestep_tests::{Mpi, Result, Route, Site, Trial};
+use sidestep_tests::*;
 
 use super::skewed::{CALLS, skewed};
 
 pub(super) fn tests() -> Vec<Trial> {
     vec![
-        Site::new(Mpi::Open, 4, Route::SHM_AND_UCX).test("telemetry::timeline", timeline),
-        Site::new(Mpi::Open, 2, Route::SHM).test("telemetry::timeline_of_a_fatal_error", fatal),
+        Site::open(4, Route::SHM_AND_UCX).test("telemetry::timeline", timeline),
+        Site::open(2, Route::SHM).test("telemetry::timeline_of_a_fatal_error", fatal),
     ]
 }
 

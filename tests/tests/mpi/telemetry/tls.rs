@@ -9,7 +9,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
-use sidestep_tests::{Result, Trial};
+use sidestep_tests::*;
 
 use super::for_nccl::like_nccl;
 use super::receiver::{Protocol, Receiver};
@@ -56,8 +56,7 @@ fn receiver(folder: &Path, protocol: Protocol, name: &str, is_mutual: bool) -> R
 /// No protocol is named.
 fn secure(protocol: Protocol) -> Result {
     let folder = tempfile::tempdir()?;
-    let made = Command::new("sh").args(["-ec", CERTIFICATES]).current_dir(&folder).output()?;
-    assert!(made.status.success(), "{made:?}");
+    output(Command::new("sh").args(["-ec", CERTIFICATES]).current_dir(&folder))?;
     let mutual = "CERTIFICATE=ca.pem CLIENT_CERTIFICATE=client.pem CLIENT_KEY=client.key";
     // The collector's certificate, whether it wants one, the system's roots, and the options.
     for (name, is_mutual, system, options, complaint) in [
