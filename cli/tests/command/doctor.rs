@@ -8,9 +8,8 @@ use crate::install::{Install, finish};
 
 #[track_caller]
 fn findings(command: &mut Command, status: i32) -> Vec<Value> {
-    let outcome = finish(command.env("UCX_NET_DEVICES", "lo"));
-    assert_eq!(outcome.status, Some(status), "{}{}", outcome.stdout, outcome.stderr);
-    serde_json::from_str::<Value>(&outcome.stdout).unwrap()["findings"].as_array().unwrap().clone()
+    let document = finish(command.env("UCX_NET_DEVICES", "lo")).json(status);
+    document["findings"].as_array().unwrap().clone()
 }
 
 fn with_status<'a>(findings: &'a [Value], check: &str, status: &str) -> Vec<&'a Value> {
@@ -20,19 +19,16 @@ fn with_status<'a>(findings: &'a [Value], check: &str, status: &str) -> Vec<&'a 
 #[test]
 fn offline_it_tests_shared_memory_and_waits_for_no_rank() {
     let install = Install::new();
-    let mut command = install.sidestep(&["doctor", "--offline", "--json"]);
+    let mut command = install.sidestep("doctor --offline --json");
     let findings = findings(command.envs([("RANK", "1"), ("WORLD_SIZE", "2")]), 0);
     assert_eq!(
         with_status(&findings, "self_test", "ok")[0]["detail"],
         "2 threads got the right sums over shm"
     );
     assert_eq!(with_status(&findings, "across_ranks", "skipped").len(), 1);
-    for found in &findings {
-        let check = format!("`{}`", found["check"].as_str().unwrap());
-        assert!(
-            include_str!("../../../docs/install.md").contains(&check),
-            "the manual lacks {check}"
-        );
+    let manual = include_str!("../../../docs/install.md");
+    for check in findings.iter().map(|found| found["check"].as_str().unwrap()) {
+        assert!(manual.contains(&format!("`{check}`")), "the manual lacks {check}");
     }
 }
 
@@ -40,7 +36,7 @@ fn offline_it_tests_shared_memory_and_waits_for_no_rank() {
 fn the_self_test_leaves_no_report_and_no_trace() {
     let install = Install::new();
     let records = install.path("records");
-    let mut command = install.sidestep(&["doctor", "--offline", "--json"]);
+    let mut command = install.sidestep("doctor --offline --json");
     findings(command.envs([("SIDESTEP_REPORT", &records), ("SIDESTEP_TRACE", &records)]), 0);
     assert!(!records.exists());
 }
@@ -56,7 +52,7 @@ fn each_fault_is_found_and_has_a_fix() {
         ("SIDESTEP_TRANSPORT", "verbs"),
         ("SIDESTEP_DEVICE", "no_such_device"),
     ];
-    let findings = findings(install.sidestep(&["doctor", "--json"]).envs(variables), 1);
+    let findings = findings(install.sidestep("doctor --json").envs(variables), 1);
     for (check, status, count) in [
         ("library", "problem", 1),
         ("mpi", "warning", 1),
@@ -65,9 +61,7 @@ fn each_fault_is_found_and_has_a_fix() {
         ("self_test", "problem", 1),
     ] {
         let found = with_status(&findings, check, status);
-        assert!(
-            found.len() == count && found.iter().all(|found| found["fix"].is_string()),
-            "{found:?}"
-        );
+        assert_eq!(found.len(), count, "{found:?}");
+        assert!(found.iter().all(|found| found["fix"].is_string()), "{found:?}");
     }
 }

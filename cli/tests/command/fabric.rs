@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::install::{Install, Outcome, finish};
+use crate::install::{Install, Outcome, assert_documented, finish};
 
 const PACK_DIGEST: &str = "sha256:6fb746758b99c01e60415ed2d00b3a972211831f876acdf2ff5d784589b7a31f";
+const MANUAL: &str = include_str!("../../../docs/fabric.md");
 const SPEC: &str = r#"{
   "job_id": "j",
   "world_size": 4,
@@ -20,35 +21,21 @@ const SPEC: &str = r#"{
   "node_reports": "nodes.json"
 }"#;
 
-#[track_caller]
-fn json_of(outcome: &Outcome, status: i32) -> Value {
-    assert_eq!(outcome.status, Some(status), "{}{}", outcome.stdout, outcome.stderr);
-    serde_json::from_str(&outcome.stdout).unwrap()
-}
-
 /// An installation with the output of `arguments` in `nodes.json`.
-fn with_nodes(arguments: &[&str]) -> Install {
+fn with_nodes(arguments: &str) -> Install {
     let install = Install::new();
-    fs::write(install.path("nodes.json"), finish(&mut install.sidestep(arguments)).stdout).unwrap();
+    install.write("nodes.json", install.run(arguments).stdout);
     install
 }
 
 fn plan(install: &Install, spec: impl AsRef<[u8]>, options: &[&str]) -> Outcome {
-    fs::write(install.path("spec.json"), spec).unwrap();
-    finish(install.sidestep(&["fabric", "plan", "--spec", "spec.json"]).args(options))
-}
-
-#[track_caller]
-fn assert_documented(object: &Value) {
-    let manual = include_str!("../../../docs/fabric.md");
-    for field in object.as_object().unwrap().keys() {
-        assert!(manual.contains(&format!("`{field}`")), "the manual lacks {field}");
-    }
+    install.write("spec.json", spec);
+    finish(install.sidestep("fabric plan --spec spec.json").args(options))
 }
 
 #[test]
 fn a_spec_plans_the_same_however_it_is_saved() {
-    let install = with_nodes(&["sim", "seed", "--seed", "0"]);
+    let install = with_nodes("sim seed --seed 0");
     let utf16 = format!("\u{feff}{SPEC}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let texts = [
         SPEC.into(),
@@ -58,18 +45,18 @@ fn a_spec_plans_the_same_however_it_is_saved() {
         SPEC.replace('{', r#"{"policy": " PACK", "master_port": 29500, "fabric": null,"#),
     ];
     for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {
-        let plan = json_of(&plan(&install, bytes, &[]), 0);
+        let plan = plan(&install, bytes, &[]).json(0);
         assert_eq!(
             [&plan["graph_digest"], &plan["nccl_env"]["MASTER_PORT"]],
             [PACK_DIGEST, "29500"]
         );
-        assert_documented(&plan);
+        assert_documented(&plan, MANUAL);
     }
 }
 
 #[test]
 fn each_spelling_of_a_field_means_the_same() {
-    let install = with_nodes(&["sim", "seed"]);
+    let install = with_nodes("sim seed");
     let with = |fields| plan(&install, SPEC.replacen('{', &format!("{{{fields},"), 1), &[]).stdout;
     for (clean, typed) in [
         (r#""needs_gpus": false"#, r#""Needs GPUs": " No ""#),
@@ -85,7 +72,7 @@ fn each_spelling_of_a_field_means_the_same() {
 
 #[test]
 fn a_wrong_field_is_named() {
-    let install = with_nodes(&["sim", "seed"]);
+    let install = with_nodes("sim seed");
     for (field, said) in [
         (r#""polcy": "pack""#, "`polcy`: there is no such field; the nearest is `policy`"),
         (r#""fabric": "ibb""#, "`fabric`: invalid_fabric_mode: expected one of auto, ib,"),
@@ -118,25 +105,25 @@ fn a_wrong_field_is_named() {
     ] {
         plan(&install, SPEC.replace(from, to), &[]).assert_said(2, said);
     }
-    let nodes = fs::read_to_string(install.path("nodes.json")).unwrap();
-    fs::write(install.path("nodes.json"), nodes.replace("\"port\": 1", "\"port\": 0")).unwrap();
+    let nodes = install.read("nodes.json");
+    install.write("nodes.json", nodes.replace("\"port\": 1", "\"port\": 0"));
     plan(&install, SPEC, &[]).assert_said(2, "nodes.json: `[0].ib_devices[0].port`: expected");
     for later in [nodes.replace("\"format\": 1", "\"format\": 2"), r#"[{"format": 3}]"#.into()] {
-        fs::write(install.path("nodes.json"), later).unwrap();
+        install.write("nodes.json", later);
         plan(&install, SPEC, &[]).assert_said(2, "format`: expected 1");
     }
 }
 
 #[test]
 fn only_a_plan_that_is_not_refused_writes_its_hostfiles() {
-    let install = with_nodes(&["sim", "seed"]);
+    let install = with_nodes("sim seed");
     let options = ["--mpich-hostfile", "hosts"];
     let refused = plan(&install, SPEC.replace("\"nnodes\": 4", "\"nnodes\": 1"), &options);
     refused.assert_said(1, "invalid_world_dimensions");
-    assert_eq!(json_of(&refused, 1)["failure_code"], "invalid_world_dimensions");
+    assert_eq!(refused.json(1)["failure_code"], "invalid_world_dimensions");
     assert!(!install.path("hosts").exists());
-    json_of(&plan(&install, SPEC, &options), 0);
-    assert_eq!(fs::read_to_string(install.path("hosts")).unwrap(), "sim-node-0:2\nsim-node-1:2\n");
+    plan(&install, SPEC, &options).json(0);
+    assert_eq!(install.read("hosts"), "sim-node-0:2\nsim-node-1:2\n");
 }
 
 #[test]
@@ -152,17 +139,17 @@ fn a_scan_takes_its_gpus_from_nvidia_smi_and_verifies() {
         "tools/libnccl.so.2",
         "int ncclGetVersion(int *v) { *v = 22105; return 0; }",
     );
-    let mut scan = install.sidestep(&["fabric", "scan", "--node-id", "nœud"]);
+    let mut scan = install.sidestep("fabric scan --node-id nœud");
     let scan = finish(scan.envs([("PATH", "tools"), ("LD_LIBRARY_PATH", "tools")]));
-    let report = json_of(&scan, 0);
+    let report = scan.json(0);
     assert_eq!(report["gpu_gpu_topo_matrix"], "GPU\tGPU0\tGPU1\nGPU0\tX\tNV4\nGPU1\tNV4\tX\n");
     assert_eq!([&report["nccl_version"], &report["source"]], ["2.21.5", "scan"]);
     assert!(report["eth_ifaces"].as_array().unwrap().contains(&json!("lo")));
-    assert_documented(&report);
+    assert_documented(&report, MANUAL);
 
-    fs::write(install.path("nodes.json"), scan.stdout).unwrap();
+    install.write("nodes.json", scan.stdout);
     let spec = SPEC.replace('4', "2").replace('{', r#"{"fabric": "nvlink_only","#);
-    assert_eq!(json_of(&plan(&install, spec, &[]), 0)["rankmap"][1]["node_id"], "nœud");
+    assert_eq!(plan(&install, spec, &[]).json(0)["rankmap"][1]["node_id"], "nœud");
 }
 
 /// Launches `sh -c SCRIPT` as two ranks on this machine.
@@ -172,15 +159,16 @@ fn launch(install: &Install, changes: Value, script: &str) -> Command {
         "node_reports": "nodes.json", "honesty_level": "l0", "entrypoint": ["sh", "-c", script],
     });
     spec.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    fs::write(install.path("spec.json"), spec.to_string()).unwrap();
+    install.write("spec.json", spec.to_string());
     let options = "fabric launch --spec spec.json --launcher torchrun --allowlist allowed --store jobs --json";
-    install.sidestep(&Vec::from_iter(options.split(' ')))
+    install.sidestep(options)
 }
 
 fn ready_to_launch() -> Install {
-    let install = with_nodes(&["fabric", "scan", "--node-id", "`touch y`; z"]);
-    fs::write(install.path("allowed"), finish(Command::new("sha256sum").arg("/bin/sh")).stdout)
-        .unwrap();
+    let install = Install::new();
+    let scan = finish(install.sidestep("fabric scan --node-id").arg("`touch y`; z"));
+    install.write("nodes.json", scan.stdout);
+    install.write("allowed", finish(Command::new("sha256sum").arg("/bin/sh")).stdout);
     install
 }
 
@@ -191,26 +179,24 @@ fn a_launch_stores_each_result_and_treats_names_as_text() {
         json!({"honesty_level": "l2", "probe_bytes": 4096, "env": {"NOTE": "$(touch z) 'a'"}});
     let script = r#"printf %s "$NOTE$SIDESTEP_SIM_LAUNCH_FAIL" >note-$RANK"#;
     let first =
-        json_of(&finish(launch(&install, changes, script).env("SIDESTEP_SIM_LAUNCH_FAIL", "1")), 0);
-    assert_eq!(fs::read_to_string(install.path("note-1")).unwrap(), "$(touch z) 'a'");
+        finish(launch(&install, changes, script).env("SIDESTEP_SIM_LAUNCH_FAIL", "1")).json(0);
+    assert_eq!(install.read("note-1"), "$(touch z) 'a'");
     assert!(["x", "y", "z"].iter().all(|name| !install.path(name).exists()));
     assert_eq!(first["rank_progress_digests"].as_array().unwrap().len(), 2);
-    [&first, &first["metrics"], &first["score_factors"]].into_iter().for_each(assert_documented);
+    for object in [&first, &first["metrics"], &first["score_factors"]] {
+        assert_documented(object, MANUAL);
+    }
     let folder = Path::new(first["directory"].as_str().unwrap());
     assert_eq!(folder.ancestors().nth(2), Some(&*install.path("jobs")));
     assert_eq!(folder.metadata().unwrap().permissions().mode() & 0o077, 0);
 
-    let second = json_of(&finish(&mut launch(&install, json!({}), "kill -SEGV $$")), 1);
+    let second = finish(&mut launch(&install, json!({}), "kill -SEGV $$")).json(1);
     assert_eq!([&second["status"], &second["exit_code"]], [&json!("failed"), &json!(139)]);
     let show = |more: &[&str]| {
-        let mut command =
-            install.sidestep(&["fabric", "report", "show", "--store", "jobs", "--job-id"]);
+        let mut command = install.sidestep("fabric report show --store jobs --job-id");
         finish(command.arg(first["job_id"].as_str().unwrap()).args(more))
     };
-    assert_eq!(
-        [&json_of(&show(&["--attempt", "1"]), 0), &json_of(&show(&[]), 0)],
-        [&first, &second]
-    );
+    assert_eq!([&show(&["--attempt", "1"]).json(0), &show(&[]).json(0)], [&first, &second]);
     show(&["--attempt", "3"]).assert_said(1, "there is no attempt 3");
     let stored = fs::read_to_string(folder.join("result.json")).unwrap();
     fs::write(folder.join("result.json"), stored.replace("\"l2\"", "\"l4\"")).unwrap();
@@ -220,8 +206,7 @@ fn a_launch_stores_each_result_and_treats_names_as_text() {
 #[test]
 fn a_refused_launch_starts_nothing() {
     let install = ready_to_launch();
-    fs::write(install.path("sim.json"), finish(&mut install.sidestep(&["sim", "seed"])).stdout)
-        .unwrap();
+    install.write("sim.json", install.run("sim seed").stdout);
     for (changes, code) in [
         (
             json!({"needs_gpus": true, "world_size": 99, "nproc_per_node": 99}),
@@ -231,7 +216,7 @@ fn a_refused_launch_starts_nothing() {
         (json!({"image_digest": "0".repeat(64)}), "image_digest_mismatch"),
         (json!({"entrypoint": ["touch", "ran"]}), "image_not_allowed"),
     ] {
-        let result = json_of(&finish(&mut launch(&install, changes, "touch ran")), 1);
+        let result = finish(&mut launch(&install, changes, "touch ran")).json(1);
         assert_eq!([&result["status"], &result["failure_code"]], ["failed", code]);
         assert!(!install.path("ran").exists());
     }
@@ -243,8 +228,8 @@ fn a_refused_launch_starts_nothing() {
 #[test]
 fn each_node_runs_its_own_arguments_and_a_failed_job_has_its_reports_read() {
     let install = ready_to_launch();
-    let scan = |id| finish(&mut install.sidestep(&["fabric", "scan", "--node-id", id])).stdout;
-    fs::write(install.path("nodes.json"), ["first", "second"].map(scan).concat()).unwrap();
+    let scan = |id| install.run(&format!("fabric scan --node-id {id}")).stdout;
+    install.write("nodes.json", ["first", "second"].map(scan).concat());
     let script = r#"test $0 = node$RANK || exit 9; test $RANK = 1 || exit 0; mkdir $SIDESTEP_REPORT
         echo '{"format": 1, "bytes_by_transport": {"ucx": 5}}' >$SIDESTEP_REPORT/rank-1.json; exit 3"#;
     let changes = json!({"nnodes": 2, "nproc_per_node": 1, "master_addr": "127.0.0.1"});
@@ -254,7 +239,7 @@ fn each_node_runs_its_own_arguments_and_a_failed_job_has_its_reports_read() {
         command
     });
     for node in commands.map(|mut command| std::thread::spawn(move || finish(&mut command))) {
-        let result = json_of(&node.join().unwrap(), 1);
+        let result = node.join().unwrap().json(1);
         assert_eq!([&result["exit_code"], &result["bytes_by_transport"]["ucx"]], [3, 5]);
     }
 }
@@ -269,14 +254,14 @@ fn files_of_format_1_open_whole() {
         ("fabric plan --spec spec.json", "plan.json"),
         ("fabric report show --store jobs --job-id old", "jobs/old/1/result.json"),
     ] {
-        let mut command = install.sidestep(&Vec::from_iter(words.split(' ')));
-        assert_eq!(json_of(&finish(command.current_dir(&folder)), 0), saved(file).unwrap());
+        let mut command = install.sidestep(words);
+        assert_eq!(finish(command.current_dir(&folder)).json(0), saved(file).unwrap());
     }
 
     // Their ids may be aliases, so they launch anywhere but on a host that has another report.
     let install = ready_to_launch();
     let changes = json!({"node_reports": folder.join("nodes.json")});
-    let result = json_of(&finish(&mut launch(&install, changes, "true")), 0);
+    let result = finish(&mut launch(&install, changes, "true")).json(0);
     assert!(result["warnings"][0].as_str().unwrap().contains("no host name to compare"));
 }
 
@@ -284,14 +269,14 @@ fn files_of_format_1_open_whole() {
 fn each_launcher_gets_the_name_that_it_knows() {
     let install = Install::new();
     let scan = |variables: &[(&str, &str)]| {
-        let mut command = install.sidestep(&["fabric", "scan", "--node-id", "a"]);
+        let mut command = install.sidestep("fabric scan --node-id a");
         finish(command.env("SLURMD_NODENAME", "n9").envs(variables.iter().copied()))
     };
-    assert_eq!(json_of(&scan(&[("MPI_LOCALRANKID", "0")]), 0)["slurm_name"], Value::Null);
-    assert_documented(&json_of(&scan(&[]), 0));
-    fs::write(install.path("nodes.json"), scan(&[]).stdout).unwrap();
+    assert_eq!(scan(&[("MPI_LOCALRANKID", "0")]).json(0)["slurm_name"], Value::Null);
+    assert_documented(&scan(&[]).json(0), MANUAL);
+    install.write("nodes.json", scan(&[]).stdout);
     let spec = SPEC.replace('4', "1").replace('{', r#"{"needs_gpus": false,"#);
-    fs::write(install.path("spec.json"), spec).unwrap();
+    install.write("spec.json", spec);
     let allocation = ("SLURM_JOB_ID", "1");
     for (variables, expected) in [
         (&[][..], "a slots=1\na:1\nn9\n"),
@@ -299,9 +284,9 @@ fn each_launcher_gets_the_name_that_it_knows() {
         (&[allocation, ("HYDRA_LAUNCHER", "ssh")], "n9 slots=1\na:1\nn9\n"),
     ] {
         let words = "fabric plan --spec spec.json --openmpi-hostfile o --mpich-hostfile m --slurm-hostfile s";
-        let mut command = install.sidestep(&Vec::from_iter(words.split(' ')));
-        json_of(&finish(command.envs(variables.iter().copied())), 0);
-        let files = ["o", "m", "s"].map(|name| fs::read_to_string(install.path(name)).unwrap());
+        let mut command = install.sidestep(words);
+        finish(command.envs(variables.iter().copied())).json(0);
+        let files = ["o", "m", "s"].map(|name| install.read(name));
         assert_eq!(files.concat(), expected);
     }
 }
@@ -309,9 +294,9 @@ fn each_launcher_gets_the_name_that_it_knows() {
 #[test]
 fn the_program_gets_the_launchs_input_and_no_time_limit() {
     let install = ready_to_launch();
-    fs::write(install.path("input"), "42\n").unwrap();
+    install.write("input", "42\n");
     let mut command = launch(&install, json!({"world_size": 1}), "read it; exit $it");
-    let result = json_of(&finish(command.stdin(fs::File::open(install.path("input")).unwrap())), 1);
+    let result = finish(command.stdin(fs::File::open(install.path("input")).unwrap())).json(1);
     assert_eq!(result["exit_code"], 42);
     let job = fs::read(Path::new(result["directory"].as_str().unwrap()).join("job.json")).unwrap();
     let limits = &serde_json::from_slice::<Value>(&job).unwrap()["limits"];
@@ -322,7 +307,7 @@ fn the_program_gets_the_launchs_input_and_no_time_limit() {
 fn a_short_time_out_is_the_programs_and_not_the_checks() {
     let install = ready_to_launch();
     let changes = json!({"timeout_s": 0.1, "honesty_level": "l1", "probe_bytes": 1 << 20});
-    let result = json_of(&finish(&mut launch(&install, changes, "exec sleep 300")), 124);
+    let result = finish(&mut launch(&install, changes, "exec sleep 300")).json(124);
     assert_eq!(json!([result["program_started"], result["fabric_gate"]]), json!([true, 1.0]));
 }
 
@@ -363,13 +348,11 @@ fn a_launch_that_is_stopped_or_killed_leaves_no_process() {
 fn the_scenario_passes_and_each_inject_fails_its_launch() {
     let install = Install::new();
     let scenario = |variables: &[(&str, &str)]| {
-        let mut command = install.sidestep(&["sim", "run-scenario", "--name", "nccl", "--json"]);
+        let mut command = install.sidestep("sim run-scenario --name nccl --json");
         finish(command.envs(variables.iter().copied()))
     };
-    let clean = json_of(
-        &scenario(&[("HYPER_SIM_LAUNCH_FAIL", "1"), ("SIDESTEP_SIM_LAUNCH_FAIL", "No")]),
-        0,
-    );
+    let clean =
+        scenario(&[("HYPER_SIM_LAUNCH_FAIL", "1"), ("SIDESTEP_SIM_LAUNCH_FAIL", "No")]).json(0);
     assert_eq!(clean["steps"][0]["result"]["graph_digest"], PACK_DIGEST);
     for (variables, expected) in [
         (&[("HYPER_SIM_INVENTORY_SPOOF", "True")][..], json!(["failed", "inventory_spoof", 0.0])),
@@ -381,14 +364,14 @@ fn the_scenario_passes_and_each_inject_fails_its_launch() {
         ),
         (&[("HYPER_SIM_LAUNCH_INJECT_SLEEP_S", "301")], json!(["timeout", "timeout", 1.0])),
     ] {
-        let result = &json_of(&scenario(variables), 1)["steps"][2]["result"];
+        let result = &scenario(variables).json(1)["steps"][2]["result"];
         assert_eq!(
             json!([result["status"], result["failure_code"], result["fabric_gate"]]),
             expected
         );
         assert_eq!(json!([result["simulated"], result["composite"]]), json!([true, 0.0]));
     }
-    let deeper = json_of(&scenario(&[("HYPER_SIM_HONESTY_LEVEL", "L2")]), 0);
+    let deeper = scenario(&[("HYPER_SIM_HONESTY_LEVEL", "L2")]).json(0);
     assert_eq!(deeper["steps"][2]["result"]["rank_progress_digests"].as_array().unwrap().len(), 4);
     scenario(&[("HYPER_SIM_HONESTY_LEVEL", "l3")]).assert_said(2, "TEE");
     scenario(&[("SIDESTEP_SIM_SPOOF", "1")])

@@ -1,15 +1,13 @@
 //! `sidestep gpu trace`.
 
-use std::fs;
-
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::install::{Install, Outcome, finish};
 
 fn check(contents: &str, flags: &[&str]) -> Outcome {
     let install = Install::bare("bin");
-    fs::write(install.path("my trace.csv"), contents).unwrap();
-    finish(install.sidestep(&["gpu", "trace", "my trace.csv"]).args(flags))
+    install.write("my trace.csv", contents);
+    finish(install.sidestep("gpu trace").arg("my trace.csv").args(flags))
 }
 
 #[test]
@@ -32,7 +30,7 @@ fn a_spreadsheets_file_is_printed_as_json() {
         "format": 1, "version": 2, "clock_mode": "step", "time_unit": "us", "warnings": [],
         "rows": [{"line": 3, "timestamp": 0, "sm_count": 16, "tag": "a;b"}],
     });
-    assert_eq!(serde_json::from_str::<Value>(outcome.clean_output()).unwrap(), expected);
+    assert_eq!(outcome.clean_json(), expected);
 }
 
 #[test]
@@ -43,5 +41,5 @@ fn problems_name_the_file_and_the_line() {
     check("Run A\nstep,sms\n0,8\n", &[])
         .assert_said(0, "my trace.csv: line 1: \"Run A\" is skipped");
     let install = Install::bare("bin");
-    finish(&mut install.sidestep(&["gpu", "trace", "gone"])).assert_said(1, "gone: cannot read");
+    install.run("gpu trace gone").assert_said(1, "gone: cannot read");
 }

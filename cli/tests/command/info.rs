@@ -1,19 +1,11 @@
 //! `sidestep info`.
 
 use std::fs::File;
-use std::process::Command;
 
 use serde_json::{Value, json};
 use sidestep::raw::Setting;
 
-use crate::install::{Install, LIBRARY, finish};
-
-#[track_caller]
-fn json_of(command: &mut Command, status: i32) -> Value {
-    let outcome = finish(command);
-    assert_eq!(outcome.status, Some(status), "{}{}", outcome.stdout, outcome.stderr);
-    serde_json::from_str(&outcome.stdout).unwrap()
-}
+use crate::install::{Install, LIBRARY, assert_documented, finish};
 
 #[track_caller]
 fn find<'a>(list: &'a Value, key: &str, name: &str) -> &'a Value {
@@ -23,7 +15,7 @@ fn find<'a>(list: &'a Value, key: &str, name: &str) -> &'a Value {
 #[test]
 fn a_plain_installation_would_use_shared_memory() {
     let install = Install::new();
-    let info = json_of(&mut install.sidestep(&["info", "--json"]), 0);
+    let info = install.run("info --json").json(0);
     assert_eq!((&info["format"], &info["problems"]), (&json!(1), &json!([])));
     assert_eq!(info["library"], json!(install.path("lib").join(LIBRARY)));
     assert_eq!(info["same_node"]["transport"], "shm");
@@ -31,18 +23,15 @@ fn a_plain_installation_would_use_shared_memory() {
         assert_ne!(find(&info["transports"], "name", name)["detail"], "");
     }
 
-    let manual = include_str!("../../../docs/settings.md");
     for object in [&info, &info["transports"][0], &info["same_node"], &info["settings"][0]] {
-        for field in object.as_object().unwrap().keys() {
-            assert!(manual.contains(&format!("`{field}`")), "docs/settings.md lacks {field}");
-        }
+        assert_documented(object, include_str!("../../../docs/settings.md"));
     }
 }
 
 #[test]
 fn the_text_has_every_setting_and_escapes_their_values() {
     let install = Install::new();
-    let outcome = finish(install.sidestep(&["info"]).env("SIDESTEP_NODE", "a\nProblems\x1b[2J"));
+    let outcome = finish(install.sidestep("info").env("SIDESTEP_NODE", "a\nProblems\x1b[2J"));
     let text = outcome.clean_output();
     assert!(
         Setting::ALL.iter().all(|setting| text.contains(&format!("  {}: ", setting.variable())))
@@ -55,7 +44,7 @@ fn each_setting_shows_its_source_and_a_bad_one_hides_nothing_else() {
     let install = Install::new();
     let variables =
         [("SIDESTEP_RTT_THRESHOLD", " 40 "), ("SIDESTEP_FLOW", "fast"), ("SIDESTEP_SKIPS", "1")];
-    let info = json_of(install.sidestep(&["info", "--json"]).envs(variables), 1);
+    let info = finish(install.sidestep("info --json").envs(variables)).json(1);
     for (variable, expected) in [
         ("SIDESTEP_RTT_THRESHOLD", json!(["40%", "25%", "environment"])),
         ("SIDESTEP_FLOW", json!([null, "rtt", "invalid"])),
@@ -71,12 +60,12 @@ fn each_setting_shows_its_source_and_a_bad_one_hides_nothing_else() {
 #[test]
 fn a_named_transport_that_cannot_be_had_is_a_problem() {
     let install = Install::new();
-    let mut command = install.sidestep(&["info", "--json"]);
+    let mut command = install.sidestep("info --json");
     command.envs([("SIDESTEP_TRANSPORT", "shm,verbs"), ("SIDESTEP_DEVICE", "no_such_device")]);
-    let info = json_of(&mut command, 1);
+    let info = finish(&mut command).json(1);
     assert!(info["problems"][0].as_str().unwrap().contains("verbs, which is not available"));
     assert_eq!(info["same_node"]["transport"], Value::Null);
-    assert_eq!(json_of(command.env("SIDESTEP_DISABLE", "1"), 0)["problems"], json!([]));
+    assert_eq!(finish(command.env("SIDESTEP_DISABLE", "1")).json(0)["problems"], json!([]));
 }
 
 #[test]
@@ -85,7 +74,7 @@ fn the_transport_that_it_names_is_the_one_that_a_team_takes() {
     for allowed in ["auto", "ucx", "ucx,shm"] {
         let [info, doctor] = ["info", "doctor"].map(|name| {
             let variables = [("SIDESTEP_TRANSPORT", allowed), ("UCX_NET_DEVICES", "lo")];
-            json_of(install.sidestep(&[name, "--json"]).envs(variables), 0)
+            finish(install.sidestep(name).arg("--json").envs(variables)).json(0)
         });
         let named = info["same_node"]["transport"].as_str().unwrap();
         let taken = &find(&doctor["findings"], "check", "self_test")["detail"];
@@ -95,7 +84,7 @@ fn the_transport_that_it_names_is_the_one_that_a_team_takes() {
 
 #[test]
 fn a_missing_library_is_a_problem() {
-    let info = json_of(&mut Install::bare("bin").sidestep(&["info", "--json"]), 1);
+    let info = Install::bare("bin").run("info --json").json(1);
     assert!(info["library"].is_null() && info["problems"][0].as_str().unwrap().contains(LIBRARY));
 }
 
@@ -110,8 +99,8 @@ fn an_mpi_is_known_by_its_symbols_not_its_name() {
     ] {
         install.shared_library(name, source);
     }
-    let mut command = install.sidestep(&["info", "--json"]);
-    let info = json_of(command.env("LD_LIBRARY_PATH", "mpi:mpi/"), 0);
+    let mut command = install.sidestep("info --json");
+    let info = finish(command.env("LD_LIBRARY_PATH", "mpi:mpi/")).json(0);
     let is_ours = |mpi: &&Value| {
         mpi["path"].as_str().unwrap().starts_with(install.path("").to_str().unwrap())
     };
@@ -124,7 +113,7 @@ fn an_mpi_is_known_by_its_symbols_not_its_name() {
 fn output_that_cannot_be_written_is_an_error() {
     let install = Install::new();
     let full = File::options().write(true).open("/dev/full").unwrap();
-    finish(install.sidestep(&["info"]).stdout(full)).assert_said(1, "cannot write to stdout");
+    finish(install.sidestep("info").stdout(full)).assert_said(1, "cannot write to stdout");
 }
 
 #[test]
@@ -133,13 +122,8 @@ fn the_log_tells_what_was_read_and_opened_and_by_whom() {
     let file = install.path("s.conf");
     std::fs::write(&file, "flow = tokens\nrendezvous_secret = hunter2\nlog = Info").unwrap();
     let run = |level| {
-        let mut command = install.sidestep(&["info"]);
-        finish(
-            command
-                .env("SIDESTEP_CONFIG", &file)
-                .env("SIDESTEP_NODE", "a\nb")
-                .env("SIDESTEP_LOG", level),
-        )
+        let variables = [("SIDESTEP_NODE", "a\nb"), ("SIDESTEP_LOG", level)];
+        finish(install.sidestep("info").env("SIDESTEP_CONFIG", &file).envs(variables))
     };
     let log = run("").stderr;
     for event in [

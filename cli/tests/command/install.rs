@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use serde_json::Value;
 use tempfile::TempDir;
 
 pub(crate) const LIBRARY: &str = "libsidestep_mpi.so";
@@ -13,6 +14,7 @@ pub(crate) struct Install {
     command: PathBuf,
 }
 
+#[derive(Debug, PartialEq)]
 pub(crate) struct Outcome {
     pub(crate) status: Option<i32>,
     pub(crate) stdout: String,
@@ -59,10 +61,23 @@ impl Install {
         output
     }
 
+    pub(crate) fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub(crate) fn read(&self, name: impl AsRef<Path>) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    pub(crate) fn run(&self, words: &str) -> Outcome {
+        finish(&mut self.sidestep(words))
+    }
+
     /// The command, with nothing of the tester's environment but `PATH`.
-    pub(crate) fn sidestep(&self, arguments: &[&str]) -> Command {
+    pub(crate) fn sidestep(&self, words: &str) -> Command {
         let mut command = Command::new(&self.command);
-        command.args(arguments).current_dir(self.path("")).env_clear().env("PATH", "/usr/bin:/bin");
+        command.args(words.split_whitespace());
+        command.current_dir(self.path("")).env_clear().env("PATH", "/usr/bin:/bin");
         command
     }
 }
@@ -76,11 +91,37 @@ pub(crate) fn finish(command: &mut Command) -> Outcome {
     }
 }
 
+#[track_caller]
+pub(crate) fn assert_documented(object: &Value, manual: &str) {
+    for field in object.as_object().unwrap().keys() {
+        assert!(manual.contains(&format!("`{field}`")), "the manual lacks {field}");
+    }
+}
+
 impl Outcome {
+    /// Asserts the status, and parses stdout.
+    #[track_caller]
+    pub(crate) fn json(&self, status: i32) -> Value {
+        assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn clean_json(&self) -> Value {
+        serde_json::from_str(self.clean_output()).unwrap()
+    }
+
+    /// Asserts the status, that stdout is empty, and that stderr holds `text`.
+    #[track_caller]
+    pub(crate) fn assert_refused(&self, status: i32, text: &str) {
+        assert!(self.status == Some(status) && self.stdout.is_empty(), "{self:?}");
+        assert!(self.stderr.contains(text), "{self:?}");
+    }
+
     /// Asserts the status, and that stderr is one line of Sidestep's that holds `text`.
     #[track_caller]
     pub(crate) fn assert_said(&self, status: i32, text: &str) {
-        let Self { stderr, .. } = self;
+        let stderr = &self.stderr;
         assert_eq!((self.status, stderr.lines().count()), (Some(status), 1), "{stderr}");
         assert!(stderr.starts_with("sidestep: ") && stderr.contains(text), "{stderr}");
     }

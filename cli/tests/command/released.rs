@@ -12,11 +12,6 @@ fn saved(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/command/format-1").join(name)
 }
 
-#[track_caller]
-fn json(command: &mut Command) -> Value {
-    serde_json::from_str(finish(command).clean_output()).unwrap()
-}
-
 /// `now` without the fields that `then` lacks, as a format may gain fields.
 fn known(now: &Value, then: &Value) -> Value {
     match (now, then) {
@@ -40,7 +35,7 @@ fn assert_as_released(now: &Value, name: &str) {
 #[test]
 fn reports_give_the_same_findings() {
     let install = Install::bare("bin");
-    let findings = json(install.sidestep(&["report", "--json"]).arg(saved("reports")));
+    let findings = finish(install.sidestep("report --json").arg(saved("reports"))).clean_json();
     assert_as_released(&findings, "reports");
 }
 
@@ -48,7 +43,8 @@ fn reports_give_the_same_findings() {
 fn settings_files_give_the_same_values() {
     let install = Install::new();
     for name in ["settings/tuned.conf", "settings/typed.conf"] {
-        let info = json(install.sidestep(&["info", "--json"]).env("SIDESTEP_CONFIG", saved(name)));
+        let info = finish(install.sidestep("info --json").env("SIDESTEP_CONFIG", saved(name)))
+            .clean_json();
         let read = info["settings"].as_array().unwrap().iter().filter(|it| it["source"] == "file");
         let values = read.map(|it| (it["variable"].as_str().unwrap().into(), it["value"].clone()));
         assert_as_released(&Map::from_iter(values).into(), name);
@@ -60,8 +56,9 @@ fn scenarios_give_the_same_fields() {
     let install = Install::bare("bin");
     // The release printed the second for the first.
     for name in ["scenarios/typed.ini", "scenarios/shown.ini"] {
-        let mut command = install.sidestep(&["sim", "congestion", "--flow", "rtt", "--json"]);
-        assert_as_released(&json(command.arg(saved(name)))["fields"], "scenarios/fields");
+        let mut command = install.sidestep("sim congestion --flow rtt --json");
+        let result = finish(command.arg(saved(name))).clean_json();
+        assert_as_released(&result["fields"], "scenarios/fields");
     }
 }
 
@@ -69,7 +66,7 @@ fn scenarios_give_the_same_fields() {
 fn gpu_traces_give_the_same_rows() {
     let install = Install::bare("bin");
     for name in ["traces/version-1.txt", "traces/version-2.csv", "traces/spreadsheet.csv"] {
-        let trace = json(install.sidestep(&["gpu", "trace", "--json"]).arg(saved(name)));
+        let trace = finish(install.sidestep("gpu trace --json").arg(saved(name))).clean_json();
         assert_as_released(&trace, name);
     }
 }

@@ -10,18 +10,14 @@ use sidestep::raw::{self, Awareness, CollArgs, Memory, Placement};
 use sidestep::{Error, Settings, SettingsBuilder, Team};
 use tempfile::{TempDir, tempdir};
 
-/// The exit status, stdout and stderr.
-fn report(directory: &Path, options: &[&str]) -> (i32, String, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_sidestep"));
-    let output = command.arg("report").arg(directory).args(options).output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+use crate::install::{Outcome, assert_documented, finish};
+
+fn report(directory: &Path, options: &[&str]) -> Outcome {
+    finish(Command::new(env!("CARGO_BIN_EXE_sidestep")).arg("report").arg(directory).args(options))
 }
 
 fn findings(directory: &Path, options: &[&str]) -> Value {
-    let (status, stdout, stderr) = report(directory, &[options, &["--json"]].concat());
-    assert_eq!((status, &*stderr), (0, ""));
-    serde_json::from_str(&stdout).unwrap()
+    report(directory, &[options, &["--json"]].concat()).clean_json()
 }
 
 fn teams(directory: &Path, size: usize, settings: SettingsBuilder) -> Vec<Team> {
@@ -67,9 +63,9 @@ fn a_sleeping_thread_is_late_though_other_files_are_missing_or_cut_off() {
 
     fs::remove_file(path(0)).unwrap();
     fs::write(path(3), &fs::read(path(3)).unwrap()[..300]).unwrap();
-    let (status, text, _) = report(directory.path(), &[]);
+    let Outcome { status, stdout: text, .. } = report(directory.path(), &[]);
     for words in ["Missing: rank-0.json.", "rank-3.json is cut off.", "Rank 1 (host "] {
-        assert!(status == 0 && text.contains(words), "{text}");
+        assert!(status == Some(0) && text.contains(words), "{text}");
     }
     let found = findings(directory.path(), &[]);
     assert_eq!((&found["missing_ranks"], &found["late_ranks"]), (&json!([0]), &json!([1])));
@@ -91,8 +87,8 @@ fn each_kind_of_bad_file_is_named() {
         (r#"{"format": 1, "rank": 1, "size": 9999999999}"#.into(), "says that its job has"),
     ] {
         fs::write(&path, content).unwrap();
-        let (status, text, _) = report(directory.path(), &[]);
-        assert!(status == 0 && text.contains(&format!("rank-1.json {problem}")), "{text}");
+        let Outcome { status, stdout: text, .. } = report(directory.path(), &[]);
+        assert!(status == Some(0) && text.contains(&format!("rank-1.json {problem}")), "{text}");
     }
     fs::write(&path, format!("\u{feff}{}", good.replace('\n', "\r\n"))).unwrap();
     assert_eq!(findings(directory.path(), &[])["calls_taken"], 2);
@@ -110,11 +106,10 @@ fn what_cannot_be_done_is_refused_with_the_cause() {
         (job.path(), &["--html", file.to_str().unwrap()], 2, "the name of a rank's report"),
         (job.path(), &["--html", empty.path().to_str().unwrap()], 1, "cannot write"),
     ] {
-        let found = report(directory, options);
-        assert!(found.0 == status && found.1.is_empty() && found.2.contains(words), "{found:?}");
+        report(directory, options).assert_refused(status, words);
     }
     fs::write(&file, "{").unwrap();
-    assert!(report(job.path(), &[]).2.contains("can be read: rank-0.json is cut off"));
+    assert!(report(job.path(), &[]).stderr.contains("can be read: rank-0.json is cut off"));
 }
 
 #[test]
@@ -126,7 +121,7 @@ fn jobs_in_one_directory_are_told_apart_even_if_their_files_are_mixed() {
     files.iter().zip(contents.iter().rev()).for_each(|(to, bytes)| fs::write(to, bytes).unwrap());
     assert_eq!(findings(directory.path(), &[])["calls_taken"], 6);
     assert_eq!(findings(directory.path(), &["--job=1"])["calls_taken"], 2);
-    assert!(report(directory.path(), &[]).1.contains("--job 1: Job "));
+    assert!(report(directory.path(), &[]).stdout.contains("--job 1: Job "));
 }
 
 #[test]
@@ -179,8 +174,9 @@ fn names_stay_text_on_the_page_and_in_the_terminal() {
     });
     edit(directory.path(), 1, |file| file["job"] = name.into());
     let path = directory.path().join("page.html");
-    let (status, text, _) = report(directory.path(), &["--html", path.to_str().unwrap()]);
-    assert!(status == 0 && text.contains("<script>") && !text.contains('\x1b'), "{text}");
+    let Outcome { status, stdout: text, .. } =
+        report(directory.path(), &["--html", path.to_str().unwrap()]);
+    assert!(status == Some(0) && text.contains("<script>") && !text.contains('\x1b'), "{text}");
     let page = fs::read_to_string(path).unwrap();
     assert!(page.contains("<td>&lt;/title&gt;&lt;script&gt;&#39;&quot;&amp;\\u{1b}[2J</td>"));
     assert!(page.contains("<title>rank 0, peer 1: ") && page.contains("<td>up to 8 B</td>"));
@@ -192,7 +188,5 @@ fn names_stay_text_on_the_page_and_in_the_terminal() {
 #[test]
 fn the_manual_has_every_finding() {
     let manual = include_str!("../../../docs/diagnosis.md");
-    for field in findings(quick_job(1).path(), &[]).as_object().unwrap().keys() {
-        assert!(manual.contains(&format!("`{field}`")), "docs/diagnosis.md lacks {field}");
-    }
+    assert_documented(&findings(quick_job(1).path(), &[]), manual);
 }

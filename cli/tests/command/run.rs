@@ -11,7 +11,7 @@ use crate::install::{Install, LIBRARY, finish};
 
 #[track_caller]
 fn assert_loads(install: &Install, library: &Path) {
-    let outcome = finish(&mut install.sidestep(&["run", "--", "cat", "/proc/self/maps"]));
+    let outcome = install.run("run -- cat /proc/self/maps");
     assert!(outcome.clean_output().contains(library.to_str().unwrap()), "{}", outcome.stdout);
 }
 
@@ -34,9 +34,9 @@ fn a_symbolic_link_to_the_command_finds_the_library() {
 #[test]
 fn a_missing_or_broken_library_stops_the_run() {
     let install = Install::bare("bin");
-    finish(&mut install.sidestep(&["run", "true"])).assert_said(125, "is in neither");
+    install.run("run true").assert_said(125, "is in neither");
     fs::write(install.path("bin").join(LIBRARY), "").unwrap();
-    finish(&mut install.sidestep(&["run", "true"])).assert_said(125, "as a shared library");
+    install.run("run true").assert_said(125, "as a shared library");
 }
 
 #[test]
@@ -45,11 +45,11 @@ fn a_space_in_the_path_works_unless_other_libraries_would_come_along() {
     assert_loads(&install, &install.add_library("my tools"));
     let directory = install.path("my tools").display().to_string();
     for (before, after) in [("", directory.clone()), ("/opt/x", format!("{directory}:/opt/x"))] {
-        let mut command = install.sidestep(&["run", "printenv", "LD_LIBRARY_PATH"]);
+        let mut command = install.sidestep("run printenv LD_LIBRARY_PATH");
         assert_eq!(finish(command.env("LD_LIBRARY_PATH", before)).clean_output(), after);
     }
     install.shared_library("my tools/libfftw3.so.3", "int other;");
-    finish(&mut install.sidestep(&["run", "true"])).assert_said(125, "quote the \" \"");
+    install.run("run true").assert_said(125, "quote the \" \"");
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn a_path_that_the_loader_would_misread_is_refused() {
     for (directory, text) in [("a:b", ":"), ("$LIB", "$LIB"), ("a; b", " ")] {
         let install = Install::bare(directory);
         install.add_library(directory);
-        finish(&mut install.sidestep(&["run", "true"])).assert_said(125, &format!("the {text:?}"));
+        install.run("run true").assert_said(125, &format!("the {text:?}"));
     }
 }
 
@@ -81,14 +81,14 @@ fn an_existing_preload_is_kept_behind_one_copy_of_ours() {
         (format!("{asan}:{a}"), format!("{asan}:{ours}:{a}")),
         (format!("{a}:{chained}:{profiler}"), format!("{a}:{chained}:{ours}:{profiler}")),
     ] {
-        let mut command = install.sidestep(&["run", "printenv", "LD_PRELOAD"]);
+        let mut command = install.sidestep("run printenv LD_PRELOAD");
         assert_eq!(finish(command.env("LD_PRELOAD", before)).clean_output(), after);
     }
 
     // A bare name means the library on the search path, whatever the working directory holds.
     let directory = install.path("on_path");
     tool("on_path/chained.so", "PMPI_Alltoall()");
-    let mut command = install.sidestep(&["run", "printenv", "LD_PRELOAD"]);
+    let mut command = install.sidestep("run printenv LD_PRELOAD");
     command.env("LD_PRELOAD", "chained.so").env("LD_LIBRARY_PATH", directory);
     let output = finish(&mut command);
     assert_eq!(output.clean_output(), format!("{ours}:chained.so"));
@@ -97,8 +97,8 @@ fn an_existing_preload_is_kept_behind_one_copy_of_ours() {
 #[test]
 fn the_program_takes_over_the_process_and_gives_the_status() {
     let install = Install::new();
-    let mut command = install.sidestep(&["run", "--", "sh", "-c", "echo $$; exit 7"]);
-    let child = command.stdout(Stdio::piped()).spawn().unwrap();
+    let mut command = install.sidestep("run -- sh -c");
+    let child = command.arg("echo $$; exit 7").stdout(Stdio::piped()).spawn().unwrap();
     let id = child.id();
     let output = child.wait_with_output().unwrap();
     assert_eq!((output.status.code(), output.stdout), (Some(7), format!("{id}\n").into_bytes()));
@@ -121,22 +121,20 @@ fn the_program_inherits_ignored_signals_and_closed_streams() {
 #[test]
 fn arguments_reach_the_program_untouched_with_or_without_the_dashes() {
     let install = Install::new();
-    for start in [&["run", "--"][..], &["run"]] {
+    for start in ["run --", "run"] {
         let mut command = install.sidestep(start);
         command.args(["printf", "%s|", "--quiet", "--", "", "a b", "$HOME", "--help"]);
         let output = command.arg(OsStr::from_bytes(b"\xff")).output().unwrap();
         assert_eq!(output.stdout, b"--quiet|--||a b|$HOME|--help|\xff|");
     }
-    assert_eq!(finish(&mut install.sidestep(&["run", "echo", "-q"])).clean_output(), "-q");
+    assert_eq!(install.run("run echo -q").clean_output(), "-q");
 }
 
 #[test]
 fn a_bad_command_line_shows_the_usage() {
     let install = Install::new();
-    for arguments in [&[][..], &["run"], &["run", "--"], &["run", "--loud", "true"], &["walk"]] {
-        let outcome = finish(&mut install.sidestep(arguments));
-        assert_eq!(outcome.status, Some(2), "{arguments:?}");
-        assert!(outcome.stderr.contains("Usage: sidestep"), "{}", outcome.stderr);
+    for arguments in ["", "run", "run --", "run --loud true", "walk"] {
+        install.run(arguments).assert_refused(2, "Usage: sidestep");
     }
 }
 
@@ -145,8 +143,7 @@ fn a_first_word_that_is_no_command_gets_the_right_one() {
     let install = Install::new();
     for (word, advice) in [("/bin/sh", "sidestep run -- /bin/sh"), ("tune", "sidestep-bench tune")]
     {
-        let outcome = finish(&mut install.sidestep(&[word]));
-        assert!(outcome.status == Some(2) && outcome.stderr.contains(advice), "{}", outcome.stderr);
+        install.run(word).assert_refused(2, advice);
     }
 }
 
@@ -154,7 +151,7 @@ fn a_first_word_that_is_no_command_gets_the_right_one() {
 fn the_summary_is_on_unless_the_user_says_otherwise() {
     let install = Install::new();
     let summary = |flag, value| {
-        let mut command = install.sidestep(&["run", flag, "printenv", "SIDESTEP_SUMMARY"]);
+        let mut command = install.sidestep(&format!("run {flag} printenv SIDESTEP_SUMMARY"));
         finish(command.env("SIDESTEP_SUMMARY", value)).clean_output().to_owned()
     };
     assert_eq!(summary("--", ""), "on");
@@ -165,7 +162,7 @@ fn the_summary_is_on_unless_the_user_says_otherwise() {
 #[test]
 fn a_bad_setting_stops_the_run_unless_sidestep_is_disabled() {
     let install = Install::new();
-    let mut command = install.sidestep(&["run", "echo", "ran"]);
+    let mut command = install.sidestep("run echo ran");
     let outcome = finish(command.env("SIDESTEP_FLOW", "fast"));
     outcome.assert_said(125, "SIDESTEP_FLOW=\"fast\" is not valid: expected rtt, tokens or off");
     assert_eq!(outcome.stdout, "");
@@ -175,7 +172,7 @@ fn a_bad_setting_stops_the_run_unless_sidestep_is_disabled() {
 #[test]
 fn the_report_directory_is_pinned_and_checked_before_the_run() {
     let install = Install::new();
-    let mut command = install.sidestep(&["run", "printenv", "SIDESTEP_REPORT"]);
+    let mut command = install.sidestep("run printenv SIDESTEP_REPORT");
     let outcome = finish(command.env("SIDESTEP_REPORT", "out/today"));
     assert_eq!(Path::new(outcome.clean_output()), install.path("out/today"));
     finish(command.env("SIDESTEP_REPORT", "bin/sidestep/x")).assert_said(0, "no report can be");
@@ -184,8 +181,8 @@ fn the_report_directory_is_pinned_and_checked_before_the_run() {
 #[test]
 fn a_program_that_cannot_start_gets_the_shells_status_and_a_reason() {
     let install = Install::new();
-    fs::write(install.path("data"), "").unwrap();
-    fs::write(install.path("text"), "#!/no/such/shell\n").unwrap();
+    install.write("data", "");
+    install.write("text", "#!/no/such/shell\n");
     // Another process writes it, so that no fork of this one holds it open.
     finish(Command::new("install").arg(install.path("text")).arg(install.path("job.sh")));
     for (program, status, reason) in [
@@ -198,7 +195,7 @@ fn a_program_that_cannot_start_gets_the_shells_status_and_a_reason() {
         ("./data", 126, "Permission denied"),
         ("./lib", 126, "is a directory"),
     ] {
-        finish(&mut install.sidestep(&["run", "--", program])).assert_said(status, reason);
+        finish(install.sidestep("run --").arg(program)).assert_said(status, reason);
     }
 }
 
@@ -207,10 +204,10 @@ fn a_static_program_runs_with_a_warning_from_the_first_rank() {
     let install = Install::new();
     for flag in ["-static", "-static-pie"] {
         install.compile("app", "int main(void) { return 3; }", &["-fPIE", flag]);
-        finish(&mut install.sidestep(&["run", "./app"])).assert_said(3, "statically linked");
+        install.run("run ./app").assert_said(3, "statically linked");
     }
-    assert_eq!(finish(&mut install.sidestep(&["run", "--quiet", "./app"])).stderr, "");
-    let mut command = install.sidestep(&["run", "./app"]);
+    assert_eq!(install.run("run --quiet ./app").stderr, "");
+    let mut command = install.sidestep("run ./app");
     assert_eq!(finish(command.env("SLURM_PROCID", "0").env("PMI_RANK", "1")).stderr, "");
 }
 
@@ -219,9 +216,9 @@ fn only_a_program_with_its_own_alltoall_is_warned_about() {
     let install = Install::new();
     let main = "int main(void) { return MPI_Alltoall ? MPI_Alltoall() : 0; }";
     install.compile("own", &format!("int MPI_Alltoall(void) {{ return 0; }} {main}"), &["-w"]);
-    finish(&mut install.sidestep(&["run", "./own"])).assert_said(0, "its own MPI_Alltoall");
+    install.run("run ./own").assert_said(0, "its own MPI_Alltoall");
     install.compile("user", &format!("__attribute__((weak)) int MPI_Alltoall(void); {main}"), &[]);
-    assert_eq!(finish(&mut install.sidestep(&["run", "./user"])).clean_output(), "");
+    assert_eq!(install.run("run ./user").clean_output(), "");
 }
 
 #[test]
@@ -229,7 +226,7 @@ fn a_set_user_id_program_is_fine_for_its_owner() {
     let install = Install::new();
     let program = install.compile("app", "int main(void) { return 0; }", &[]);
     fs::set_permissions(program, Permissions::from_mode(0o4700)).unwrap();
-    assert_eq!(finish(&mut install.sidestep(&["run", "./app"])).clean_output(), "");
+    assert_eq!(install.run("run ./app").clean_output(), "");
 }
 
 #[test]
@@ -237,6 +234,6 @@ fn a_launcher_or_container_in_the_programs_place_is_warned_about() {
     let install = Install::new();
     for (name, advice) in [("./mpirun.openmpi", "put it first"), ("./apptainer", "inside it")] {
         install.compile(name, "int main(void) { return 0; }", &[]);
-        finish(&mut install.sidestep(&["run", name])).assert_said(0, advice);
+        finish(install.sidestep("run").arg(name)).assert_said(0, advice);
     }
 }

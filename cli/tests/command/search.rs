@@ -15,25 +15,25 @@ fn an_empty_element_of_a_search_path_finds_no_code() {
     for name in ["nvidia-smi", "mpirun"] {
         install.compile(name, MARK, &[]);
     }
-    let run = |arguments: &[&str], here: &str| {
+    let run = |arguments: &str, here: &str| {
         let mut command = install.sidestep(arguments);
         command.env("LD_LIBRARY_PATH", format!("/absent:{here}"));
         command.env("PATH", format!("{here}:/usr/bin:/bin"));
         finish(command.envs([("UCX_NET_DEVICES", "lo"), ("SIDESTEP_TRANSPORT", "ucx")]))
     };
-    for arguments in [&["info"][..], &["doctor"], &["fabric", "scan"]] {
+    for arguments in ["info", "doctor", "fabric scan"] {
         let outcome = run(arguments, "");
         assert!(!install.path("ran").exists(), "{arguments:?}");
         assert_eq!(outcome.status, Some(0), "{}{}", outcome.stdout, outcome.stderr);
     }
-    run(&["info"], ".");
+    run("info", ".");
     assert!(install.path("ran").exists());
 }
 
 #[test]
 fn a_home_that_is_not_absolute_is_none() {
     let install = Install::new();
-    let mut show = install.sidestep(&["fabric", "report", "show", "--job-id", "a"]);
+    let mut show = install.sidestep("fabric report show --job-id a");
     let outcome = finish(show.env("HOME", "."));
     assert!(outcome.stderr.contains("no home directory; set XDG_STATE_HOME"), "{}", outcome.stderr);
 }

@@ -5,20 +5,17 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-fn congestion(arguments: &[&str]) -> (i32, String, String) {
+use crate::install::{Outcome, finish};
+
+fn congestion(arguments: &[&str]) -> Outcome {
     sim("congestion", arguments)
 }
 
-/// The exit status, stdout and stderr.
-fn sim(name: &str, arguments: &[&str]) -> (i32, String, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_sidestep"));
-    let output = command.args(["sim", name]).args(arguments).output().unwrap();
-    let [stdout, stderr] =
-        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
-    (output.status.code().unwrap(), stdout, stderr)
+fn sim(name: &str, arguments: &[&str]) -> Outcome {
+    finish(Command::new(env!("CARGO_BIN_EXE_sidestep")).args(["sim", name]).args(arguments))
 }
 
-fn show_file(content: impl AsRef<[u8]>) -> (i32, String, String) {
+fn show_file(content: impl AsRef<[u8]>) -> Outcome {
     let file = NamedTempFile::new().unwrap();
     std::fs::write(&file, content).unwrap();
     congestion(&[file.path().to_str().unwrap(), "--show"])
@@ -26,14 +23,11 @@ fn show_file(content: impl AsRef<[u8]>) -> (i32, String, String) {
 
 #[test]
 fn pacing_beats_posting_at_once_under_incast() {
-    let (status, stdout, stderr) =
-        congestion(&["incast", "--block", "256k", "--calls", "4", "--json"]);
-    assert_eq!((status, &*stderr), (0, ""));
-    let json: Value = serde_json::from_str(&stdout).unwrap();
+    let json = congestion(&["incast", "--block", "256k", "--calls", "4", "--json"]).clean_json();
     assert_eq!((&json["format"], &json["fields"]["block"]), (&1.into(), &"256 KiB".into()));
-    let [off, _, rtt] = &json["results"].as_array().unwrap()[..] else { panic!("{stdout}") };
+    let [off, _, rtt] = &json["results"].as_array().unwrap()[..] else { panic!("{json}") };
     for figure in ["mean_over_bound", "drops_per_call"] {
-        assert!(off[figure].as_f64().unwrap() > rtt[figure].as_f64().unwrap(), "{stdout}");
+        assert!(off[figure].as_f64().unwrap() > rtt[figure].as_f64().unwrap(), "{json}");
     }
     assert_eq!(rtt["calls_ns"].as_array().unwrap().len(), 4);
 }
@@ -41,7 +35,7 @@ fn pacing_beats_posting_at_once_under_incast() {
 #[test]
 fn one_seed_gives_one_table() {
     let table = |seed| {
-        let (_, stdout, _) = congestion(&["Incast", "--block=64k", "--flow=OFF", "--seed", seed]);
+        let stdout = congestion(&["Incast", "--block=64k", "--flow=OFF", "--seed", seed]).stdout;
         stdout.lines().last().unwrap().to_owned()
     };
     assert!(table("5").starts_with("off "));
@@ -51,27 +45,26 @@ fn one_seed_gives_one_table() {
 
 #[test]
 fn a_death_is_reported() {
-    let (_, stdout, _) = congestion(&["clean", "--block=32k", "--calls=1", "--set", "dead rank=3"]);
+    let stdout = congestion(&["clean", "--block=32k", "--calls=1", "--set", "dead rank=3"]).stdout;
     assert!(stdout.contains("7 of the survivors failed: rank 3 (host node-3"), "{stdout}");
 }
 
 #[test]
 fn every_named_scenario_reads_back_from_its_file() {
-    let (_, help, _) = congestion(&["--help"]);
+    let help = congestion(&["--help"]).stdout;
     let listed = help.split_once("Scenarios:\n").unwrap().1.lines();
     let names: Vec<_> = listed.filter_map(|line| line.split_whitespace().next()).collect();
     assert!(names.contains(&"fast-1024"), "{help}");
     for name in names {
         let shown = congestion(&[name, "--show"]);
-        assert_eq!((shown.0, &*shown.2), (0, ""), "{name}");
-        assert_eq!(show_file(&shown.1), shown, "{name}");
+        assert_eq!(show_file(shown.clean_output()), shown, "{name}");
     }
 }
 
 #[test]
 fn the_manual_has_every_field_and_scenario() {
     let manual = include_str!("../../../docs/testing.md");
-    let (shown, help) = (congestion(&["--show"]).1, congestion(&["--help"]).1);
+    let (shown, help) = (congestion(&["--show"]).stdout, congestion(&["--help"]).stdout);
     let fields = shown.lines().filter_map(|line| Some(line.split_once(" = ")?.0));
     let listed = help.split_once("Scenarios:\n").unwrap().1.lines();
     for name in fields.chain(listed.filter_map(|line| line.split_whitespace().next())) {
@@ -83,14 +76,12 @@ fn the_manual_has_every_field_and_scenario() {
 fn a_file_is_read_as_people_save_it() {
     let expected =
         show_file("format = 1\nranks per node = 2\nrate = 25 Gbit/s\nfabric = go-back-n\n");
-    assert!(expected.1.contains("rate = 25 Gbit/s\n"), "{expected:?}");
+    assert!(expected.stdout.contains("rate = 25 Gbit/s\n"), "{expected:?}");
     let typed = "\u{feff}# Ours\r\n\r\nRanks_Per_Node: 2\r\n\tRATE=\"25\u{a0}Gbps\" # each\r\n\
                  Fabric = Go Back N\r\nFormat = 1";
     assert_eq!(show_file(typed), expected);
-    assert_eq!(
-        show_file(typed.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()),
-        expected
-    );
+    let utf16: Vec<_> = typed.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(show_file(utf16), expected);
 }
 
 #[test]
@@ -118,7 +109,8 @@ fn every_spelling_in_the_manual_reads() {
         ("dead rank", "0", &["0"]),
     ] {
         for spelling in spellings {
-            let (_, stdout, stderr) = congestion(&["--show", &format!("--set={field}={spelling}")]);
+            let Outcome { stdout, stderr, .. } =
+                congestion(&["--show", &format!("--set={field}={spelling}")]);
             assert!(stdout.contains(&format!("\n{field} = {shown}\n")), "{spelling}: {stderr}");
         }
     }
@@ -137,26 +129,23 @@ fn a_bad_file_is_named_with_its_line() {
         ("format = 1\nhot spots = 9", "`hot spots` is 9, but there are only 8"),
         ("format = 1\nranks = 1024\nblock = 1 GiB", "would pass 16 GiB"),
     ] {
-        let (status, stdout, stderr) = show_file(content);
-        assert!(status == 2 && stdout.is_empty() && stderr.contains(message), "{stderr}");
+        show_file(content).assert_refused(2, message);
     }
-    assert!(congestion(&["nowhere"]).2.contains("neither a file nor a named scenario"));
+    assert!(congestion(&["nowhere"]).stderr.contains("neither a file nor a named scenario"));
 }
 
 #[test]
 fn algorithms_are_timed_beside_the_automatic_choice() {
     let team = ["--ranks=40", "--ranks-per-node=4", "--set=calls=1", "--set=warm up=0"];
     let run = |more: &[&str]| sim("algorithms", &[&team, more].concat());
-    let (status, stdout, stderr) = run(&["--sizes=4k,8", "--algorithms=Bruck,direct", "--json"]);
-    assert_eq!((status, &*stderr), (0, ""));
-    let json: Value = serde_json::from_str(&stdout).unwrap();
-    let [short, long] = &json["results"].as_array().unwrap()[..] else { panic!("{stdout}") };
+    let json = run(&["--sizes=4k,8", "--algorithms=Bruck,direct", "--json"]).clean_json();
+    let [short, long] = &json["results"].as_array().unwrap()[..] else { panic!("{json}") };
     let time = |row: &Value, name| row["algorithms"][name]["mean_ns"].as_u64().unwrap();
-    assert!(time(short, "bruck") < time(short, "direct"), "{stdout}");
+    assert!(time(short, "bruck") < time(short, "direct"), "{json}");
     assert_eq!((&long["block"], &long["auto"]), (&4096.into(), &"direct".into()));
     assert_eq!(long["auto_over_best"], 1.0);
 
-    let table = run(&["--sizes=8"]).1;
+    let table = run(&["--sizes=8"]).stdout;
     let heading: Vec<_> = table.lines().nth(2).unwrap().split_whitespace().collect();
     assert_eq!(heading, ["block", "direct", "put", "get", "bruck", "node", "auto", "auto/best"]);
 }
@@ -169,8 +158,7 @@ fn what_algorithms_cannot_time_is_named() {
         ("--set=dead rank=1", "set `dead rank = none`"),
         ("--set=shared memory=no", "set `shared memory = yes`"),
     ] {
-        let (status, stdout, stderr) = sim("algorithms", &[argument]);
-        assert!(status == 2 && stdout.is_empty() && stderr.contains(message), "{stderr}");
+        sim("algorithms", &[argument]).assert_refused(2, message);
     }
-    assert!(sim("algorithms", &["--ranks=16", "--set=hot spots=1"]).2.contains("on one node"));
+    assert!(sim("algorithms", &["--ranks=16", "--set=hot spots=1"]).stderr.contains("on one node"));
 }
