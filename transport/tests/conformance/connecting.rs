@@ -46,12 +46,9 @@ pub(crate) fn inviting_and_connecting_again_change_nothing(subject: &Subject) {
     let invitation = target.transport.invite(origin.id).unwrap();
     let (other_link, _) = origin.join(&mut third);
     target.join(&mut third);
-    let (link, _) = origin.join(&mut target);
+    let mut pair = Pair::between(origin, target, LEN);
+    let link = pair.window.link;
     assert_ne!(link, other_link);
-
-    let (local, remote) = (origin.area(LEN), target.area(LEN));
-    let window = origin.window(link, &remote);
-    let mut pair = Pair { origin, target, local, remote, window };
     for round in 0..2 {
         assert_eq!(pair.target.transport.invite(pair.origin.id).unwrap(), invitation);
         let again = pair.origin.transport.connect(pair.target.id, &invitation).unwrap();
@@ -72,10 +69,7 @@ pub(crate) fn malformed_invitations_are_refused(subject: &Subject) {
         let outcome = origin.transport.connect(target.id, &bad);
         assert!(matches!(outcome, Err(Error::Malformed(_))), "{} bytes: {outcome:?}", bad.len());
     }
-    let (link, _) = origin.join(&mut target);
-    let (local, remote) = (origin.area(LEN), target.area(LEN));
-    let window = origin.window(link, &remote);
-    assert_works(&mut Pair { origin, target, local, remote, window }, 1);
+    assert_works(&mut Pair::between(origin, target, LEN), 1);
 }
 
 pub(crate) fn malformed_keys_are_refused(subject: &Subject) {

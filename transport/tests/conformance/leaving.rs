@@ -26,11 +26,13 @@ pub(crate) fn watch(node: &mut Node, link: LinkId, limit: Duration) -> Result<()
     Ok(())
 }
 
+/// Gives the reason.
 #[track_caller]
-pub(crate) fn assert_lost(node: &mut Node, link: LinkId) {
+pub(crate) fn assert_lost(node: &mut Node, link: LinkId) -> String {
     let outcome = watch(node, link, LOSS_DEADLINE);
-    assert!(matches!(outcome, Err(Error::Lost(_))), "{outcome:?}");
+    let Err(loss @ Error::Lost(_)) = outcome else { panic!("{outcome:?}") };
     assert!(node.transport.check(link).is_err(), "a lost link stays lost");
+    loss.to_string()
 }
 
 /// A node whose link to a child process has carried a round trip.
@@ -133,7 +135,9 @@ pub(crate) fn peers_may_leave_at_different_times_without_any_traffic(subject: &S
     drop(first);
     thread::sleep(Duration::from_millis(100));
     drop(second);
-    links.into_iter().for_each(|link| assert_lost(&mut last, link));
+    for link in links {
+        assert_lost(&mut last, link);
+    }
 }
 
 fn outlast_a_stop(subject: &Subject, pause: Duration) {
@@ -168,10 +172,7 @@ pub(crate) fn dropping_delivers_what_was_posted(subject: &Subject) {
     local.write(8, &bytes);
     origin.post(link, window.put(8, &local, 8, bytes.len()), window.signal(0, 1), Await::Local);
     drop(origin);
-    until("the signal", || {
-        target.poll();
-        remote.word(0) == 1
-    });
+    target.await_word(&remote, 0, 1);
     assert!(remote.holds(8, &bytes));
     assert_lost(&mut target, back);
 }

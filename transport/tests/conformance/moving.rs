@@ -95,17 +95,10 @@ pub(crate) fn empty_operations_complete_and_write_nothing(subject: &Subject) {
     }
     assert!(remote.holds(0, &[0; 64]) && local.holds(0, &pattern(1, 64)));
 
-    origin.post(
-        window.link,
-        window.put(0, &local, 0, 0),
-        window.signal(8, u64::MAX),
-        Await::Remote,
-    );
+    let (nothing, signal) = (window.put(0, &local, 0, 0), window.signal(8, u64::MAX));
+    origin.post(window.link, nothing, signal, Await::Remote);
     origin.finish_with(&mut target);
-    until("the signal", || {
-        target.poll();
-        remote.word(8) == u64::MAX
-    });
+    target.await_word(&remote, 8, u64::MAX);
     assert!(remote.holds(0, &[0; 8]) && remote.holds(16, &[0; 48]));
 }
 
@@ -125,10 +118,7 @@ pub(crate) fn many_queued_posts_each_complete_once(subject: &Subject) {
         origin.post(window.link, put, signal, completion);
     }
     origin.finish_with(&mut target);
-    until("the last signal", || {
-        target.poll();
-        words.word((POSTS - 1) * 8) == POSTS as u64
-    });
+    target.await_word(&words, (POSTS - 1) * 8, POSTS as u64);
     assert!(remote.holds(0, &bytes));
     assert!((0..POSTS).filter(signalled).all(|index| words.word(index * 8) == index as u64 + 1));
     (0..1000).for_each(|_| origin.poll());
@@ -160,12 +150,8 @@ pub(crate) fn warm_posts_do_not_allocate(subject: &Subject) {
     let mut burst = |posts| {
         for _ in 0..posts {
             origin.post(window.link, window.put(8, &local, 8, 8192), None, Await::Remote);
-            origin.post(
-                window.link,
-                window.put(8, &local, 8, 8),
-                window.signal(0, 1),
-                Await::Local,
-            );
+            let (put, signal) = (window.put(8, &local, 8, 8), window.signal(0, 1));
+            origin.post(window.link, put, signal, Await::Local);
         }
         origin.finish_with(&mut target);
     };

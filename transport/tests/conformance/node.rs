@@ -125,6 +125,14 @@ impl Node {
         });
     }
 
+    /// Polls until a peer has set a word of `area`.
+    pub(crate) fn await_word(&mut self, area: &Area, offset: usize, value: u64) {
+        until("a signal", || {
+            self.poll();
+            area.word(offset) == value
+        });
+    }
+
     /// As `finish`, with `peer` polling too, unless the transport says that it need not.
     pub(crate) fn finish_with(&mut self, peer: &mut Self) {
         let passive = self.transport.limits().passive_target;
@@ -211,7 +219,10 @@ pub(crate) struct Pair {
 
 impl Pair {
     pub(crate) fn new(subject: &Subject, len: usize) -> Self {
-        let (mut origin, mut target) = (Node::open(subject), Node::open(subject));
+        Self::between(Node::open(subject), Node::open(subject), len)
+    }
+
+    pub(crate) fn between(mut origin: Node, mut target: Node, len: usize) -> Self {
         let (link, _) = origin.join(&mut target);
         let (local, remote) = (origin.area(len), target.area(len));
         let window = origin.window(link, &remote);

@@ -126,10 +126,7 @@ impl Stranger {
     fn catch_up(&self, node: &mut Node) {
         let flag = node.area(8);
         self.send(Header { signal: place(&flag, 0), signal_value: 1, ..self.invited }, &[]);
-        until("the stranger's signal", || {
-            node.poll();
-            flag.word(0) == 1
-        });
+        node.await_word(&flag, 0, 1);
     }
 }
 

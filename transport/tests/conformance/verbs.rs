@@ -2,15 +2,16 @@
 
 use std::fs::{self, File};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, thread};
 
 use rustix::fs::{FlockOperation, flock};
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
 use sidestep_transport::verbs::{Options, Verbs};
-use sidestep_transport::{Access, Await, Error, LinkId, ProcessId, Transport};
+use sidestep_transport::{Access, Await, Error, ProcessId, Transport};
 
 use crate::connecting::assert_works;
+use crate::leaving::assert_lost;
 use crate::node::{Allocator, Node, Pair, Subject, ordinary_memory, pattern, until};
 
 pub(crate) fn open() -> (Box<dyn Transport>, Allocator) {
@@ -26,12 +27,9 @@ fn across(subject: &Subject, len: usize) -> Pair {
     fn open<const RANK: usize>() -> (Box<dyn Transport>, Allocator) {
         (Box::new(Verbs::open(&on(&format!("rxe{RANK}"))).unwrap()), ordinary_memory())
     }
-    let mut origin = Node::open(&Subject { open: open::<1>, ..*subject });
-    let mut target = Node::open(&Subject { open: open::<2>, ..*subject });
-    let (link, _) = origin.join(&mut target);
-    let (local, remote) = (origin.area(len), target.area(len));
-    let window = origin.window(link, &remote);
-    Pair { origin, target, local, remote, window }
+    let [origin, target] =
+        [open::<1>, open::<2>].map(|open| Node::open(&Subject { open, ..*subject }));
+    Pair::between(origin, target, len)
 }
 
 /// Sole use of the links of ranks 1 and 2. Rank 2's is mended afterwards.
@@ -61,20 +59,6 @@ impl Drop for Cable {
     fn drop(&mut self) {
         self.set("clear");
         self.plug_in();
-    }
-}
-
-/// Polls and asks, as a waiting caller does, until the link is lost.
-fn loss_of(node: &mut Node, link: LinkId) -> String {
-    let start = Instant::now();
-    loop {
-        node.poll();
-        if let Err(error) = node.transport.check(link) {
-            assert!(matches!(error, Error::Lost(_)), "{error:?}");
-            return error.to_string();
-        }
-        assert!(start.elapsed() < Duration::from_secs(20), "the link was never lost");
-        thread::sleep(Duration::from_millis(100));
     }
 }
 
@@ -154,8 +138,8 @@ pub(crate) fn a_link_that_stays_down_is_lost_at_both_ends(subject: &Subject) {
     target.transport.check(back).unwrap();
 
     let ends = ["rxe1 port 1 GID", "10.77.0.2", "rxe2 port 1 GID", "10.77.0.3"];
-    assert_mentions(&loss_of(origin, link), &[&ends[..], &["stopped answering"]].concat());
-    assert_mentions(&loss_of(target, back), &["own port is down"]);
+    assert_mentions(&assert_lost(origin, link), &[&ends[..], &["stopped answering"]].concat());
+    assert_mentions(&assert_lost(target, back), &["own port is down"]);
     origin.finish();
     assert_eq!(origin.failures, 200);
 }
@@ -165,7 +149,7 @@ pub(crate) fn nothing_lands_after_a_loss(subject: &Subject) {
     let Pair { mut origin, mut target, local, remote, window } = across(subject, 4096);
     let (link, back) = origin.join(&mut target);
     cable.set("loss 100%");
-    assert_mentions(&loss_of(&mut target, back), &["never answered", "SIDESTEP_DEVICE"]);
+    assert_mentions(&assert_lost(&mut target, back), &["never answered", "SIDESTEP_DEVICE"]);
 
     // The origin has asked nothing, so it still believes in the link.
     cable.set("clear");
