@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .scenarios import MTU, Scenario
-from .system import LabError, compile_c, hurry, run
+from .system import STOPS, LabError, compile_c, hurry, run
 from .units import KIB
 
 SUBNET = "10.77.0.0/16"
@@ -19,7 +19,6 @@ SWITCH_ADDRESS = "10.77.255.254"
 SWITCH_MAC = "02:00:00:00:ff:ff"
 PORT_BURST = 32 * KIB
 ADAPTER_QUEUE = 8 * KIB * KIB
-STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 # The same whatever the machine's defaults are, and with no memory from one run to the next.
 SYSCTLS = (
     "net.ipv6.conf.default.disable_ipv6=1",
@@ -47,7 +46,6 @@ class Network:
         self.scenario = scenario
         self.switch = f"sidestep{os.getpid()}-switch"
         self.hosts = [f"sidestep{os.getpid()}-{host}" for host in range(scenario.ranks + 1)]
-        self.bystander = self.hosts[-1]
         # When the hot spot was first on port 0, on the monotonic clock.
         self.epoch = 0.0
 
@@ -83,7 +81,7 @@ class Network:
         self._ip(self.switch, switch + self._neighbours("br0"))
         for host, name in enumerate(self.hosts):
             # A delayed host sends by way of the switch's router, where the delay is.
-            via = f"via {SWITCH_ADDRESS}" if self.scenario.delay and name != self.bystander else ""
+            via = f"via {SWITCH_ADDRESS}" if self.scenario.delay and host < self.scenario.ranks else ""
             lines = [
                 f"address add {address(host)}/16 dev e0",
                 # One frame at a time, or a queue would see 64 KiB packets.

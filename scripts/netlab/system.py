@@ -4,13 +4,31 @@ import contextlib
 import os
 import shlex
 import shutil
+import signal
 import subprocess
-from collections.abc import Iterable
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
+
+STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 class LabError(Exception):
     """Why the lab cannot go on, in words for its user."""
+
+
+def run_script(name: str, body: Callable[[Path], None]) -> None:
+    """Gives `body` a folder to work in. A signal unwinds it as an error does."""
+    for stop in STOPS:
+        if signal.getsignal(stop) is not signal.SIG_IGN:
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    try:
+        # Not under TMPDIR: Open MPI splits paths at spaces, and its sockets' paths must be short.
+        with tempfile.TemporaryDirectory(prefix=f"sidestep-{name}-", dir="/tmp") as work:
+            body(Path(work))
+    except (LabError, OSError) as error:
+        sys.exit(f"{name}: {error}")
 
 
 def run(*command: str | Path, lines: Iterable[str] = ()) -> str:
