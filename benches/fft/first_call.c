@@ -34,7 +34,7 @@ int main(int argc, char **argv) {
     long len = argc == 2 ? strtol(argv[1], &end, 10) : 0;
     if (len < 1 || len > LONGEST_BLOCK || *end) give_up("usage: first_call BYTES_PER_PEER, from 1 to 67108864");
     char *send = malloc((size_t)len * ranks), *recv = malloc((size_t)len * ranks);
-    if (!send || !recv) give_up("out of memory");
+    require(send && recv, "out of memory");
     /* The clock and the host's reduction have first calls too. */
     for (int round = 0; round < 3; round++) microseconds_since(start_together());
 

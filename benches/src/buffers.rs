@@ -1,8 +1,10 @@
 //! The one pair of buffers that both sides use.
 
 use std::collections::TryReserveError;
+use std::error::Error;
+use std::ops::DerefMut;
 
-use sidestep::{Buffer, Team};
+use sidestep::Team;
 use sidestep_util::units::Bytes;
 
 use crate::failure::Refusal;
@@ -26,15 +28,12 @@ pub(crate) struct Buffers {
     receive: Storage,
 }
 
-enum Storage {
-    Malloc(Vec<u8>),
-    Shared(Buffer<u8>),
-}
+type Storage = Box<dyn DerefMut<Target = [u8]>>;
 
 impl Buffers {
     pub(crate) fn allocate(memory: Memory, team: &Team, largest: &Shape) -> Result<Self, Refusal> {
         let allocate = |length: usize| {
-            Storage::allocate(memory, team, length)
+            allocate(memory, team, length)
                 .map_err(|cause| Refusal::Allocation(Bytes(length as u64), cause))
         };
         Ok(Self {
@@ -45,31 +44,15 @@ impl Buffers {
 
     /// The send buffer and the receive buffer, cut to `shape`.
     pub(crate) fn cut(&mut self, shape: &Shape) -> (&mut [u8], &mut [u8]) {
-        (
-            &mut self.send.bytes()[..shape.send_bytes()],
-            &mut self.receive.bytes()[..shape.receive_bytes()],
-        )
+        (&mut self.send[..shape.send_bytes()], &mut self.receive[..shape.receive_bytes()])
     }
 }
 
-impl Storage {
-    fn allocate(
-        memory: Memory,
-        team: &Team,
-        length: usize,
-    ) -> Result<Self, Box<dyn std::error::Error>> {
-        Ok(match memory {
-            Memory::Shared => Self::Shared(team.alloc(length)?),
-            Memory::Malloc => Self::Malloc(malloc(length)?),
-        })
-    }
-
-    fn bytes(&mut self) -> &mut [u8] {
-        match self {
-            Self::Malloc(bytes) => bytes,
-            Self::Shared(buffer) => buffer,
-        }
-    }
+fn allocate(memory: Memory, team: &Team, length: usize) -> Result<Storage, Box<dyn Error>> {
+    Ok(match memory {
+        Memory::Shared => Box::new(team.alloc::<u8>(length)?),
+        Memory::Malloc => Box::new(malloc(length)?),
+    })
 }
 
 fn malloc(length: usize) -> Result<Vec<u8>, TryReserveError> {

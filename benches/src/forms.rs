@@ -203,11 +203,9 @@ fn print_heading(conditions: &Conditions, compare: Comparison, has_thread: bool)
         Comparison::Persistent => "   persistent  speed-up",
         Comparison::Overlap => "      compute         both    hidden",
     };
-    writeln!(
-        io::stdout(),
-        "SIDESTEP_PROGRESS_THREAD is {thread}. The times are medians, in us.\n"
-    )?;
-    writeln!(io::stdout(), "  per peer     blocking{columns}   calls")
+    let mut out = io::stdout();
+    writeln!(out, "SIDESTEP_PROGRESS_THREAD is {thread}. The times are medians, in us.\n")?;
+    writeln!(out, "  per peer     blocking{columns}   calls")
 }
 
 fn print_row(row: &Row) -> io::Result<()> {
@@ -217,10 +215,6 @@ fn print_row(row: &Row) -> io::Result<()> {
         Some(share) => format!("{:8.1}%", 100.0 * share),
         None => format!("{:8.2}x", row.speedup.unwrap_or_default()),
     };
-    writeln!(
-        io::stdout(),
-        "{:>10}{times} {figure} {:7}",
-        Bytes(row.bytes as u64).exact(),
-        row.calls
-    )
+    let size = Bytes(row.bytes as u64).exact();
+    writeln!(io::stdout(), "{size:>10}{times} {figure} {:7}", row.calls)
 }

@@ -5,8 +5,7 @@ use std::fs::File;
 use sidestep::Team;
 use sidestep::gpu::raw::Pinned;
 use sidestep::gpu::{
-    Controller, ControllerOptions, Device, DeviceBuffer, DeviceSlice, Role, Share, ShareOptions,
-    Stream, Trace,
+    Controller, ControllerOptions, Device, DeviceBuffer, Role, Share, ShareOptions, Stream, Trace,
 };
 
 use crate::failure::Failure;
@@ -50,11 +49,9 @@ impl Gpu {
                 Share::new(&device, share)?.communication(sms)?.stream(Role::Send).clone()
             }
         };
-        let mut controller = None;
-        if trace.is_some() {
-            let options = ControllerOptions { trace, ..ControllerOptions::default() };
-            controller = Some(Controller::new(&device, &options)?);
-        }
+        let traced = ControllerOptions { trace, ..ControllerOptions::default() };
+        let mut controller =
+            traced.trace.is_some().then(|| Controller::new(&device, &traced)).transpose()?;
         if let (Some(controller), Some(path), 0) = (&mut controller, &options.log, rank) {
             let named = |cause| format!("cannot write {}: {cause}", path.display());
             controller.log_operations(File::create(path).map_err(named)?)?;
@@ -102,7 +99,10 @@ impl Gpu {
     pub(crate) fn alltoall(&mut self, team: &mut Team, shape: &Shape) -> Result<(), Failure> {
         let send = self.send.as_slice().slice(0..shape.send_bytes())?;
         let receive = self.receive.as_slice().slice(0..shape.receive_bytes())?;
-        let mut call = |stream: &Stream| enqueue(team, stream, shape, [send, receive]);
+        let mut call = |stream: &Stream| match shape.pattern {
+            Pattern::Alltoall => team.alltoall_on(stream, send, receive),
+            _ => team.alltoallv_on(stream, send, &shape.send, receive, &shape.receive),
+        };
         match &mut self.controller {
             Some(controller) => {
                 controller.run(Role::Send, "alltoall", &[send.len() as u64], call)?
@@ -114,17 +114,5 @@ impl Gpu {
 
     pub(crate) fn close(&mut self) -> Result<(), Failure> {
         Ok(self.controller.as_mut().map_or(Ok(()), Controller::close)?)
-    }
-}
-
-fn enqueue(
-    team: &mut Team,
-    stream: &Stream,
-    shape: &Shape,
-    [send, receive]: [DeviceSlice<'_>; 2],
-) -> sidestep::Result<()> {
-    match shape.pattern {
-        Pattern::Alltoall => team.alltoall_on(stream, send, receive),
-        _ => team.alltoallv_on(stream, send, &shape.send, receive, &shape.receive),
     }
 }

@@ -37,7 +37,8 @@ pub(crate) trait World {
 
 pub(crate) struct Job {
     world: Box<dyn World>,
-    oversubscribed: bool,
+    /// Whether some machine has more ranks than cores.
+    pub(crate) oversubscribed: bool,
 }
 
 impl Job {
@@ -61,15 +62,6 @@ impl Job {
 
     pub(crate) fn size(&self) -> usize {
         self.world.size()
-    }
-
-    /// Whether some machine has more ranks than cores.
-    pub(crate) fn is_oversubscribed(&self) -> bool {
-        self.oversubscribed
-    }
-
-    pub(crate) fn set_oversubscribed(&mut self, oversubscribed: bool) {
-        self.oversubscribed = oversubscribed;
     }
 
     /// The greatest of all ranks' values. When oversubscribed it sleeps, since a spinning rank would

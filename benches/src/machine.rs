@@ -15,8 +15,8 @@ use crate::job::{Job, fingerprint};
 const MASK_WORDS: usize = CpuSet::MAX_CPU / 64;
 
 pub(crate) struct Resources {
-    machines: usize,
-    oversubscribed: bool,
+    pub(crate) machines: usize,
+    pub(crate) oversubscribed: bool,
     needed_on_machine: u64,
     needed_in_cgroup: u64,
     cgroup: Option<MemoryCgroup>,
@@ -45,14 +45,6 @@ impl Resources {
             needed_in_cgroup: here().filter(|([_, id, _], _)| *id == cgroup_id).fold(0, need),
             cgroup,
         }
-    }
-
-    pub(crate) fn machines(&self) -> usize {
-        self.machines
-    }
-
-    pub(crate) fn is_oversubscribed(&self) -> bool {
-        self.oversubscribed
     }
 
     /// Linux would grant the memory, and kill the job when it is touched.

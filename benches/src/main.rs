@@ -34,7 +34,6 @@ use gpu::Gpu;
 use job::{Job, Stop};
 use machine::Resources;
 use options::{Location, Options, Task};
-use output::Output;
 use stopwatch::Stopwatch;
 use sweep::Sweep;
 
@@ -94,7 +93,7 @@ fn prepare(job: &mut Job) -> Result<Prepared<'_>, Stop> {
     let largest = options.pattern.shape(job.rank(), job.size(), options.sizes().largest());
     let resources =
         Resources::gather(job, largest.send_bytes().saturating_add(largest.receive_bytes()));
-    job.set_oversubscribed(resources.is_oversubscribed());
+    job.oversubscribed = resources.oversubscribed;
     job.agree(resources.check_memory())?;
     job.agree(job.host().map_or(Ok(()), |_| largest.check_counts()))?;
 
@@ -106,26 +105,17 @@ fn prepare(job: &mut Job) -> Result<Prepared<'_>, Stop> {
         unsafe { Gpu::open(&options, job.rank(), buffers.cut(&largest)) }.map_err(Refusal::Gpu)
     });
     let gpu = job.agree(gpu.transpose())?;
-    let stopwatch = Stopwatch::new(job, resources.machines());
-    let sweep =
-        Sweep { job, gpu, buffers, stopwatch, calls_made: 0, machines: resources.machines() };
+    let stopwatch = Stopwatch::new(job, resources.machines);
+    let sweep = Sweep { job, gpu, buffers, stopwatch, calls_made: 0, machines: resources.machines };
     Ok(Prepared { options, environment, sweep, team })
 }
 
-fn run(Prepared { options, environment, mut sweep, mut team }: Prepared) -> Result<(), Failure> {
+fn run(Prepared { options, environment, sweep, team }: Prepared) -> Result<(), Failure> {
     if let Some(Task::Tune { output }) = &options.task {
         return tune::run(&options, output, &environment, sweep, team);
     }
     if let Some(comparison) = options.compare {
         return forms::run(&options, comparison, sweep, team);
     }
-    let mut output =
-        (sweep.job.rank() == 0).then(|| Output::begin(&options, &sweep)).transpose()?;
-    for bytes in options.sizes().iter() {
-        let row = sweep.measure(&mut team, options.pattern, bytes, options.calls)?;
-        output.as_mut().map_or(Ok(()), |output| output.add(row))?;
-    }
-    sweep.gpu.as_mut().map_or(Ok(()), Gpu::close)?;
-    let counters = team.counters();
-    output.map_or(Ok(()), |output| output.finish(&counters))
+    output::run(&options, sweep, team)
 }

@@ -4,13 +4,13 @@ use std::io::{self, Write};
 
 use clap::ValueEnum;
 use serde::Serialize;
-use sidestep::Counters;
+use sidestep::{Counters, Team};
 use sidestep_util::units::Bytes;
 
 use crate::buffers::Memory;
 use crate::chart::Chart;
 use crate::failure::Failure;
-use crate::gpu::Description;
+use crate::gpu::{Description, Gpu};
 use crate::options::Options;
 use crate::pattern::Pattern;
 use crate::statistics::Times;
@@ -45,12 +45,6 @@ struct Document<'a> {
     counters: &'a Counters,
 }
 
-pub(crate) struct Output<'a> {
-    options: &'a Options,
-    conditions: Conditions,
-    rows: Vec<Row>,
-}
-
 impl Conditions {
     pub(crate) fn of(options: &Options, sweep: &Sweep) -> Self {
         Self {
@@ -59,7 +53,7 @@ impl Conditions {
             mpi: sweep.job.host(),
             ranks: sweep.job.size(),
             machines: sweep.machines,
-            oversubscribed: sweep.job.is_oversubscribed(),
+            oversubscribed: sweep.job.oversubscribed,
             optimized: !cfg!(debug_assertions),
             pattern: options.pattern,
             buffers: options.buffers,
@@ -106,51 +100,56 @@ impl Conditions {
     }
 }
 
-impl<'a> Output<'a> {
-    pub(crate) fn begin(options: &'a Options, sweep: &Sweep) -> io::Result<Self> {
-        let conditions = Conditions::of(options, sweep);
-        if !options.json {
-            print_heading(&conditions)?;
+/// Collective. Times Sidestep against the host at each size.
+pub(crate) fn run(options: &Options, mut sweep: Sweep, mut team: Team) -> Result<(), Failure> {
+    let (conditions, is_root) = (Conditions::of(options, &sweep), sweep.job.rank() == 0);
+    let prints_table = is_root && !options.json;
+    if prints_table {
+        print_heading(&conditions)?;
+    }
+    let mut rows = Vec::new();
+    for bytes in options.sizes().iter() {
+        let row = sweep.measure(&mut team, options.pattern, bytes, options.calls)?;
+        if prints_table {
+            print_row(row)?;
         }
-        Ok(Self { options, conditions, rows: Vec::new() })
+        rows.push(row);
     }
+    sweep.gpu.as_mut().map_or(Ok(()), Gpu::close)?;
+    if is_root { finish(options, &conditions, &rows, &team.counters()) } else { Ok(()) }
+}
 
-    pub(crate) fn add(&mut self, row: Row) -> io::Result<()> {
-        self.rows.push(row);
-        if self.options.json {
-            return Ok(());
-        }
-        let Row { bytes, calls, host, sidestep, speedup } = row;
-        let cells = |times: Times| format!(" {:11.2} {:11.2}", times.median_us, times.p99_us);
-        let (host, sidestep) = (host.map(cells).unwrap_or_default(), cells(sidestep));
-        let speedup = speedup.map(|ratio| format!(" {ratio:8.2}x")).unwrap_or_default();
-        let size = Bytes(bytes as u64).exact();
-        writeln!(io::stdout(), "{size:>10}{host}{sidestep}{speedup} {calls:7}")
-    }
+fn print_row(Row { bytes, calls, host, sidestep, speedup }: Row) -> io::Result<()> {
+    let cells = |times: Times| format!(" {:11.2} {:11.2}", times.median_us, times.p99_us);
+    let (host, sidestep) = (host.map(cells).unwrap_or_default(), cells(sidestep));
+    let speedup = speedup.map(|ratio| format!(" {ratio:8.2}x")).unwrap_or_default();
+    let size = Bytes(bytes as u64).exact();
+    writeln!(io::stdout(), "{size:>10}{host}{sidestep}{speedup} {calls:7}")
+}
 
-    pub(crate) fn finish(self, counters: &Counters) -> Result<(), Failure> {
-        let Self { options, conditions, rows } = &self;
-        let used = counters.bytes_by_transport.iter().filter(|&(_, &bytes)| bytes > 0);
-        let transports: Vec<_> = used.map(|(&name, _)| name).collect();
-        let text = if options.json {
-            let document = Document { conditions, results: rows, counters };
-            serde_json::to_string_pretty(&document).map_err(io::Error::from)?
-        } else if transports.is_empty() {
-            "\nAll data arrived intact. The settings left every call to the host MPI.".into()
-        } else {
-            format!(
-                "\nAll data arrived intact. Sidestep's rank 0 used {}.",
-                transports.join(" and ")
-            )
-        };
-        writeln!(io::stdout(), "{text}")?;
-        let Some(path) = &options.svg else { return Ok(()) };
-        Chart::new(conditions.lines(), rows.iter().map(|row| row.bytes))
-            .times("Sidestep", rows.iter().map(|row| Some(row.sidestep)))
-            .times("Host MPI", rows.iter().map(|row| row.host))
-            .speedups(rows.iter().map(|row| row.speedup))
-            .save(path)
-    }
+fn finish(
+    options: &Options,
+    conditions: &Conditions,
+    rows: &[Row],
+    counters: &Counters,
+) -> Result<(), Failure> {
+    let used = counters.bytes_by_transport.iter().filter(|&(_, &bytes)| bytes > 0);
+    let transports: Vec<_> = used.map(|(&name, _)| name).collect();
+    let text = if options.json {
+        let document = Document { conditions, results: rows, counters };
+        serde_json::to_string_pretty(&document).map_err(io::Error::from)?
+    } else if transports.is_empty() {
+        "\nAll data arrived intact. The settings left every call to the host MPI.".into()
+    } else {
+        format!("\nAll data arrived intact. Sidestep's rank 0 used {}.", transports.join(" and "))
+    };
+    writeln!(io::stdout(), "{text}")?;
+    let Some(path) = &options.svg else { return Ok(()) };
+    Chart::new(conditions.lines(), rows.iter().map(|row| row.bytes))
+        .times("Sidestep", rows.iter().map(|row| Some(row.sidestep)))
+        .times("Host MPI", rows.iter().map(|row| row.host))
+        .speedups(rows.iter().map(|row| row.speedup))
+        .save(path)
 }
 
 pub(crate) fn print_setting(conditions: &Conditions) -> io::Result<()> {

@@ -33,7 +33,7 @@ impl Stopwatch {
         });
         delays.sort_unstable();
         let least =
-            if job.is_oversubscribed() { LEAST_OVERSUBSCRIBED_NOTICE_NS } else { LEAST_NOTICE_NS };
+            if job.oversubscribed { LEAST_OVERSUBSCRIBED_NOTICE_NS } else { LEAST_NOTICE_NS };
         Self::SharedClock { notice_ns: least + 2 * delays[TRIALS / 2] }
     }
 
@@ -46,7 +46,7 @@ impl Stopwatch {
             Self::SharedClock { notice_ns } => {
                 let start = job.max(now_ns()) + notice_ns;
                 while now_ns() < start {
-                    if job.is_oversubscribed() { thread::yield_now() } else { hint::spin_loop() }
+                    if job.oversubscribed { thread::yield_now() } else { hint::spin_loop() }
                 }
                 start
             }
