@@ -7,8 +7,9 @@ use sidestep_transport::Kind;
 pub use sidestep_util as util;
 
 pub use super::gpu::{Awareness, exchange_any_memory, with_host_blocks};
-pub use crate::args::Reason;
-pub use crate::args::{Block, Blocks, CollArgs, Element, Form, Layout, Placement, Spans, Stores};
+pub use crate::args::{
+    Block, Blocks, CollArgs, Element, Form, Layout, Placement, Reason, Spans, Stores,
+};
 pub use crate::context::Registered;
 pub use crate::device::Memory;
 pub use crate::engine::{Persistent, Ticket, help_all_teams};
@@ -60,7 +61,7 @@ pub fn join(
 
 /// For ranks that leave a communicator's calls to the host MPI without a vote: from now on the
 /// context keeps nothing while it has no team.
-pub fn step_aside(context: &Context) {
+pub fn fall_back(context: &Context) {
     context.fall_back(None);
 }
 

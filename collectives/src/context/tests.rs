@@ -23,7 +23,6 @@ use super::*;
 use crate::args::{Block, StoredArgs};
 use crate::args::{Form, Placement};
 use crate::engine::Options;
-use crate::engine::tests::check_peers;
 use crate::memory::{Interface, Registry};
 use crate::protocol::Tag;
 use crate::{Error, Settings, SettingsBuilder, Team, Transports, setup};
@@ -170,7 +169,7 @@ fn a_team_that_fails_while_connecting_probes_no_half_made_link() {
     }
     for _ in 0..contexts.len() {
         (0..100).for_each(|_| engines.iter_mut().for_each(|engine| _ = engine.progress()));
-        engines.iter_mut().for_each(check_peers);
+        engines.iter_mut().for_each(|engine| engine.check_peers());
     }
     for engine in &mut engines {
         while engine.progress() {}

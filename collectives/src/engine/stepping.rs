@@ -1,6 +1,6 @@
 //! What a simulation needs beyond `progress`: cheap steps, and a view of what they cost.
 
-use sidestep_transport::flow::Flow;
+use sidestep_transport::flow::{Flow, Nanos};
 
 use super::shuffle::Shuffled;
 use super::team::Engine;
@@ -20,6 +20,12 @@ impl Engine {
             }
         }
         self.progress()
+    }
+
+    /// Asks after the peers at once.
+    pub(crate) fn check_peers(&mut self) {
+        self.ops.iter_mut().for_each(|op| op.stall.next_check = Some(Nanos(0)));
+        self.watch_peers(self.team.context.now());
     }
 
     pub(crate) fn shuffled(&self) -> Shuffled {

@@ -18,12 +18,6 @@ pub(crate) fn add_tag(engines: &mut [Engine]) {
     }
 }
 
-/// Asks after the peers at once.
-pub(crate) fn check_peers(engine: &mut Engine) {
-    engine.ops.iter_mut().for_each(|op| op.stall.next_check = Some(Nanos(0)));
-    engine.watch_peers(engine.team.context.now());
-}
-
 #[test]
 fn a_thread_calls_on_its_own_tag_while_the_team_waits_for_a_late_rank() {
     const LEN: usize = 300 << 10;
@@ -67,7 +61,7 @@ fn a_refusal_behind_a_request_reaches_the_peer_by_the_end_of_that_request() {
     request.wait().unwrap();
 
     late.start(Tag::DEFAULT, CollArgs::EMPTY, Options::default());
-    check_peers(&mut late);
+    late.check_peers();
     assert!(matches!(late.check(), Err(Error::PeerFailed { .. })));
 }
 
@@ -98,10 +92,8 @@ fn a_relayed_call_times_out_on_a_frozen_peer_and_leaves_it_the_scratch() {
     assert!(matches!(error, Some(Error::TimedOut { .. })), "{error:?}");
     drop(waiter);
     // SAFETY: rank 0 is never stepped again.
-    assert!(
-        unsafe { contexts[1].registry().release(scratch) },
-        "the scratch was freed under its reader"
-    );
+    let was_kept = unsafe { contexts[1].registry().release(scratch) };
+    assert!(was_kept, "the scratch was freed under its reader");
 }
 
 #[test]

@@ -360,7 +360,7 @@ impl Cluster {
         let checks = self.ranks.len() <= FEW_RANKS || !program.is_healthy() || is_leaving;
         for rank in (0..self.ranks.len()).filter(|_| checks) {
             if let Rank { engine: Some(engine), state: State::InCall, .. } = &mut self.ranks[rank] {
-                engine.watch_peers(now);
+                engine.check_peers();
             } else if self.running > 0 {
                 continue;
             }

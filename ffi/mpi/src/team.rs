@@ -46,7 +46,7 @@ impl CommTeam {
             State::Unformed
         };
         if matches!(state, State::Inactive(_)) {
-            stack::with_room(|| raw::step_aside(&job.context));
+            stack::with_room(|| raw::fall_back(&job.context));
         }
         Ok(Self { comm, state, turns: Turns::default(), has_failed: false })
     }

@@ -12,7 +12,7 @@ use std::panic::{self, AssertUnwindSafe};
 use loom::thread;
 
 use self::shadow::Access;
-use super::tests::{add_tag, check_peers};
+use super::tests::add_tag;
 use super::{Engine, Options};
 use crate::args::{Block, Form, Placement, StoredArgs};
 use crate::protocol::mailbox::{MAX_CHUNKS, SIGNAL, Slot};
@@ -174,7 +174,7 @@ impl Rank {
                 break outcome;
             } else if !self.engine.progress() {
                 if self.is_wary {
-                    check_peers(&mut self.engine);
+                    self.engine.check_peers();
                 }
                 thread::yield_now();
             }
