@@ -78,9 +78,12 @@ macro_rules! functions {
 }
 
 pub(super) type ibv_pd = c_void;
+pub(super) type ibv_srq = c_void;
 pub(super) type ibv_gid = [u8; 16];
 type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
+type PostSrqRecv =
+    unsafe extern "C" fn(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
 
 /// The `rdma` member of a work request's union.
 #[repr(C)]
@@ -98,7 +101,8 @@ structures! {
     }
     whole ibv_context_ops {
         _before: [usize; 11], poll_cq: Option<PollCq>,
-        _between: [usize; 13], post_send: Option<PostSend>, _after: [usize; 6],
+        _queues: [usize; 8], post_srq_recv: Option<PostSrqRecv>,
+        _pairs: [usize; 4], post_send: Option<PostSend>, _after: [usize; 6],
     }
     prefix ibv_context { _device: usize, ops: ibv_context_ops, _cmd_fd: c_int, async_fd: c_int }
     prefix ibv_cq { _context: usize }
@@ -107,7 +111,8 @@ structures! {
     whole ibv_device_attr {
         _identity: [u64; 12], _vendor: [u32; 3], max_qp: c_int, max_qp_wr: c_int,
         _queues: [c_int; 4], max_cqe: c_int, _regions: [c_int; 2], max_qp_rd_atom: c_int,
-        _responders: [c_int; 2], max_qp_init_rd_atom: c_int, _others: [c_int; 16],
+        _responders: [c_int; 2], max_qp_init_rd_atom: c_int, _others: [c_int; 14],
+        max_srq_wr: c_int, _max_srq_sge: c_int,
         _max_pkeys: u16, _local_ca_ack_delay: u8, phys_port_cnt: u8,
     }
     prefix ibv_port_attr {
@@ -122,9 +127,11 @@ structures! {
         max_inline_data: u32,
     }
     whole ibv_qp_init_attr {
-        _qp_context: usize, send_cq: *mut ibv_cq, recv_cq: *mut ibv_cq, _srq: usize,
+        _qp_context: usize, send_cq: *mut ibv_cq, recv_cq: *mut ibv_cq, srq: *mut ibv_srq,
         cap: ibv_qp_cap, qp_type: c_uint, sq_sig_all: c_int,
     }
+    whole ibv_srq_attr { max_wr: u32, max_sge: u32, srq_limit: u32 }
+    whole ibv_srq_init_attr { _srq_context: usize, attr: ibv_srq_attr }
     whole ibv_global_route {
         _align: [u64; 0], dgid: ibv_gid, _flow_label: u32, sgid_index: u8, hop_limit: u8,
         traffic_class: u8,
@@ -144,12 +151,14 @@ structures! {
     whole ibv_sge { addr: u64, length: u32, lkey: u32 }
     whole ibv_send_wr {
         wr_id: u64, next: *mut ibv_send_wr, sg_list: *mut ibv_sge, num_sge: c_int, opcode: c_uint,
-        send_flags: c_uint, _imm_data: u32, wr: Target, _other_kinds: [u64; 7],
+        send_flags: c_uint, imm_data: u32, wr: Target, _other_kinds: [u64; 7],
     }
+    whole ibv_recv_wr { wr_id: u64, _next: usize, sg_list: *mut ibv_sge, num_sge: c_int }
     whole ibv_wc {
-        wr_id: u64, status: c_uint, _opcode: c_uint, vendor_err: u32, _for_receives: [u32; 7],
+        wr_id: u64, status: c_uint, _opcode: c_uint, vendor_err: u32, byte_len: u32, imm_data: u32,
+        qp_num: u32, _src_qp: u32, wc_flags: c_uint, _for_datagrams: [u32; 2],
     }
-    whole ibv_async_event { _element: usize, event_type: c_uint }
+    whole ibv_async_event { element: *mut ibv_qp, event_type: c_uint }
 }
 
 constants! {
@@ -185,14 +194,21 @@ constants! {
     IBV_QP_SQ_PSN: c_int = 1 << 16;
     IBV_QP_MAX_DEST_RD_ATOMIC: c_int = 1 << 17;
     IBV_QP_DEST_QPN: c_int = 1 << 20;
+    IBV_SRQ_LIMIT: c_int = 1 << 1;
     IBV_WR_RDMA_WRITE: c_uint = 0;
+    IBV_WR_RDMA_WRITE_WITH_IMM: c_uint = 1;
+    IBV_WR_SEND: c_uint = 2;
     IBV_WR_RDMA_READ: c_uint = 4;
     IBV_SEND_SIGNALED: c_uint = 1 << 1;
     IBV_SEND_INLINE: c_uint = 1 << 3;
     IBV_WC_SUCCESS: c_uint = 0;
     IBV_WC_RETRY_EXC_ERR: c_uint = 12;
+    IBV_WC_WITH_IMM: c_uint = 1 << 1;
     IBV_EVENT_CQ_ERR: c_uint = 0;
     IBV_EVENT_DEVICE_FATAL: c_uint = 8;
+    IBV_EVENT_SRQ_ERR: c_uint = 14;
+    IBV_EVENT_SRQ_LIMIT_REACHED: c_uint = 15;
+    IBV_EVENT_QP_LAST_WQE_REACHED: c_uint = 16;
 }
 
 functions! {
@@ -213,6 +229,9 @@ functions! {
     fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
     fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_uint) -> *mut ibv_mr;
     fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
+    fn ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
+    fn ibv_modify_srq(*mut ibv_srq, *mut ibv_srq_attr, c_int) -> c_int;
+    fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
     fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
