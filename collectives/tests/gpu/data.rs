@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use sidestep::gpu::DeviceSlice;
 
-use crate::launch::Route;
 use crate::memory::{Kind, Memory};
 use crate::rank::{Body, Rank, Rng, UNTOUCHED, seed};
+use crate::team::Route;
 use crate::{layouts, ordering};
 
 /// Starting a process on a GPU takes longer than any of these, so they share one.
@@ -106,7 +106,7 @@ fn takes_the_path_of_its_route(rank: &mut Rank) {
     let buffers = [(); 2].map(|()| rank.buffer(room(rank, LEN)));
     Shape::equal(rank, 0, LEN).exchange(rank, buffers[0].as_slice(), buffers[1].as_slice());
     rank.team.synchronize().unwrap();
-    let neighbours = match rank.case.route {
+    let neighbours = match rank.route {
         Route::Node | Route::Unequal => rank.size - 1,
         Route::Ucx => 0,
         Route::TwoNodes => rank.size / 2 - 1,

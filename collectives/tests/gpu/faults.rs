@@ -87,7 +87,8 @@ pub(crate) fn earlier_calls_still_deliver(rank: &mut Rank) {
     let buffers = buffers(rank, LEN);
     let [send, recv] = buffers.each_ref().map(|buffer| buffer.as_slice());
     let short = recv.slice(0..rank.size).unwrap();
-    for (call, how) in ["overlap", "short block", "host slice", "drop"].into_iter().enumerate() {
+    let ways = ["overlap", "short block", "host slice", "host call", "drop"];
+    for (call, how) in ways.into_iter().enumerate() {
         rank.begin(how);
         let (mut team, stream) = (rank.factory.team(), &rank.stream);
         rank.work.delay(stream, Duration::from_millis(if rank.me == 2 { 300 } else { 0 }));
@@ -96,6 +97,9 @@ pub(crate) fn earlier_calls_still_deliver(rank: &mut Rank) {
             (1, "overlap") => assert!(team.alltoall_on(stream, send, send).is_err()),
             (1, "short block") => assert!(team.alltoall_on(stream, send, short).is_err()),
             (1, "host slice") => assert!(team.alltoall_in_place(&mut [0u8]).is_err()),
+            (me, "host call") => {
+                assert!(team.alltoall_in_place(&mut vec![0u8; me * rank.size]).is_err())
+            }
             (1, _) => drop(team),
             _ => assert!(team.alltoall_on(stream, send, recv).is_err()),
         }

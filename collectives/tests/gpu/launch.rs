@@ -2,37 +2,18 @@
 
 use std::fs::{self, File};
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{self, Child, Command};
 use std::time::{Duration, Instant};
 use std::{env, panic, thread};
 
-use sidestep::raw::{self, Bootstrap, Candidate};
-use sidestep::{Context, Settings, Team, Transports};
-
 use crate::rank::{Body, Rank};
+use crate::team::{Ranks, Route, TeamFactory};
 
 /// The seconds that a case may take, unless `GPU_TEST_SECONDS` says otherwise.
 const TIME_LIMIT: u64 = 60;
 /// A rank leaves a file of this name before it kills itself.
 pub(crate) const KILL_MARKER: &str = "killed";
-
-#[derive(Clone, Copy)]
-pub(crate) enum Ranks {
-    Threads(usize),
-    Processes(usize),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Route {
-    Node,
-    /// One node, but the last rank's stream has fewer SMs, so that no process copies for the others.
-    Unequal,
-    /// Every pair is as if on two nodes.
-    Ucx,
-    /// The even ranks are on one node and the odd ranks on another.
-    TwoNodes,
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Case {
@@ -49,7 +30,7 @@ impl Case {
         format!("{name}::{route:?}::{size}_{kind}").to_lowercase()
     }
 
-    pub(crate) fn is_threads(&self) -> bool {
+    fn is_threads(&self) -> bool {
         matches!(self.ranks, Ranks::Threads(_))
     }
 
@@ -85,17 +66,8 @@ impl Case {
     }
 
     fn serve(self, rank: usize, folder: &Path) {
-        let settings = Settings::builder();
-        let settings = match self.route {
-            Route::Node | Route::Unequal => settings.transports(Transports::SHM),
-            Route::Ucx => settings.transports(Transports::UCX),
-            Route::TwoNodes => settings
-                .transports(Transports::SHM | Transports::UCX)
-                .node(Some((rank % 2).to_string())),
-        };
-        let context = Context::new(settings.build().unwrap());
-        let files = Files { folder: folder.into(), rank, size: self.size(), round: 0 };
-        (self.body)(&mut Rank::new(self, TeamFactory { context, files }));
+        let factory = TeamFactory::new(self.route, (rank, self.size()), folder);
+        (self.body)(&mut Rank::new(self.title(), (self.ranks, self.route), factory));
     }
 }
 
@@ -141,57 +113,4 @@ pub(crate) fn serve_if_child<'a>(mut cases: impl Iterator<Item = &'a Case>) -> b
         }),
     }
     true
-}
-
-/// Forms one team after another.
-pub(crate) struct TeamFactory {
-    context: Context,
-    pub files: Files,
-}
-
-impl TeamFactory {
-    pub(crate) fn team(&mut self) -> Team {
-        let rank = self.files.rank;
-        raw::join(
-            &self.context,
-            &mut self.files,
-            Candidate { world_rank: rank, ..Candidate::default() },
-        )
-        .unwrap()
-    }
-}
-
-/// Each message is a file.
-pub(crate) struct Files {
-    pub folder: PathBuf,
-    rank: usize,
-    size: usize,
-    round: usize,
-}
-
-impl Bootstrap for Files {
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn size(&self) -> usize {
-        self.size
-    }
-
-    fn exchange(&mut self, outgoing: Vec<Vec<u8>>) -> sidestep::Result<Vec<Vec<u8>>> {
-        self.round += 1;
-        let path = |from: usize, to: usize| self.folder.join(format!("{}-{from}-{to}", self.round));
-        for (peer, message) in outgoing.iter().enumerate() {
-            let draft = path(self.rank, peer).with_extension("draft");
-            fs::write(&draft, message).unwrap();
-            fs::rename(draft, path(self.rank, peer)).unwrap();
-        }
-        let receive = |peer| loop {
-            match fs::read(path(peer, self.rank)) {
-                Ok(message) => return message,
-                Err(_) => thread::sleep(Duration::from_micros(200)),
-            }
-        };
-        Ok((0..self.size).map(receive).collect())
-    }
 }

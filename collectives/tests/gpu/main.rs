@@ -11,13 +11,15 @@ mod measure;
 mod memory;
 mod ordering;
 mod rank;
+mod team;
 
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
 use sidestep::gpu::Device;
 
-use launch::{Case, Ranks, Route};
+use launch::Case;
+use team::{Ranks, Route};
 
 fn tests() -> Vec<Case> {
     use Ranks::{Processes, Threads};

@@ -8,9 +8,10 @@ use sidestep::gpu::{
     Trace,
 };
 
-use crate::launch::{Case, Ranks, Route};
+use crate::launch::Case;
 use crate::ordering::{buffers, enqueue_checked};
 use crate::rank::{Body, Rank};
+use crate::team::{Ranks, Route};
 
 const LARGE: usize = 256 << 20;
 const TRIALS: usize = 9;
@@ -33,7 +34,7 @@ pub(crate) fn cases() -> Vec<Case> {
 
 fn say(rank: &Rank, figures: String) {
     if rank.me == 0 {
-        println!("{}: {figures}", rank.case.title());
+        println!("{}: {figures}", rank.title);
     }
 }
 
@@ -80,7 +81,7 @@ fn bandwidth(rank: &mut Rank) {
     rank.stream.synchronize().unwrap();
     let partition = share(rank).communication(16).unwrap();
     let streams = [&rank.stream.clone(), partition.stream(Role::Send)];
-    for stream in streams.into_iter().take(if rank.case.route == Route::Node { 2 } else { 1 }) {
+    for stream in streams.into_iter().take(if rank.route == Route::Node { 2 } else { 1 }) {
         let copy = |_: &mut Rank| {
             whole
                 .iter()
@@ -109,7 +110,7 @@ fn bandwidth(rank: &mut Rank) {
 
 fn latency(rank: &mut Rank) {
     let (buffers, stream) = (warm_buffers(rank, 4096), rank.stream.clone());
-    let steps = if rank.case.is_threads() { 1000 } else { 100 };
+    let steps = if matches!(rank.ranks, Ranks::Threads(_)) { 1000 } else { 100 };
     let queued = 1e6 * time(rank, &stream, steps, |rank| call(rank, &stream, &buffers));
     let awaited = |wait: fn(&mut Rank), rank: &mut Rank| {
         1e6 * time(rank, &stream, steps, |rank| {

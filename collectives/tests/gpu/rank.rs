@@ -5,7 +5,7 @@ use std::time::Duration;
 use sidestep::Team;
 use sidestep::gpu::{Device, DeviceBuffer, DeviceSlice, Kernel, Role, Share, ShareOptions, Stream};
 
-use crate::launch::{Case, Route, TeamFactory};
+use crate::team::{Ranks, Route, TeamFactory};
 
 const PTX: &str = include_str!("../../../gpu/kernels/workload.ptx");
 /// Fills what a call must leave alone.
@@ -21,21 +21,27 @@ pub(crate) struct Rank {
     pub work: Workload,
     pub device: Device,
     pub factory: TeamFactory,
-    pub case: Case,
+    pub title: String,
+    pub ranks: Ranks,
+    pub route: Route,
 }
 
 impl Rank {
-    pub(crate) fn new(case: Case, mut factory: TeamFactory) -> Self {
+    pub(crate) fn new(
+        title: String,
+        (ranks, route): (Ranks, Route),
+        mut factory: TeamFactory,
+    ) -> Self {
         let (team, device) = (factory.team(), Device::open(0).unwrap());
         let (me, size) = (team.rank(), team.size());
-        let stream = if case.route == Route::Unequal && me == size - 1 {
+        let stream = if route == Route::Unequal && me == size - 1 {
             let share = Share::new(&device, ShareOptions::default()).unwrap();
             share.compute(1).unwrap().stream(Role::Send).clone()
         } else {
             device.stream().unwrap()
         };
         let work = Workload::new(&stream);
-        let mut rank = Self { team, me, size, stream, work, device, factory, case };
+        let mut rank = Self { team, me, size, stream, work, device, factory, title, ranks, route };
         rank.barrier();
         rank
     }
