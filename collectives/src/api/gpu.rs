@@ -6,7 +6,7 @@ use std::ptr;
 use sidestep_gpu::{DeviceSlice, Stream};
 
 use super::check::{Slice, invalid};
-use super::team::{Team, refuse};
+use super::team::Team;
 use crate::Result;
 use crate::args::CollArgs;
 use crate::device::{Control, DeviceSide, Memory};
@@ -113,7 +113,7 @@ fn enqueue(
     engine: &mut EngineHandle,
     args: Result<CollArgs<'_>>,
 ) -> Result<()> {
-    let args = args.map_err(|error| refuse(engine, device, error))?;
+    let args = args.map_err(|error| engine.refuse(error))?;
     let idle = &mut { engine.drive_host };
     let control = &mut Control::new(engine, idle);
     let device = device.get_or_insert_with(|| Box::new(DeviceSide::new(control)));
@@ -149,7 +149,10 @@ pub fn exchange_any_memory(
 }
 
 /// Has `exchange` make a call by its own means, with CUDA blocks staged in host memory.
-pub fn with_host_blocks(
+///
+/// # Safety
+/// The call must be over when `exchange` returns, as the staging is then reused.
+pub unsafe fn with_host_blocks(
     Team { device, engine, .. }: &mut Team,
     args: CollArgs<'_>,
     idle: &mut dyn FnMut(),

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::owned::{OwnedSlice, slice};
 use super::request::Request;
-use super::team::{Team, refuse};
+use super::team::Team;
 use crate::engine::{Persistent, Ticket};
 use crate::{Error, Result};
 
@@ -116,13 +116,13 @@ impl Team {
             self.engine.start_persistent(&plan.0.call)
         } else {
             let error = Error::InvalidArgument("the plan was made by another team".into());
-            Ticket::failed(refuse(&mut self.engine, &self.device, error))
+            Ticket::failed(self.engine.refuse(error))
         };
         Request::new(ticket, plan)
     }
 
     fn plan<S, R>(&mut self, call: Result<Persistent>, send: S, recv: R) -> Result<Plan<S, R>> {
-        let call = call.map_err(|error| refuse(&mut self.engine, &self.device, error))?;
+        let call = call.map_err(|error| self.engine.refuse(error))?;
         Ok(Plan(Box::new(Parts { call, team: self.engine.id, send, recv })))
     }
 }

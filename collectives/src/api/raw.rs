@@ -135,7 +135,7 @@ pub fn start_persistent(team: &mut Team, call: &Persistent) -> Ticket {
 /// Fails the team instead of making a call, so that its peers get an error and do not wait.
 /// Returns the error that the team now has.
 pub fn refuse(team: &mut Team, error: crate::Error) -> crate::Error {
-    super::team::refuse(&mut team.engine, &team.device, error)
+    team.engine.refuse(error)
 }
 
 /// Zeroed, page-aligned memory that peers reach directly.

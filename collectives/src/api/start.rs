@@ -6,10 +6,9 @@ use bytemuck::Pod;
 
 use super::owned::{OwnedSlice, slice};
 use super::request::Request;
-use super::team::{Team, refuse};
+use super::team::Team;
 use crate::Result;
 use crate::args::CollArgs;
-use crate::device::DeviceSide;
 use crate::engine::{EngineHandle, Ticket};
 
 /// Calls that return at once. The [`Request`] has the outcome, and any error in the arguments.
@@ -26,7 +25,7 @@ impl Team {
         let (sent, received) = (slice(&mut send), slice(&mut recv));
         // SAFETY: the request hides the buffers until the call has ended.
         let args = unsafe { self.checker.even(Some(sent), received) };
-        Request::new(start(&mut self.engine, &self.device, args), (send, recv))
+        Request::new(start(&mut self.engine, args), (send, recv))
     }
 
     /// Starts [`alltoall_in_place`](Self::alltoall_in_place).
@@ -34,7 +33,7 @@ impl Team {
         let all = slice(&mut data);
         // SAFETY: the request hides the buffers until the call has ended.
         let args = unsafe { self.checker.even(None, all) };
-        Request::new(start(&mut self.engine, &self.device, args), data)
+        Request::new(start(&mut self.engine, args), data)
     }
 
     /// Starts [`alltoallv`](Self::alltoallv).
@@ -49,7 +48,7 @@ impl Team {
         // SAFETY: the request hides the buffers until the call has ended.
         let args =
             unsafe { self.checker.listed(Some((sent, send_blocks)), (received, recv_blocks)) };
-        Request::new(start(&mut self.engine, &self.device, args), (send, recv))
+        Request::new(start(&mut self.engine, args), (send, recv))
     }
 
     /// Starts [`alltoallv_in_place`](Self::alltoallv_in_place).
@@ -61,18 +60,14 @@ impl Team {
         let all = slice(&mut data);
         // SAFETY: the request hides the buffers until the call has ended.
         let args = unsafe { self.checker.listed(None, (all, blocks)) };
-        Request::new(start(&mut self.engine, &self.device, args), data)
+        Request::new(start(&mut self.engine, args), data)
     }
 }
 
 #[inline]
-fn start(
-    engine: &mut EngineHandle,
-    device: &Option<Box<DeviceSide>>,
-    args: Result<CollArgs<'_>>,
-) -> Ticket {
+fn start(engine: &mut EngineHandle, args: Result<CollArgs<'_>>) -> Ticket {
     match args {
         Ok(args) => engine.start(args),
-        Err(error) => Ticket::failed(refuse(engine, device, error)),
+        Err(error) => Ticket::failed(engine.refuse(error)),
     }
 }

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::check::{Checker, Slice};
 use crate::args::CollArgs;
-use crate::device::{Control, DeviceSide};
+use crate::device::DeviceSide;
 use crate::engine::Engine;
 use crate::engine::EngineHandle;
 use crate::{Buffer, Context, Counters, Error, Result, Settings, setup};
@@ -105,7 +105,7 @@ impl Team {
         let recv = Slice::new(recv.as_mut_ptr(), recv.len());
         // SAFETY: the slices stay borrowed until the call has ended.
         let args = unsafe { self.checker.even(Some(send), recv) };
-        run(&mut self.engine, &self.device, args)
+        run(&mut self.engine, args)
     }
 
     /// Like [`alltoall`](Self::alltoall), but each block is replaced by the one received.
@@ -116,7 +116,7 @@ impl Team {
         let data = Slice::new(data.as_mut_ptr(), data.len());
         // SAFETY: the slice stays borrowed until the call has ended.
         let args = unsafe { self.checker.even(None, data) };
-        run(&mut self.engine, &self.device, args)
+        run(&mut self.engine, args)
     }
 
     /// Sends `send[send_blocks[p]]` to each rank `p`, and receives `recv[recv_blocks[p]]` from it.
@@ -135,7 +135,7 @@ impl Team {
         let recv = Slice::new(recv.as_mut_ptr(), recv.len());
         // SAFETY: the slices stay borrowed until the call has ended.
         let args = unsafe { self.checker.listed(Some((send, send_blocks)), (recv, recv_blocks)) };
-        run(&mut self.engine, &self.device, args)
+        run(&mut self.engine, args)
     }
 
     /// Like [`alltoallv`](Self::alltoallv), but each block is replaced by the one received.
@@ -150,7 +150,7 @@ impl Team {
         let data = Slice::new(data.as_mut_ptr(), data.len());
         // SAFETY: the slice stays borrowed until the call has ended.
         let args = unsafe { self.checker.listed(None, (data, blocks)) };
-        run(&mut self.engine, &self.device, args)
+        run(&mut self.engine, args)
     }
 }
 
@@ -162,25 +162,9 @@ impl fmt::Debug for Team {
 
 /// Bad arguments fail the team, so that the peers do not wait for this rank.
 #[inline(always)]
-fn run(
-    engine: &mut EngineHandle,
-    device: &Option<Box<DeviceSide>>,
-    args: Result<CollArgs<'_>>,
-) -> Result<()> {
+fn run(engine: &mut EngineHandle, args: Result<CollArgs<'_>>) -> Result<()> {
     match args {
         Ok(args) => engine.run(args, &mut { engine.drive_host }),
-        Err(error) => Err(refuse(engine, device, error)),
+        Err(error) => Err(engine.refuse(error)),
     }
-}
-
-/// Fails the team in place of a call. Earlier calls, on streams or as requests, still deliver.
-#[cold]
-pub(super) fn refuse(
-    engine: &mut EngineHandle,
-    device: &Option<Box<DeviceSide>>,
-    error: Error,
-) -> Error {
-    let idle = &mut { engine.drive_host };
-    device.iter().for_each(|device| device.drain(&mut Control::new(engine, idle)));
-    engine.refuse(error)
 }

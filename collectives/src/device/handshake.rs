@@ -29,8 +29,6 @@ pub(super) struct Needs {
     pub gpu: bool,
     /// It works in place. The ranks must agree on that.
     pub is_in_place: bool,
-    /// It returns before the call has ended.
-    pub is_async: bool,
     /// A leader cannot serve it.
     pub own_kernel: bool,
     /// A leader serves only ranks that give the same count of SMs as it does.
@@ -44,7 +42,6 @@ impl Needs {
         Self {
             connect: self.connect | other.connect,
             gpu: self.gpu | other.gpu,
-            is_async: self.is_async | other.is_async,
             own_kernel: self.own_kernel | other.own_kernel | (self.sms != other.sms),
             rounds: self.rounds.max(other.rounds),
             ..self

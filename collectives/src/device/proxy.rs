@@ -18,16 +18,15 @@ use super::handshake::Handshake;
 use super::location::Pair;
 use super::staging::{Chunk, HostBuffer};
 use super::thread::Thread;
+use crate::Result;
 use crate::args::{Blocks, CollArgs, Form, Placement};
 use crate::engine::TagHandle;
-use crate::{Error, Result};
 
-/// The buffer starts with words that hold the last round that the stream has packed, that has
-/// arrived, and that the thread has finished; and one that says that no more will be packed.
+/// The buffer starts with words that hold the last round that the stream has packed and that has
+/// arrived, and one that says that no more will be packed.
 const PACKED: usize = 0;
 const ARRIVED: usize = 128;
-const FINISHED: usize = 256;
-const STOPPED: usize = 384;
+const STOPPED: usize = 256;
 /// Four slots follow.
 const SLOTS: usize = 4096;
 /// Above every round's number.
@@ -45,9 +44,6 @@ struct Round {
     index: usize,
     chunk: usize,
     has_gpu: bool,
-    /// A rank that fails or leaves stops every tag of its peers too. So the last round of a call
-    /// that some rank does not wait for is finished only once all ranks have their bytes.
-    ends_in_barrier: bool,
     pairs: Arc<[Pair]>,
 }
 
@@ -85,7 +81,7 @@ impl Round {
             buffer.copy_on_cpu(Unpack, self.chunks(Unpack));
         }
         buffer.word(ARRIVED).store(self.number, Release);
-        if self.ends_in_barrier { tag.run_internal(CollArgs::EMPTY) } else { Ok(()) }
+        Ok(())
     }
 }
 
@@ -101,19 +97,16 @@ impl Proxy {
     #[cold]
     pub(super) fn start(control: &mut Control<'_>) -> Result<Self> {
         let buffer = Arc::new(HostBuffer::new(control.context(), SLOTS + 4 * PROXY_SLOT)?);
-        let (tag, peer) = (control.open_tag()?, control.member(control.rank()));
+        let tag = control.open_tag()?;
         let ((rounds, inbox), shared) = (mpsc::channel::<Round>(), buffer.clone());
         let thread = Thread::spawn("sidestep-proxy", move || {
             for round in inbox {
-                if !round.await_packed(&shared) {
-                    tag.refuse(Error::PeerFailed { peer });
+                // The team keeps the error.
+                if !round.await_packed(&shared) || round.exchange(&tag, &shared).is_err() {
                     break;
                 }
-                // The team keeps the error.
-                let Ok(()) = round.exchange(&tag, &shared) else { break };
-                shared.word(FINISHED).store(round.number, Release);
             }
-            [ARRIVED, FINISHED].into_iter().for_each(|it| shared.word(it).store(NEVER, Release));
+            shared.word(ARRIVED).store(NEVER, Release);
         })?;
         Ok(Self { thread: Some((rounds, thread)), last_round: 0, buffer })
     }
@@ -142,12 +135,10 @@ impl Proxy {
             (proxy_chunk(pairs.len(), longest), queue.is_some(), None);
         let count = longest.div_ceil(chunk);
         for (index, number) in (0..count).zip(self.last_round + 1..) {
-            let ends_in_barrier = handshake.needs.is_async && index + 1 == count;
-            let round =
-                Round { number, index, chunk, has_gpu, ends_in_barrier, pairs: pairs.clone() };
+            let round = Round { number, index, chunk, has_gpu, pairs: pairs.clone() };
             copy(Pack, &round)?;
             control.barrier()?;
-            // A thread that has ended has failed the team, and released the stream.
+            // A thread that has ended has closed its tag, and released the stream.
             self.thread.iter().for_each(|(rounds, _)| drop(rounds.send(round.clone())));
             earlier.replace(round).map_or(Ok(()), |earlier| copy(Unpack, &earlier))?;
         }
@@ -158,7 +149,7 @@ impl Proxy {
 
     /// Whether the thread has finished every call that was enqueued whole, or has failed.
     pub(super) fn is_idle(&self) -> bool {
-        self.buffer.word(FINISHED).load(Acquire) >= self.last_round
+        self.buffer.word(ARRIVED).load(Acquire) >= self.last_round
     }
 
     /// Ends the thread, after the rounds that were packed. The GPU must have finished, or failed.

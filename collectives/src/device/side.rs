@@ -29,7 +29,6 @@ enum Method {
 /// One rank's state for the calls that may involve GPU memory.
 pub(crate) struct DeviceSide {
     handshake: Handshake,
-
     peers: Peers,
     threads: Option<Arc<ThreadGroup>>,
     /// Whether `threads` served the last call.
@@ -48,7 +47,6 @@ impl DeviceSide {
     pub(crate) fn new(control: &Control<'_>) -> Self {
         Self {
             handshake: Handshake::default(),
-
             peers: Peers::default(),
             threads: None,
             was_led: false,
@@ -117,7 +115,7 @@ impl DeviceSide {
             let call = (&args, &self.handshake.pairs[..]);
             exchange_on_host(control, call, &stream, &mut self.staging, exchange)
         });
-        outcome.inspect_err(|_| self.drain(control)).map_err(|error| control.refuse(error))
+        outcome.map_err(|error| control.refuse(error))
     }
 
     /// Finds out where the blocks are, and gives the stream for the call if it needs one.
@@ -166,7 +164,6 @@ impl DeviceSide {
                 connect: queue.is_some() && !peers.is_announced(),
                 gpu: queue.is_some(),
                 is_in_place,
-                is_async: args.stream().is_some(),
                 own_kernel: !is_posted && table.is_none(),
                 sms,
                 rounds: 0,
@@ -247,15 +244,6 @@ impl DeviceSide {
         outcome.map(|()| self.peers.tidy()).map_err(|error| self.abandon(control, None, error))
     }
 
-    /// Sees out the calls that the proxy still has, which failing the team would cut short.
-    #[cold]
-    pub(crate) fn drain(&self, control: &mut Control<'_>) {
-        if let Some(proxy) = self.proxy.as_ref().filter(|it| !it.is_idle() && self.await_gpu(None))
-        {
-            let _ = control.wait_until(|| Ok(proxy.is_idle()));
-        }
-    }
-
     /// Fails the team, and returns once neither this rank nor a peer works on the call.
     #[cold]
     fn abandon(
@@ -267,7 +255,6 @@ impl DeviceSide {
         // Waiting for a stream would end its capture, and it has been given nothing.
         let stream =
             stream.filter(|_| !matches!(error, Error::Gpu(sidestep_gpu::Error::Capturing)));
-        self.drain(control);
         let error = control.refuse(error);
         self.await_gpu(stream);
         self.proxy.iter_mut().for_each(Proxy::stop);

@@ -34,15 +34,15 @@ impl Engine {
         self.team.stats().inspect(|stats| stats.set_name(name));
     }
 
-    /// Gives the team's error, if it has failed.
+    /// Gives the team's error, if any tag has failed.
     pub(crate) fn check(&self) -> Result<()> {
-        self.health.error(&self.team).map_or(Ok(()), Err)
+        self.ops.iter().find_map(|op| op.health.error(&self.team)).map_or(Ok(()), Err)
     }
 
     /// Who is to serve the next call of an MPI program.
     pub(crate) fn select(&self, args: &CollArgs<'_>) -> Selection {
         match self.team.selector.select(&self.team.roster, args) {
-            Selection::Rejoin if self.health.has_failed() => Selection::Sidestep,
+            Selection::Rejoin if self.ops[0].health.has_failed() => Selection::Sidestep,
             Selection::Rejoin => {
                 self.team.context.history(|history| history.needs_all_links = true);
                 Selection::Rejoin
@@ -57,7 +57,7 @@ impl Engine {
     /// the others in the host, so a rank that has stayed fails on reading the notice.
     pub(super) fn fall_back(&mut self, block_len: usize) {
         // Peers that have not heard of a failure go to the host all the same.
-        if self.health.has_failed() {
+        if self.ops[0].health.has_failed() {
             return;
         }
         let (op, rank) = (&mut self.ops[0], self.team.rank());

@@ -36,7 +36,7 @@ pub(crate) struct EngineHandle {
     pub drive_host: fn(),
 }
 
-/// Makes calls on a tag of its own, from any thread.
+/// Makes calls on a tag of its own, from any thread. Dropping it closes the tag.
 pub(crate) struct TagHandle {
     queue: Arc<Queue>,
     tag: Tag,
@@ -200,7 +200,7 @@ impl EngineHandle {
             if selection == Selection::Host {
                 let _quiet = QuietFloats::enter();
                 engine.fall_back(args.pair(rank).0.len());
-                wait::flush(engine);
+                wait::flush(engine, Tag::DEFAULT);
             }
             selection
         })
@@ -218,6 +218,9 @@ impl EngineHandle {
         let (tag, invites) = self.with(Engine::invite_to_tag)?;
         let invites = self.exchange_bytes(&invites, idle)?;
         self.with(|engine| engine.accept_tag(tag, &invites))?;
+        // A rank that fails before it has accepted frees its mailbox.
+        self.run_internal(CollArgs::EMPTY, idle)?;
+        self.with(|engine| engine.open_tag(tag));
         let queue = self.queue().clone();
         self.engine.take().into_iter().for_each(|engine| queue.lock().adopt(engine));
         Ok(TagHandle { queue, tag })
@@ -303,13 +306,8 @@ impl Drop for EngineHandle {
             }
             None => {}
         }
-        // A team that has failed has closed already.
-        let is_open = |engine: &&mut Box<Engine>| !engine.health.has_failed();
-        if let Some(engine) =
-            self.engine.as_mut().filter(is_open).filter(|_| !self.context.is_inherited())
-        {
-            engine.close();
-            wait::flush(engine);
+        if let Some(engine) = self.engine.as_mut().filter(|_| !self.context.is_inherited()) {
+            engine.tags().for_each(|tag| wait::close(engine, tag));
         }
     }
 }
@@ -317,24 +315,16 @@ impl Drop for EngineHandle {
 impl TagHandle {
     /// Makes a whole call, and meanwhile advances those of the other tags.
     pub(crate) fn run(&self, args: CollArgs<'_>) -> Result<()> {
-        submit(
-            &self.queue,
-            self.tag,
-            Job::Waiting(StoredArgs::new(args), Options::default()),
-            &mut || {},
-        )
+        let job = Job::Waiting(StoredArgs::new(args), Options::default());
+        submit(&self.queue, self.tag, job, &mut || {})
     }
+}
 
-    /// Likewise, for bytes of the library's own.
-    pub(crate) fn run_internal(&self, args: CollArgs<'_>) -> Result<()> {
-        let options = Options { is_internal: true, ..Options::default() };
-        submit(&self.queue, self.tag, Job::Waiting(StoredArgs::new(args), options), &mut || {})
-    }
-
-    /// Fails the team in place of this tag's next call, and gives the error.
-    pub(crate) fn refuse(&self, error: Error) -> Error {
-        submit(&self.queue, self.tag, Job::Refusal(error.into()), &mut || {})
-            .expect_err("the team has failed")
+impl Drop for TagHandle {
+    fn drop(&mut self) {
+        if let Some(engine) = self.queue.lock().engine_if_here() {
+            wait::close(engine, self.tag);
+        }
     }
 }
 

@@ -9,6 +9,7 @@ mod control;
 mod drivers;
 mod failure;
 mod handle;
+mod health;
 #[cfg(test)]
 pub(crate) mod model;
 mod network;

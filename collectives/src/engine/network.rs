@@ -3,9 +3,10 @@
 use sidestep_transport::Completion;
 use sidestep_transport::flow::Nanos;
 
+use super::failure;
 use super::op::Op;
 use super::state::TeamState;
-use crate::protocol::{Cause, Posted, Purpose, Rail};
+use crate::protocol::{Posted, Purpose, Rail};
 
 /// How many of a call's peers are looked at between two polls.
 const PEERS_PER_POLL: usize = 32;
@@ -22,29 +23,27 @@ pub(super) struct Network {
 impl Network {
     /// Steps the open calls' pairs between polls, until something moves or all have been seen. Says which.
     #[inline(never)]
-    pub(super) fn step_pairs(
-        &mut self,
-        team: &mut TeamState,
-        ops: &mut [Op],
-    ) -> Result<bool, Cause> {
+    pub(super) fn step_pairs(&mut self, team: &mut TeamState, ops: &mut [Op]) -> bool {
         let (mut has_moved, mut seen) = (false, 0);
         loop {
             let mut has_unseen = false;
-            for op in ops.iter_mut().filter(|op| op.is_open()) {
+            for op in ops.iter_mut().filter(|op| op.is_running()) {
                 has_unseen |= op.round.pending.len() > seen + PEERS_PER_POLL;
-                op.step_pairs(team, seen, PEERS_PER_POLL)?;
+                if let Err(cause) = op.step_pairs(team, seen, PEERS_PER_POLL) {
+                    failure::fail(team, op, cause);
+                }
                 has_moved |= op.has_moved;
             }
-            has_moved |= self.drive(team, ops)?;
+            has_moved |= self.drive(team, ops);
             if has_moved || !has_unseen {
-                return Ok(has_moved);
+                return has_moved;
             }
             seen += PEERS_PER_POLL;
         }
     }
 
     /// Says whether anything completed or was posted.
-    pub(super) fn drive(&mut self, team: &mut TeamState, ops: &mut [Op]) -> Result<bool, Cause> {
+    pub(super) fn drive(&mut self, team: &mut TeamState, ops: &mut [Op]) -> bool {
         let mut has_moved = false;
         for rail in 0..team.rails.len() {
             if team.rails[rail].is_mapped {
@@ -53,23 +52,14 @@ impl Network {
             team.rails[rail].poll(&mut self.completions);
             has_moved |= !self.completions.is_empty();
             let now = team.context.now();
-            // Every completion is retired, or winding down would wait for it.
-            let mut outcome = Ok(());
             for completion in self.completions.drain(..) {
                 let posted = team.rails[rail].retire(&completion);
-                outcome = outcome.and(complete(
-                    team,
-                    &mut ops[posted.tag.index()],
-                    posted,
-                    completion,
-                    now,
-                ));
+                complete(team, &mut ops[posted.tag.index()], posted, completion, now);
             }
-            outcome?;
             watch_for_loss(team, ops, rail, now);
             has_moved |= self.post_segments(team, ops, rail, now);
         }
-        Ok(has_moved)
+        has_moved
     }
 
     fn post_segments(
@@ -102,7 +92,7 @@ impl Network {
 }
 
 fn wants_turn(op: &mut Op, index: usize) -> bool {
-    op.round.pairs[index].wants_turn(&op.round.endpoints[index])
+    op.is_running() && op.round.pairs[index].wants_turn(&op.round.endpoints[index])
 }
 
 fn complete(
@@ -111,24 +101,32 @@ fn complete(
     Posted { index, purpose, .. }: Posted,
     completion: Completion,
     now: Nanos,
-) -> Result<(), Cause> {
-    let is_paced = team.rails[op.round.endpoints[index].rail].flow.is_paced();
-    if let Purpose::Segment { sent_at, .. } = purpose
-        && let Some(peer) = team.stats().filter(|_| is_paced).and_then(|it| it.peers.get(index))
+) {
+    let endpoint = &op.round.endpoints[index];
+    // A peer that has finished the call got everything, and only its answer was lost. A message
+    // outside a call fails nothing: the next call finds the link lost.
+    if let Err(how) = completion.result
+        && op.is_running()
+        && endpoint.peer_close().is_none_or(|close| close.finished < op.round.call.seq)
     {
-        peer.round_trips.add(1);
-        peer.round_trip_time.add((now - sent_at).0);
+        failure::fail(team, op, endpoint.cause_of_loss(how));
     }
-    op.has_moved = true;
-    let (pair, mut cx) = op.round.pair(index, &mut team.rails);
-    // A peer that has finished the call got everything, and only its answer was lost.
-    if let Err(cause) = completion.result
-        && cx.endpoint.peer_close().is_none_or(|close| close.finished < cx.call.seq)
+    let flow = &mut team.rails[op.round.endpoints[index].rail].flow;
+    // Other tags need the tokens back, whatever has become of this one.
+    if let Purpose::Segment { segment, sent_at, .. } = purpose
+        && flow.is_paced()
     {
-        return Err(cx.endpoint.cause_of_loss(cause));
+        flow.acked(segment, now);
+        if let Some(peer) = team.stats().and_then(|it| it.peers.get(index)) {
+            peer.round_trips.add(1);
+            peer.round_trip_time.add((now - sent_at).0);
+        }
     }
-    pair.complete(&mut cx, purpose, now);
-    Ok(())
+    if op.is_running() {
+        op.has_moved = true;
+        let (pair, mut cx) = op.round.pair(index, &mut team.rails);
+        pair.complete(&mut cx, purpose, now);
+    }
 }
 
 fn watch_for_loss(team: &mut TeamState, ops: &mut [Op], rail: usize, now: Nanos) {
@@ -138,7 +136,7 @@ fn watch_for_loss(team: &mut TeamState, ops: &mut [Op], rail: usize, now: Nanos)
     }
     while let Some(index) = team.rails[rail].flow.overdue(now) {
         // The tags share the link, so one probe serves them all.
-        let _ = ops.iter_mut().any(|op| {
+        let _ = ops.iter_mut().filter(|op| op.is_running()).any(|op| {
             let (pair, mut cx) = op.round.pair(index, &mut team.rails);
             pair.probe_tail(&mut cx)
         });

@@ -4,6 +4,7 @@ use sidestep_telemetry::TimelineFile;
 use sidestep_transport::Direction;
 use sidestep_transport::flow::Nanos;
 
+use super::health::Health;
 use super::own::Own;
 use super::relay::{Deferred, Relay};
 use super::round::{Options, Round};
@@ -32,6 +33,7 @@ pub(super) struct Op {
     pub has_moved: bool,
     pub meter: Meter,
     pub stall: Stall,
+    pub health: Health,
 }
 
 /// What is kept while a call waits.
@@ -74,12 +76,19 @@ impl Op {
             has_moved: false,
             meter,
             stall: Stall::default(),
+            health: Health::default(),
         }
     }
 
     #[inline]
     pub(super) fn is_open(&self) -> bool {
         self.finished != self.round.call.seq
+    }
+
+    /// Whether it has an open call that may yet end well.
+    #[inline]
+    pub(super) fn is_running(&self) -> bool {
+        self.is_open() && !self.health.has_failed()
     }
 
     /// Enters the call that has just been numbered. Says whether it is over already.
@@ -200,9 +209,7 @@ impl Op {
     pub(super) fn end_step(&mut self, team: &mut TeamState) -> Result<bool, Cause> {
         let (mut has_moved, is_through) =
             (std::mem::take(&mut self.has_moved), self.round.pending.is_empty());
-        let is_posting =
-            || team.has_network && team.rails.iter().any(|it| it.has_in_flight(self.tag));
-        let is_round_over = is_through && !is_posting();
+        let is_round_over = is_through && !team.has_in_flight(self.tag);
         if is_round_over && self.relay.shuffle.is_running() {
             self.meter.end_round();
             if let Some(Deferred { args, way, options }) =

@@ -53,7 +53,7 @@ struct State {
 struct Backlog {
     jobs: VecDeque<(Job, Afterwards)>,
     ended: u64,
-    /// The first request that failed. A team stays failed, so the later ones fail alike.
+    /// The first request that failed. A tag stays failed, so the later ones fail alike.
     failure: Option<(u64, Error)>,
 }
 
@@ -147,12 +147,11 @@ impl Queue {
         self.thread.stop();
         let mut locked = self.lock();
         while locked.drive(None, &mut Backoff::polling(Nanos(0))).0 {}
-        if self.has_jobs() {
-            for backlog in locked.state.backlogs.iter_mut().filter(|it| !it.jobs.is_empty()) {
+        if let State { engine: Some(engine), backlogs, .. } = &mut *locked.state {
+            for (tag, backlog) in engine.tags().zip(backlogs).filter(|it| !it.1.jobs.is_empty()) {
                 backlog.failure.get_or_insert((backlog.ended + 1, dropped()));
+                engine.fail(tag, Cause::Left { rank: engine.team.rank() });
             }
-            let rank = locked.engine().team.rank();
-            locked.engine().fail(Cause::Left { rank });
         }
         drop(locked);
         let mut backoff = Backoff::WAITING;
@@ -170,7 +169,11 @@ impl Queue {
 
 impl Locked<'_> {
     pub(super) fn engine(&mut self) -> &mut Engine {
-        self.state.engine.as_mut().expect("the queue has the engine")
+        self.engine_if_here().expect("the queue has the engine")
+    }
+
+    pub(super) fn engine_if_here(&mut self) -> Option<&mut Engine> {
+        self.state.engine.as_deref_mut()
     }
 
     /// For how long a full budget of segments keeps the network busy, once that is known.

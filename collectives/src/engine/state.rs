@@ -6,7 +6,7 @@ use sidestep_transport::Kind;
 use sidestep_transport::flow::{Flow, PeerStats};
 
 use crate::observe::{PeerTotals, RailTotals, Stats};
-use crate::protocol::{Endpoint, Rail, Wireup};
+use crate::protocol::{Endpoint, Rail, Tag, Wireup};
 use crate::select::{Oversubscription, Roster, Selector};
 use crate::{Context, Counters, Error, Member};
 
@@ -87,6 +87,11 @@ impl TeamState {
     #[inline]
     pub(super) fn stats(&self) -> Option<&Stats> {
         self.stats.as_ref().map(|(stats, _)| &**stats)
+    }
+
+    #[inline]
+    pub(super) fn has_in_flight(&self, tag: Tag) -> bool {
+        self.has_network && self.rails.iter().any(|rail| rail.has_in_flight(tag))
     }
 
     /// The flow control of the rail between nodes.

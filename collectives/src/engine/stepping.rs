@@ -4,7 +4,7 @@ use sidestep_transport::flow::{Flow, Nanos};
 
 use super::shuffle::Shuffled;
 use super::team::Engine;
-use crate::protocol::{Cause, index_of};
+use crate::protocol::{Cause, Tag, index_of};
 
 impl Engine {
     /// Like [`progress`](Self::progress) on the default tag, for a caller that knows which peers
@@ -12,11 +12,13 @@ impl Engine {
     ///
     /// It misses a pair that waits for another pair, as staged ones do for a ring.
     pub(crate) fn progress_with(&mut self, peers: &[usize]) -> bool {
-        if !self.health.has_failed() {
+        if !self.ops[0].health.has_failed() {
             match self.advance_with(peers) {
-                Ok(()) if !self.ops[0].round.pending.is_empty() => return false,
+                Ok(()) if self.ops[0].is_running() && !self.ops[0].round.pending.is_empty() => {
+                    return false;
+                }
                 Ok(()) => {}
-                Err(cause) => self.fail(cause),
+                Err(cause) => self.fail(Tag::DEFAULT, cause),
             }
         }
         self.progress()
@@ -37,13 +39,16 @@ impl Engine {
     }
 
     fn advance_with(&mut self, peers: &[usize]) -> Result<(), Cause> {
-        let Self { team, ops, network, .. } = self;
-        network.drive(team, ops)?;
+        let Self { team, ops, network } = self;
+        network.drive(team, ops);
+        if ops[0].health.has_failed() {
+            return Ok(());
+        }
         for &peer in peers {
             let (pair, mut cx) = ops[0].round.pair(index_of(peer, team.rank()), &mut team.rails);
             while pair.advance(&mut cx)? {}
         }
-        while network.drive(team, ops)? {}
+        while network.drive(team, ops) {}
         let round = &mut ops[0].round;
         while round.pending.front().is_some_and(|&index| round.pairs[index].is_done()) {
             round.pending.pop_front();

@@ -32,10 +32,13 @@ impl Engine {
         Ok((tag, invites))
     }
 
-    /// The links are not new, so they may be used at once.
     pub(crate) fn accept_tag(&mut self, tag: Tag, invites: &[Vec<u8>]) -> Result<()> {
         let endpoints = &mut self.ops[tag.index()].round.endpoints;
         connect::accept(&mut self.team, endpoints, |peer| &invites[peer])
-            .map(|()| connect::open(endpoints))
+    }
+
+    /// Every rank is known to have accepted the tag.
+    pub(crate) fn open_tag(&mut self, tag: Tag) {
+        connect::open(&mut self.ops[tag.index()].round.endpoints);
     }
 }

@@ -2,7 +2,7 @@
 
 use sidestep_transport::flow::Nanos;
 
-use super::failure::Health;
+use super::failure;
 use super::network::Network;
 use super::op::Op;
 use super::round::Options;
@@ -10,7 +10,7 @@ use super::state::TeamState;
 use super::watchdog;
 use crate::args::CollArgs;
 use crate::observe::Watchdog;
-use crate::protocol::{Cause, Rail, Tag, Wireup};
+use crate::protocol::{Cause, Tag, Wireup};
 use crate::select::Roster;
 use crate::{Context, Counters, Result};
 
@@ -19,7 +19,6 @@ pub(crate) struct Engine {
     /// By tag.
     pub(super) ops: Vec<Op>,
     pub(super) network: Network,
-    pub(super) health: Health,
 }
 
 impl Engine {
@@ -34,7 +33,7 @@ impl Engine {
         let mut op = Op::new(&team, Tag::DEFAULT, endpoints);
         op.relay.invite_len = invite_len;
         context.team_formed();
-        Self { team, ops: vec![op], network: Network::default(), health: Health::default() }
+        Self { team, ops: vec![op], network: Network::default() }
     }
 
     pub(crate) fn roster(&self) -> &Roster {
@@ -50,87 +49,88 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn start(&mut self, tag: Tag, args: CollArgs<'_>, options: Options) -> bool {
         let op = &mut self.ops[tag.index()];
-        debug_assert!(!op.is_open() || self.health.has_failed());
+        debug_assert!(!op.is_running());
         op.round.call.seq += 1;
-        !self.health.has_failed()
+        !op.health.has_failed()
             && op.start(&mut self.team, args, options).unwrap_or_else(|cause| {
-                self.health.fail(&self.team, &mut self.ops, cause);
+                failure::fail(&self.team, op, cause);
                 false
             })
     }
 
-    /// Fails the team in place of the tag's next call, so that the peers do not wait for this rank.
+    /// Fails the tag in place of its next call, so that the peers do not wait for this rank.
     #[cold]
     pub(crate) fn refuse(&mut self, tag: Tag, cause: Cause) {
-        self.fail(cause);
+        self.fail(tag, cause);
         self.ops[tag.index()].round.call.seq += 1;
     }
 
-    pub(super) fn fail(&mut self, cause: Cause) {
-        self.health.fail(&self.team, &mut self.ops, cause);
+    pub(super) fn fail(&mut self, tag: Tag, cause: Cause) {
+        failure::fail(&self.team, &mut self.ops[tag.index()], cause);
     }
 
     /// Advances every open call. Says whether anything moved: if not, nothing can until a peer or
     /// the network does.
     #[inline]
     pub(crate) fn progress(&mut self) -> bool {
-        if !self.health.has_failed() {
-            match self.advance() {
-                Ok(has_moved) => return has_moved,
-                Err(cause) => self.fail(cause),
-            }
-        }
-        self.health.wind_down(&mut self.team, &mut self.ops)
-    }
-
-    #[inline]
-    fn advance(&mut self) -> std::result::Result<bool, Cause> {
-        let Self { team, ops, network, .. } = self;
-        let mut has_moved = team.has_network && network.step_pairs(team, ops)?;
+        let Self { team, ops, network } = self;
+        let mut has_moved = team.has_network && network.step_pairs(team, ops);
         for op in ops.iter_mut().filter(|op| op.is_open()) {
-            if !team.has_network {
-                op.step_pairs(team, 0, usize::MAX)?;
-            }
-            has_moved |= op.end_step(team)?;
+            has_moved |= match op.health.has_failed() {
+                true => failure::wind_down(team, op),
+                false => step(team, op).unwrap_or_else(|cause| {
+                    failure::fail(team, op, cause);
+                    true
+                }),
+            };
         }
-        Ok(has_moved)
+        has_moved
     }
 
     /// The outcome of the tag's last call, if that is over. After an error no peer touches the
     /// call's memory any more.
     #[inline]
     pub(crate) fn test(&self, tag: Tag) -> Option<Result<()>> {
-        match self.ops[tag.index()].is_open() {
-            false => Some(Ok(())),
-            true => self.health.outcome(&self.team).map(Err),
-        }
+        let op = &self.ops[tag.index()];
+        if op.is_open() { op.health.outcome(&self.team).map(Err) } else { Some(Ok(())) }
     }
 
     /// Asks after the peers of each call for which that is due. Call it now and then, when idle.
     pub(crate) fn watch_peers(&mut self, now: Nanos) {
-        for nth in 0..self.ops.len() {
-            let (op, next) = (&mut self.ops[nth], now + Watchdog::INTERVAL);
-            if op.is_open() && now >= *op.stall.next_check.get_or_insert(next) {
+        let next = now + Watchdog::INTERVAL;
+        for op in self.ops.iter_mut().filter(|op| op.is_open() && !op.health.is_wound_down) {
+            if now >= *op.stall.next_check.get_or_insert(next) {
                 op.stall.next_check = Some(next);
-                let cause = watchdog::check(&self.team, op, &mut self.health, now);
-                cause.into_iter().for_each(|cause| self.fail(cause));
+                if let Some(cause) = watchdog::check(&self.team, op, now) {
+                    failure::fail(&self.team, op, cause);
+                }
             }
         }
     }
 
-    /// Tells the peers that this rank makes no further call. No call may be open.
-    pub(super) fn close(&mut self) {
-        self.health.close(&mut self.team, &self.ops);
+    /// Tells the peers that this rank makes no further call on the tag, which may have none running.
+    /// Says whether they had yet to be told.
+    pub(super) fn close(&mut self, tag: Tag) -> bool {
+        failure::close(&mut self.team, &mut self.ops[tag.index()])
     }
 
-    /// Polls for the messages that belong to no call. Says whether they have all left.
-    pub(super) fn poll_messages(&mut self) -> bool {
-        if self.health.has_failed() || !self.ops.iter().any(Op::is_open) {
-            return Rail::drain_all(&mut self.team.rails);
-        }
-        self.progress();
-        !self.team.rails.iter().any(|rail| rail.has_in_flight(Tag::DEFAULT))
+    pub(super) fn tags(&self) -> impl Iterator<Item = Tag> + use<> {
+        (0..self.ops.len() as u8).map(Tag)
     }
+
+    /// Polls for the tag's messages that belong to no call. Says whether they have all left.
+    pub(super) fn poll_messages(&mut self, tag: Tag) -> bool {
+        self.progress();
+        !self.team.has_in_flight(tag)
+    }
+}
+
+#[inline]
+fn step(team: &mut TeamState, op: &mut Op) -> std::result::Result<bool, Cause> {
+    if !team.has_network {
+        op.step_pairs(team, 0, usize::MAX)?;
+    }
+    op.end_step(team)
 }
 
 impl Drop for Engine {
@@ -138,7 +138,7 @@ impl Drop for Engine {
         let context = self.team.context.clone();
         let is_inherited = context.is_inherited();
         if !is_inherited {
-            self.close();
+            self.tags().for_each(|tag| _ = self.close(tag));
             context.recorder().close(self.team.stats.as_ref().map(|it| it.1), &self.counters());
         }
         let mut wireup =

@@ -15,6 +15,7 @@ pub(crate) fn add_tag(engines: &mut [Engine]) {
     for (rank, engine) in engines.iter_mut().enumerate() {
         let invites: Vec<_> = invited.iter().map(|(_, invites)| invites[rank].clone()).collect();
         engine.accept_tag(invited[rank].0, &invites).unwrap();
+        engine.open_tag(invited[rank].0);
     }
 }
 
@@ -46,6 +47,33 @@ fn a_thread_calls_on_its_own_tag_while_the_team_waits_for_a_late_rank() {
     };
     let engines = setup::join_all(&contexts, std::thread::yield_now).unwrap();
     std::thread::scope(|scope| engines.into_iter().for_each(|it| drop(scope.spawn(|| rank(it)))));
+}
+
+#[test]
+fn a_failure_leaves_the_other_tags_call_alone() {
+    const LEN: usize = 300 << 10;
+    let settings = |transports| Settings::builder().transports(transports).build().unwrap();
+    for settings in [Transports::SHM, Transports::UCX].map(settings) {
+        let contexts = [(); 2].map(|()| Context::new(settings.clone()));
+        let mut data = [0, 1].map(|rank| vec![rank; 2 * LEN]);
+        let mut engines = setup::join_all(&contexts, std::thread::yield_now).unwrap();
+        add_tag(&mut engines);
+        for (engine, data) in engines.iter_mut().zip(&mut data) {
+            let blocks = Blocks::dense(data.as_mut_ptr(), LEN);
+            // SAFETY: the data outlives the engines.
+            let args = unsafe { CollArgs::new(Form::Even, Placement::InPlace, blocks, blocks) };
+            engine.start(Tag(1), args, Options::default());
+            engine.progress();
+        }
+        engines[0].refuse(Tag::DEFAULT, Error::InvalidArgument("bad".into()).into());
+        engines[1].start(Tag::DEFAULT, CollArgs::EMPTY, Options::default());
+        while engines.iter().any(|it| it.tags().any(|tag| it.test(tag).is_none())) {
+            engines.iter_mut().for_each(|it| _ = (it.progress(), it.check_peers()));
+        }
+        assert!(matches!(engines[1].test(Tag::DEFAULT), Some(Err(Error::PeerFailed { .. }))));
+        engines.iter().for_each(|engine| engine.test(Tag(1)).unwrap().unwrap());
+        assert!(data.iter().all(|it| (0..2 * LEN).all(|at| usize::from(it[at]) == at / LEN)));
+    }
 }
 
 #[test]

@@ -160,13 +160,20 @@ pub(super) fn finish(engine: &mut Engine, drive_host: &mut dyn FnMut()) -> Resul
     })
 }
 
-/// Waits for the messages outside any call to leave. What an adapter has no room for moves only when
-/// it is polled, and this rank may never call again.
-pub(crate) fn flush(engine: &mut Engine) {
+/// Tells the peers that this rank makes no further call on the tag.
+pub(super) fn close(engine: &mut Engine, tag: Tag) {
+    if engine.close(tag) {
+        flush(engine, tag);
+    }
+}
+
+/// Waits for the tag's messages outside any call to leave. What an adapter has no room for moves only
+/// when it is polled, and this rank may never call again.
+pub(crate) fn flush(engine: &mut Engine, tag: Tag) {
     if engine.team.has_network {
         let (_quiet, deadline) = (QuietFloats::enter(), engine.team.context.now() + FLUSH_PATIENCE);
         wait(&mut || {}, || {
-            match engine.poll_messages() || engine.team.context.now() >= deadline {
+            match engine.poll_messages(tag) || engine.team.context.now() >= deadline {
                 true => Break(()),
                 false => Continue(Pause::Yield),
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sidestep_transport::flow::Nanos;
 use sidestep_util::warn;
 
-use super::failure::Health;
+use super::failure;
 use super::op::Op;
 use super::state::TeamState;
 use crate::Member;
@@ -21,30 +21,25 @@ const LAST_BYTES: Nanos = Nanos::millis(100);
 const LEAST_GRACE: Duration = Duration::from_secs(5);
 
 /// Asks after every peer that the call still needs, and gives the cause to fail with, if there is one.
-pub(super) fn check(
-    team: &TeamState,
-    op: &mut Op,
-    health: &mut Health,
-    now: Nanos,
-) -> Option<Cause> {
+pub(super) fn check(team: &TeamState, op: &mut Op, now: Nanos) -> Option<Cause> {
     let in_flight = team.rails.iter().flat_map(|rail| rail.awaited(op.tag));
     let needed: BTreeSet<_> = op.round.pending.iter().copied().chain(in_flight).collect();
-    let causes = needed.iter().map(|&index| check_peer(op, index, health, now));
+    let causes = needed.iter().map(|&index| check_peer(op, index, now));
     // Ranks that have chosen different schedules may wait for each other in a circle, in which
     // nobody needs the ones that saw the difference.
     let cause = causes.fold(None, Option::or);
     let cause = cause.or_else(|| op.round.endpoints.iter().find_map(|it| gave_up(op, it)));
-    match health.has_failed() {
+    match op.health.has_failed() {
         // The peers cannot answer before they have been told.
-        true if health.is_reporting() => None,
-        true => check_stall(team, op, health, health.awaited(team, op), now),
-        false => cause.or_else(|| check_stall(team, op, health, needed, now)),
+        true if op.health.report.is_some() => None,
+        true => check_stall(team, op, failure::awaited(team, op), now),
+        false => cause.or_else(|| check_stall(team, op, needed, now)),
     }
 }
 
-fn check_peer(op: &Op, index: usize, health: &mut Health, now: Nanos) -> Option<Cause> {
+fn check_peer(op: &mut Op, index: usize, now: Nanos) -> Option<Cause> {
     let (pair, endpoint) = (&op.round.pairs[index], &op.round.endpoints[index]);
-    let link = endpoint.check().map_err(|how| (how, *health.lost.entry(index).or_insert(now)));
+    let link = endpoint.check().map_err(|how| (how, *op.health.lost.entry(index).or_insert(now)));
     match (endpoint.peer_close(), link) {
         _ if pair.is_done() => None,
         (Some(_), _) => gave_up(op, endpoint),
@@ -68,7 +63,6 @@ fn gave_up(op: &Op, endpoint: &Endpoint) -> Option<Cause> {
 fn check_stall(
     team: &TeamState,
     op: &mut Op,
-    health: &mut Health,
     awaited: BTreeSet<usize>,
     now: Nanos,
 ) -> Option<Cause> {
@@ -101,7 +95,7 @@ fn check_stall(
     op.stall.is_noted = true;
     team.stats().inspect(|stats| stats.set_waiting(op.tag.index(), Some(waiting)));
     team.publish_counters(&op.round.endpoints);
-    match (due, health.error(team)) {
+    match (due, op.health.error(team)) {
         (Due::Nothing | Due::Note, _) => {}
         (Due::Warning, _) => {
             team.context.recorder().start_write();
@@ -115,7 +109,7 @@ fn check_stall(
                 account: Some(account.into()),
             });
         }
-        (Due::TimeOut, Some(_)) if waited < LEAST_GRACE || health.leak(op) => {}
+        (Due::TimeOut, Some(_)) if waited < LEAST_GRACE || failure::leak(op) => {}
         (Due::TimeOut, Some(error)) => {
             let message = format!(
                 "{error}; the process aborts, because the call's buffers cannot be taken back: {account}"

@@ -207,11 +207,8 @@ impl Pair {
                 cx.rail.flow.probed(now - sent_at);
                 direction
             }
-            Purpose::Segment { direction, segment, bounce, .. } => {
+            Purpose::Segment { direction, bounce, .. } => {
                 cx.step_ended(direction);
-                if cx.rail.flow.is_paced() {
-                    cx.rail.flow.acked(segment, now);
-                }
                 bounce.into_iter().for_each(|bounce| cx.staging.free_bounce(bounce));
                 direction
             }

@@ -1,7 +1,7 @@
 //! A team's endpoints, and the rails under them.
 
 use super::endpoint::Endpoint;
-use super::rail::{Rail, Tag};
+use super::rail::Rail;
 
 /// What set-up makes, and what must outlive the team until every peer has closed or died.
 #[derive(Default)]
@@ -13,8 +13,6 @@ pub(crate) struct Wireup {
 impl Wireup {
     /// Whether nothing will touch the mailboxes again.
     pub(crate) fn is_quiet(&mut self) -> bool {
-        // A peer closes the default tag last.
-        let mut last = self.endpoints.iter().filter(|endpoint| endpoint.tag == Tag::DEFAULT);
-        Rail::drain_all(&mut self.rails) && last.all(Endpoint::is_quiet)
+        Rail::drain_all(&mut self.rails) && self.endpoints.iter().all(Endpoint::is_quiet)
     }
 }

@@ -16,7 +16,7 @@ use super::messages::{Approach, Verdict, decode_all, encode};
 use crate::context::Forming;
 use crate::engine::{self, Engine};
 use crate::observe::Place;
-use crate::protocol::Wireup;
+use crate::protocol::{Tag, Wireup};
 use crate::schedule::Partners;
 use crate::select::{Ballot, Candidate, Fallback, Obstacle, Roster, admit, transports_to_try};
 use crate::{Context, Error, Reason, Result};
@@ -346,7 +346,7 @@ pub(crate) fn join(
             Step::Done(mut engine) => {
                 if guard.is_needed() {
                     engine.probe_links();
-                    engine::flush(&mut engine);
+                    engine::flush(&mut engine, Tag::DEFAULT);
                 }
                 return Ok(engine);
             }

@@ -235,6 +235,7 @@ impl<'a> Source<'a> {
     fn typed(self, side: Side, peer: usize) -> Result<Option<Typed<'a>>, Unserved> {
         let (host, words) = (self.job.host, self.call.side(side));
         let (form, binding) = (self.call.form(), self.call.binding());
+        debug_assert!(peer < self.peers.max(1));
         // SAFETY: an array that is not null has an entry for every peer.
         let entry = |array| unsafe { binding.number_at(array, peer) };
         let count = if form == Form::Plain { binding.number(words[1]) } else { entry(words[1]) };

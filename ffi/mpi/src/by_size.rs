@@ -59,7 +59,8 @@ pub(crate) fn leave_to_host(
         }
     };
     if is_on_gpu {
-        raw::with_host_blocks(team, coll, &mut || job.idle(), exchange)?;
+        // SAFETY: the host's alltoall blocks.
+        unsafe { raw::with_host_blocks(team, coll, &mut || job.idle(), exchange) }?;
     } else {
         exchange(coll);
     }

@@ -57,7 +57,8 @@ pub(crate) fn exchange(
         }
     }
     let [send, recv] = [&lists[usize::from(is_in_place)], &lists[1]].map(|it| Blocks::Listed(it));
-    // SAFETY: `bounces` stand in for the program's blocks that are opaque or overlapped.
+    // SAFETY: `bounces` stand in for the program's blocks that are opaque or overlapped, but for
+    // strided ones that found no memory. MPI lets those only interleave, so they share no byte.
     exchange(unsafe { CollArgs::new(coll.form(), args.placement, send, recv) })?;
     let mut received = bounces.iter_mut().filter(|(side, _)| *side == Side::Recv);
     Ok(received.try_for_each(|(_, bounce)| bounce.copy(job, Side::Recv))?)

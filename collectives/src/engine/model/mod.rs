@@ -238,7 +238,7 @@ fn a_close_message_fails_only_the_calls_that_its_writer_missed() {
         rank.is_wary = true;
         rank.exchange(Placement::Separate, [true; 2], 10).unwrap();
         if rank.is_first() {
-            return rank.engine.close();
+            return assert!(rank.engine.close(Tag::DEFAULT));
         }
         let error = rank.exchange(Placement::Separate, [true; 2], 20).unwrap_err();
         assert!(matches!(&error, Error::PeerLeft { peer } if peer.rank() == 0), "{error}");
@@ -276,7 +276,7 @@ fn failed_calls_have_their_buffers_back_when_they_return() {
         tags.clone().for_each(|tag| rank.start(tag, Placement::Separate, ways, 10));
         if !rank.is_first() {
             rank.engine.progress();
-            rank.engine.fail(Cause::Left { rank: 1 });
+            tags.clone().for_each(|tag| rank.engine.fail(tag, Cause::Left { rank: 1 }));
         }
         for tag in tags {
             // A call that was through before the failure has ended well.
