@@ -20,6 +20,7 @@ use sidestep_transport::Medium;
 use sidestep_transport::shm::{Heap, Shm};
 
 use crate::node::Subject;
+use crate::process::STANDIN;
 
 /// A module of tests: every common case, and those after `also`, each in a process of its own.
 macro_rules! suite {
@@ -153,6 +154,17 @@ mod ucx_rdma_many_peers {
         growing::a_link_takes_little_memory
     );
 }
+
+suite!(#[ignore = "signals overtake their payloads"] verbs_standin: Subject {
+    environment: &[(STANDIN, "")],
+    medium: Medium::Fabric,
+    open: verbs::open,
+}, also [
+    connecting::read_only_memory_can_be_sent,
+    verbs::a_closed_peer_is_known_without_a_timeout,
+    verbs::many_links_share_a_small_completion_queue,
+    verbs::a_forked_child_reads_the_data_and_disturbs_nothing,
+]);
 
 suite!(#[ignore = "needs RDMA devices: run it under scripts/rxe"] verbs_rxe: Subject {
     environment: &[],

@@ -17,6 +17,8 @@ use sidestep_transport::{Await, Key, LinkId, ProcessId};
 
 use crate::node::{Area, Node, Subject, Window};
 
+/// In a subject's environment, it runs each case under `scripts/standin`, with these options.
+pub(crate) const STANDIN: &str = "CONFORMANCE_STANDIN";
 const CASE: &str = "CONFORMANCE_CASE";
 const ROLE: &str = "CONFORMANCE_PEER";
 const SERVES: &str = "serves";
@@ -43,7 +45,14 @@ pub(crate) fn isolate(path: &str, subject: &Subject, case: fn(&Subject)) {
         };
     }
     let (_crate, name) = path.split_once("::").unwrap();
-    let output = rerun(name).envs(subject.environment.iter().copied()).output().unwrap();
+    let mut command = rerun(name);
+    if let Some((_, options)) = subject.environment.iter().find(|(name, _)| *name == STANDIN) {
+        let mut standin = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/standin"));
+        standin.args(options.split_whitespace()).arg(command.get_program());
+        standin.args(command.get_args()).env(CASE, name);
+        command = standin;
+    }
+    let output = command.envs(subject.environment.iter().copied()).output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{}\n{text}", output.status);
     let from_harness = |line: &str| {
