@@ -17,9 +17,20 @@ const TCP_COUNTERS: [&str; 4] =
 const TCP_FALSE_ALARMS: [&str; 4] =
     ["TCPFullUndo", "TCPPartialUndo", "TCPDSACKUndo", "TCPLossUndo"];
 
-/// What a requester counts when it must go back: the names of mlx5, then those of soft-RoCE.
-const RDMA_COUNTERS: [&str; 4] =
-    ["packet_seq_err", "local_ack_timeout_err", "rcvd_seq_err", "completer_retry_err"];
+/// What a requester counts when it must go back.
+const RDMA_COUNTERS: [&str; 8] = [
+    // ConnectX
+    "packet_seq_err",
+    "implied_nak_seq_err",
+    "local_ack_timeout_err",
+    "roce_adp_retrans",
+    // Broadcom
+    "seq_err_naks_rcvd",
+    "to_retransmits",
+    // Soft-RoCE
+    "rcvd_seq_err",
+    "completer_retry_err",
+];
 
 /// Tells whether a set of counters has risen. With none, it never has.
 pub(crate) struct LossMeter {

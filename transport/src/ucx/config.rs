@@ -3,7 +3,6 @@
 use std::env;
 use std::ffi::CStr;
 use std::ops::Range;
-use std::path::Path;
 
 use super::lanes::Resource;
 use crate::os::copies_pinned_pages_on_fork;
@@ -41,20 +40,17 @@ impl Setting {
     }
 
     fn suits(&self, resources: &[Resource]) -> bool {
-        self.transports.is_empty() || resources.iter().any(|found| self.concerns(found))
-    }
-
-    fn concerns(&self, resource: &Resource) -> bool {
-        self.transports.iter().any(|prefix| resource.transport.starts_with(prefix))
+        let takes_it = |found: &Resource| {
+            self.transports.iter().any(|prefix| found.transport.starts_with(prefix))
+        };
+        self.transports.is_empty() || resources.iter().any(takes_it)
     }
 }
 
 /// Later rows override earlier ones. A row without `unless` is one that correctness rests on.
-static SETTINGS: [Setting; 16] = [
-    // Any other fence may wait for a peer. `Route` says where the weak one is enough.
-    set(c"FENCE_MODE", c"weak", 14..LATEST),
+static SETTINGS: [Setting; 15] = [
+    // A probe must take the lane of the puts, and be a read that the peer's adapter answers.
     set(c"MAX_RMA_RAILS", c"1", 14..LATEST),
-    // One lane must not mix an adapter's puts with emulated ones, which they would overtake.
     set(c"PROTO_ENABLE", c"n", 13..16),
     set(c"PREFER_OFFLOAD", c"y", 16..LATEST),
     // Makes a closed endpoint drop the emulated puts that still arrive for it.
@@ -102,24 +98,6 @@ pub(super) static KEEPALIVE: [Setting; 8] = [
     set(c"TCP_TX_MAX_BUFS", c"-1", 17..LATEST),
 ];
 
-/// Under PCIe's relaxed ordering, only the fence keeps a signal behind its payload.
-static FENCE: Setting = set(c"RC_FENCE", c"auto", 13..LATEST).on(RELIABLE);
-/// After any fence, UCX marks each link's next READ as fenced, be it a get or a probe. If soft-RoCE
-/// must resend that READ, it waits for ever for the READ itself. Its writes are in order anyway.
-static NO_FENCE: Setting = set(c"RC_FENCE", c"none", 13..LATEST).on(RELIABLE);
-
-/// Soft-RoCE's devices may have any name, but only they name a parent interface.
-fn is_soft_roce(device: &str) -> bool {
-    Path::new("/sys/class/infiniband").join(device).join("parent").exists()
-}
-
-fn fence(resources: &[Resource], is_soft_roce: fn(&str) -> bool) -> &'static Setting {
-    let mut ports = resources.iter().filter(|found| FENCE.concerns(found));
-    let is_soft =
-        |port: &Resource| port.device.rsplit_once(':').is_some_and(|it| is_soft_roce(it.0));
-    if ports.all(is_soft) { &NO_FENCE } else { &FENCE }
-}
-
 /// Whether any link could use UCP's puts: on an adapter, or in shared memory if the user allows it.
 pub(super) fn needs_rma(resources: &[Resource]) -> bool {
     let allows_memory = is_set(&variables(), "ERROR_HANDLING");
@@ -149,7 +127,6 @@ pub(super) fn fit(
     mut settings: Vec<&'static Setting>,
     resources: &[Resource],
 ) -> Vec<&'static Setting> {
-    settings.push(fence(resources, is_soft_roce));
     settings.retain(|setting| setting.suits(resources));
     settings
 }
@@ -175,21 +152,6 @@ mod tests {
         assert!(has(22, "MY_TX_SEG_SIZE", c"TCP_TX_SEG_SIZE"));
         assert!(!has(22, "UCX_TCP_RX_SEG_SIZE", c"TCP_TX_SEG_SIZE"));
         assert!(has(22, "UCX_TCP_PUT_ENABLE", c"TCP_PUT_ENABLE"));
-        assert!(has(22, "UCX_FENCE_MODE", c"FENCE_MODE"));
-    }
-
-    #[test]
-    fn fences_are_off_only_where_every_adapter_is_soft_roce() {
-        let value = |names: &[&str]| {
-            let lines: String =
-                names.iter().map(|name| format!("# resource 0 : {name}\n")).collect();
-            let resources = Resource::list(&lines);
-            let setting = fence(&resources, |device| device == "soft0");
-            setting.suits(&resources).then_some(setting.value)
-        };
-        assert_eq!(value(&["tcp/lo", "rc_verbs/soft0:1", "ud_verbs/soft0:1"]), Some(c"none"));
-        assert_eq!(value(&["rc_verbs/soft0:1", "rc_verbs/mlx5_0:1"]), Some(c"auto"));
-        assert_eq!(value(&["dc_mlx5/mlx5_0:1"]), Some(c"auto"));
-        assert_eq!(value(&["tcp/lo", "ud_verbs/soft0:1"]), None);
+        assert!(has(22, "UCX_MAX_RMA_RAILS", c"MAX_RMA_RAILS"));
     }
 }

@@ -77,11 +77,12 @@ impl Connection {
         let mut endpoint = Endpoint::new(worker, &address)?;
         let route = endpoint.route(worker.has_rma);
         // SAFETY: the same checksum covers the key, which the address's worker made.
-        let key = unsafe { endpoint.unpack(route, invitation.mailbox_key) }
+        let key = unsafe { endpoint.unpack(&route, invitation.mailbox_key) }
             .inspect_err(|_| drop(endpoint.close()))?;
         let word = Place { rkey: invitation.password, address: invitation.mailbox };
         Ok(Self {
             endpoint,
+            planner: Planner::new(route.puts),
             route,
             peer: invitation.identity,
             inbox: Rc::default(),
@@ -90,7 +91,6 @@ impl Connection {
             mailbox_key: key,
             answering_from: NO_RKEY,
             health: Health::Open,
-            planner: Planner::new(route.puts),
             operations: Slab::new(),
             queued: VecDeque::new(),
             sending: VecDeque::new(),
@@ -142,7 +142,7 @@ impl Connection {
     fn on_timeout(&mut self, shared: &mut KeepaliveWorker) {
         let why = match (self.route.puts, self.route.medium) {
             // UCX's keepalive asks after the process.
-            (Puts::Emulated | Puts::Scattered, Medium::Memory) => return,
+            (puts, Medium::Memory) if puts != Puts::Messages => return,
             (Puts::Messages, Medium::Tcp) => {
                 let fresh = || Keepalive::new(shared, &self.address);
                 self.keepalive = self.keepalive.take().or_else(fresh).filter(Keepalive::is_alive);
@@ -153,7 +153,7 @@ impl Connection {
             }
             (Puts::Messages, _) => "on a path where only its process can answer",
             _ if !self.timeout.was_ever_reset => "while UCX was connecting to it",
-            // What we wait for is emulated, and the adapter has nothing to send.
+            // What we wait for needs the peer's process, and the adapter has nothing to send.
             _ => {
                 self.timeout.reset();
                 let operation = self.operations.insert(Unfinished { token: None, steps: 1 });
@@ -176,7 +176,7 @@ impl Connection {
 
     /// Waits for an adapter to send what it was given. A message has left when its step ends.
     pub(super) fn flush_adapter(&mut self) {
-        if matches!(self.route.puts, Puts::OneLane | Puts::Scattered) {
+        if matches!(self.route.puts, Puts::OneLane | Puts::Scattered | Puts::MessagesOverDc) {
             self.enqueue(None, |_, push| push(Step::Flush));
         }
     }
@@ -281,8 +281,8 @@ impl Connection {
         let sent = self.sending.is_empty();
         let may_start = match self.queued.front()?.1 {
             Step::Transfer(_) | Step::Flush | Step::Answer(_) | Step::Check | Step::Nothing => true,
-            // Neither a fence nor a later message orders what still waits in UCX's own queue.
-            Step::Signal(..) | Step::Probe | Step::Message(..) => sent,
+            // They could overtake what still waits in UCX's own queue.
+            Step::Probe | Step::Message(..) => sent,
             Step::Barrier => {
                 sent && self.round_trips.is_empty() && self.inbox.borrow().awaited.is_empty()
             }
@@ -291,12 +291,11 @@ impl Connection {
     }
 
     fn start(&self, step: Step) -> Started {
-        // SAFETY: the memory is an unfinished operation's, or is still registered. A signal or message
+        // SAFETY: the memory is an unfinished operation's, or is still registered. A message
         // starts only when the last has ended, and the mailbox's key lasts until the link is lost.
         unsafe {
             match step {
                 Step::Transfer(transfer) => self.endpoint.transfer(transfer),
-                Step::Signal(target, value) => self.endpoint.fence_and_put(target, value),
                 Step::Probe | Step::Check => self.endpoint.probe(self.mailbox),
                 Step::Flush => self.endpoint.flush(),
                 Step::Message(header, data) => {

@@ -88,7 +88,6 @@ pub(super) struct Transfer {
 #[derive(Default)]
 struct Cells {
     failure: AtomicI8,
-    outgoing: AtomicU64,
     incoming: AtomicU64,
     header: Cell<Header>,
 }
@@ -96,7 +95,6 @@ struct Cells {
 /// Whoever holds one closes it before its worker is dropped.
 pub(super) struct Endpoint {
     library: &'static Library,
-    worker: ucp_worker_h,
     /// Null once closed.
     handle: ucp_ep_h,
     cells: Box<Cells>,
@@ -139,7 +137,7 @@ impl Endpoint {
         let mut handle = ptr::null_mut();
         // SAFETY: the mask names the fields that are set, and a `WorkerAddress` is whole.
         match unsafe { (library.api.ucp_ep_create)(worker.handle, &params, &mut handle) } {
-            UCS_OK => Ok(Self { library, worker: worker.handle, handle, cells }),
+            UCS_OK => Ok(Self { library, handle, cells }),
             status => Err(Error::Unreachable(format!(
                 "UCX cannot reach it ({}); UCX_TLS and UCX_NET_DEVICES must allow a transport \
                  that reports failures: rc, dc, ud, tcp, or sm with UCX_MM_ERROR_HANDLING=y",
@@ -166,7 +164,7 @@ impl Endpoint {
             // SAFETY: the endpoint and the stream are live.
             printed(|stream| unsafe { (self.library.api.ucp_ep_print_info)(handle, stream) }).ok()
         });
-        let route = Route::of(&description.unwrap_or_default(), self.library.minor);
+        let route = Route::of(&description.unwrap_or_default());
         if has_rma { route } else { Route { puts: Puts::Messages, ..route } }
     }
 
@@ -174,7 +172,7 @@ impl Endpoint {
     ///
     /// # Safety
     /// `packed` must be a whole key of this endpoint's peer, or empty.
-    pub(super) unsafe fn unpack(&self, route: Route, packed: &[u8]) -> Result<Option<RemoteKey>> {
+    pub(super) unsafe fn unpack(&self, route: &Route, packed: &[u8]) -> Result<Option<RemoteKey>> {
         if route.puts == Puts::Messages {
             return Ok(None);
         } else if packed.is_empty() {
@@ -218,27 +216,15 @@ impl Endpoint {
         })
     }
 
-    /// Puts a word behind a fence.
-    ///
-    /// # Safety
-    /// As for [`transfer`](Self::transfer), and the last such put must have ended.
-    pub(super) unsafe fn fence_and_put(&self, target: Target, value: u64) -> Started {
-        // SAFETY: the worker outlives its endpoints' use.
-        match unsafe { (self.library.api.ucp_worker_fence)(self.worker) } {
-            UCS_OK => self.cells.outgoing.store(value, Relaxed),
-            status => return Err(status),
-        }
-        // SAFETY: the cell outlives the worker, its last put has ended, and the target outlasts this one.
-        unsafe { self.transfer(word(Direction::Put, &self.cells.outgoing, target)) }
-    }
-
     /// Gets a word, for the sake of the round trip.
     ///
     /// # Safety
     /// The target and its key must last until the request ends.
     pub(super) unsafe fn probe(&self, target: Target) -> Started {
+        let (local, region) = (self.cells.incoming.as_ptr().cast(), ptr::null_mut());
+        let word = Transfer { direction: Direction::Get, local, region, len: 8, target };
         // SAFETY: the cell outlives the worker, and nobody reads it.
-        unsafe { self.transfer(word(Direction::Get, &self.cells.incoming, target)) }
+        unsafe { self.transfer(word) }
     }
 
     /// # Safety
@@ -290,9 +276,4 @@ impl Endpoint {
     pub(super) fn lost(&self, status: ucs_status_t) -> Error {
         Error::Lost(format!("UCX lost the connection: {}", self.library.explain(status)))
     }
-}
-
-fn word(direction: Direction, cell: &AtomicU64, target: Target) -> Transfer {
-    let local = cell.as_ptr().cast();
-    Transfer { direction, local, region: ptr::null_mut(), len: size_of::<u64>(), target }
 }

@@ -32,6 +32,13 @@ impl Resource {
         }
     }
 
+    /// A lane's device reads `mlx5_0:1.0`, with its path last.
+    fn port(&self) -> Option<(String, u8)> {
+        let (device, rest) = self.device.rsplit_once(':')?;
+        let number = rest.split('.').next()?;
+        Some((device.to_owned(), number.parse().ok()?)).filter(|_| self.medium() == Medium::Fabric)
+    }
+
     pub(super) fn is_memory_queue(&self) -> bool {
         matches!(self.transport.as_str(), "posix" | "sysv")
     }
@@ -49,12 +56,6 @@ impl Resource {
         self.is_reliable_rdma() || self.transport == "srd"
     }
 
-    /// UCX 1.18 lets ConnectX-8 place writes out of order, and its fence stops that only from 1.22.
-    /// No description says which adapter this is.
-    fn has_unsound_fence(&self, minor: u32) -> bool {
-        self.transport.ends_with("_mlx5") && (18..22).contains(&minor)
-    }
-
     /// Whether it might itself write to memory that we register.
     fn may_write(&self) -> bool {
         !self.is_memory_queue() && !self.is_network_stream()
@@ -68,51 +69,47 @@ pub(super) enum Puts {
     Messages,
     /// Through one queue in UCX's shared memory, from which the peer's worker copies them.
     Emulated,
-    /// As RDMA writes on one lane.
+    /// On the reliable connection that carries messages too. A message is received only once every
+    /// earlier write on its connection has been placed.
     OneLane,
-    /// On several lanes, partly emulated, or in no order that a fence restores.
+    /// Perhaps on other lanes than messages, or in no order.
     Scattered,
+    /// As messages, though gets and probes use DC's reads. One DC target serves every peer, so closing
+    /// an endpoint would not stop a lost peer's writes, whereas its messages are dropped.
+    MessagesOverDc,
 }
 
-impl Puts {
-    /// Whether a fence that does not block keeps a signal behind earlier puts.
-    pub(super) fn fence_orders(self) -> bool {
-        match self {
-            Self::Messages | Self::OneLane => true,
-            // UCX puts no barrier between two copies, and the reader may be another thread.
-            Self::Emulated => cfg!(target_arch = "x86_64"),
-            Self::Scattered => false,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Route {
     pub(super) puts: Puts,
     pub(super) medium: Medium,
+    /// The RDMA device and port that carry long puts, if any does.
+    pub(super) port: Option<(String, u8)>,
 }
 
 impl Route {
-    /// From the output of `ucp_ep_print_info` in UCX 1.`minor`.
-    pub(super) fn of(description: &str, minor: u32) -> Self {
+    /// From the output of `ucp_ep_print_info`.
+    pub(super) fn of(description: &str) -> Self {
         let lanes: Option<Vec<_>> =
             description.lines().filter(|line| line.contains(" lane[")).map(Lane::parse).collect();
         let lanes = lanes.unwrap_or_default();
-        // What no other lane can write falls back on this one.
-        let Some(Lane { resource, roles }) = lanes.iter().find(|lane| lane.roles.contains(&"am"))
+        // Messages take this lane, and so does what no other lane can write.
+        let Some(Lane { resource, .. }) = lanes.iter().find(|lane| lane.roles.contains(&"am"))
         else {
-            return Self { puts: Puts::Scattered, medium: Medium::Tcp };
+            return Self { puts: Puts::Scattered, medium: Medium::Tcp, port: None };
         };
-        // From 1.16, a lane that lacks this role writes short puts and emulates the others.
-        let writes_all = minor < 16 || roles.contains(&"rma_bw#0");
+        let has_dc = lanes.iter().any(|lane| lane.resource.transport == "dc_mlx5");
         let puts = match lanes.iter().filter(|lane| lane.resource.may_write()).count() {
             _ if resource.is_network_stream() => Puts::Messages,
             0 => Puts::Emulated,
-            _ if resource.has_unsound_fence(minor) => Puts::Scattered,
-            1 if resource.is_reliable_rdma() && writes_all => Puts::OneLane,
+            _ if has_dc => Puts::MessagesOverDc,
+            1 if resource.is_reliable_rdma() => Puts::OneLane,
             _ => Puts::Scattered,
         };
-        Self { puts, medium: resource.medium() }
+        let writes = matches!(puts, Puts::OneLane | Puts::Scattered);
+        let bulk = lanes.iter().find(|lane| writes && lane.roles.contains(&"rma_bw#0"));
+        let port = bulk.map_or(resource, |lane| &lane.resource).port();
+        Self { puts, medium: resource.medium(), port }
     }
 }
 
@@ -134,43 +131,53 @@ impl<'a> Lane<'a> {
 mod tests {
     use super::*;
 
-    fn route(minor: u32, lanes: &[(&str, &str)]) -> (Puts, Medium) {
+    fn read(lanes: &[(&str, &str)]) -> Route {
         let line = |(resource, roles): &(&str, &str)| {
             format!("#   lane[0]:  1:{resource}.0 md[1]  -> md[1]/x/sysdev[255] {roles}\n")
         };
-        let route = Route::of(&lanes.iter().map(line).collect::<String>(), minor);
-        (route.puts, route.medium)
+        Route::of(&lanes.iter().map(line).collect::<String>())
+    }
+
+    fn route(lanes: &[(&str, &str)]) -> (Puts, Medium) {
+        let Route { puts, medium, .. } = read(lanes);
+        (puts, medium)
+    }
+
+    #[test]
+    fn the_port_is_that_of_the_long_puts() {
+        let (first, second) = (("rc_mlx5/mlx5_0:1", "am"), ("rc_mlx5/mlx5_1:2", "rma_bw#0"));
+        assert_eq!(read(&[first]).port, Some(("mlx5_0".into(), 1)));
+        assert_eq!(read(&[first, second]).port, Some(("mlx5_1".into(), 2)));
+        assert_eq!(read(&[("tcp/eth0:1", "am")]).port, None);
     }
 
     #[test]
     fn only_one_path_counts_as_ordered() {
         let (tcp, sysv) = (("tcp/lo", "am am_bw#0 wireup"), ("sysv/memory", "am"));
-        assert_eq!(route(22, &[("cma/memory", "rma_bw#0"), tcp]), (Puts::Messages, Medium::Tcp));
-        assert_eq!(route(22, &[sysv, ("posix/memory", "")]), (Puts::Emulated, Medium::Memory));
-        assert_eq!(route(22, &[sysv, ("rc_mlx5/mlx5_0:1", "")]).0, Puts::Scattered);
-        assert_eq!(route(22, &[("srd/rdmap0:1", "am")]), (Puts::Scattered, Medium::Fabric));
+        assert_eq!(route(&[("cma/memory", "rma_bw#0"), tcp]), (Puts::Messages, Medium::Tcp));
+        assert_eq!(route(&[sysv, ("posix/memory", "")]), (Puts::Emulated, Medium::Memory));
+        assert_eq!(route(&[sysv, ("rc_mlx5/mlx5_0:1", "")]).0, Puts::Scattered);
+        assert_eq!(route(&[("srd/rdmap0:1", "am")]), (Puts::Scattered, Medium::Fabric));
 
         let rc = ("rc_mlx5/mlx5_0:1", "rma_bw#0 am");
-        assert_eq!(route(22, &[rc, ("ud_mlx5/mlx5_0:1", "")]), (Puts::OneLane, Medium::Fabric));
-        assert_eq!(route(22, &[rc, ("rc_mlx5/mlx5_1:1", "")]).0, Puts::Scattered);
-        assert_eq!(route(22, &[("rc_verbs/rxe0:1", "am")]).0, Puts::Scattered);
-        assert_eq!(route(13, &[("rc_verbs/rxe0:1", "am")]).0, Puts::OneLane);
+        assert_eq!(route(&[rc, ("ud_mlx5/mlx5_0:1", "")]), (Puts::OneLane, Medium::Fabric));
+        assert_eq!(route(&[rc, ("rc_mlx5/mlx5_1:1", "")]).0, Puts::Scattered);
+        assert_eq!(route(&[("rc_verbs/rxe0:1", "am")]).0, Puts::OneLane);
     }
 
     #[test]
-    fn a_signal_waits_where_the_fence_ignores_out_of_order_placement() {
-        for transport in ["rc_mlx5/mlx5_0:1", "dc_mlx5/mlx5_0:1"] {
-            let orders = |minor| route(minor, &[(transport, "rma_bw#0 am")]).0.fence_orders();
-            assert_eq!([17, 18, 21, 22].map(orders), [true, false, false, true]);
-        }
-        assert_eq!(route(20, &[("rc_verbs/mlx5_0:1", "rma_bw#0 am")]).0, Puts::OneLane);
-        assert_eq!(route(20, &[("ud_mlx5/mlx5_0:1", "am")]).0, Puts::Messages);
+    fn nothing_is_written_by_rdma_where_any_lane_is_dc() {
+        let dc = ("dc_mlx5/mlx5_0:1", "rma_bw#0 am");
+        assert_eq!(route(&[dc]), (Puts::MessagesOverDc, Medium::Fabric));
+        let rc = ("rc_mlx5/mlx5_0:1", "am");
+        assert_eq!(route(&[rc, ("dc_mlx5/mlx5_1:1", "rma_bw#0")]).0, Puts::MessagesOverDc);
+        assert_eq!(route(&[("ud_mlx5/mlx5_0:1", "am")]).0, Puts::Messages);
     }
 
     #[test]
     fn an_unreadable_description_promises_nothing() {
         let careful = (Puts::Scattered, Medium::Tcp);
-        assert_eq!(route(13, &[]), careful);
-        assert_eq!(route(13, &[("rc_mlx5/mlx5_0:1", "am"), ("?", "")]), careful);
+        assert_eq!(route(&[]), careful);
+        assert_eq!(route(&[("rc_mlx5/mlx5_0:1", "am"), ("?", "")]), careful);
     }
 }

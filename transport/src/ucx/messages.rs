@@ -1,6 +1,6 @@
-//! Puts and gets as active messages, for networks that cannot write to memory: TCP and datagrams.
+//! Signals as active messages, and puts and gets too where the network is not to write to memory.
 //!
-//! UCP can emulate them there itself, but it aborts the target's process when it cannot answer a
+//! UCP can emulate puts and gets itself, but it aborts the target's process when it cannot answer a
 //! sender that has died. These also need no acknowledgement unless one is asked for, and carry a
 //! put, its signal and the request for a round trip in one message.
 //!

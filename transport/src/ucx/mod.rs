@@ -1,8 +1,9 @@
 //! Puts and gets through UCP, on the system's own UCX.
 //!
-//! A signal is a put behind a fence wherever the link has one ordered path, and waits for a flush
-//! wherever it has not. Over TCP and datagrams, which cannot write to memory, both travel as active
-//! messages. Nothing here calls a UCX function that waits for a peer's application.
+//! A signal is an active message, since adaptive routing may reorder two RDMA writes, and UCX's
+//! fence does not always stop that. It follows the puts on their lane, or else waits until they are
+//! in memory. Over TCP, datagrams and DC, puts are active messages too. Nothing here calls a UCX
+//! function that waits for a peer's application.
 //!
 //! Endpoints ask UCX to report failures, which rules out its shared memory unless the user sets
 //! `UCX_MM_ERROR_HANDLING=y`. That stays off by default, because a sender that is killed halfway
@@ -30,7 +31,7 @@ mod steps;
 mod timeout;
 mod worker;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
@@ -51,8 +52,8 @@ pub struct Ucx {
     thread: ProgressThread,
     description: String,
     adapter: String,
-    /// Once some link uses TCP.
-    tcp_losses: Option<LossMeter>,
+    /// For each RDMA port that some link uses, and under `None` for TCP.
+    losses: BTreeMap<Option<(String, u8)>, LossMeter>,
 }
 
 impl Ucx {
@@ -64,7 +65,7 @@ impl Ucx {
         let names: Vec<_> =
             resources.iter().map(|found| format!("{}/{}", found.transport, found.device)).collect();
         let description = format!("UCX {version}: {}", names.join(", "));
-        Ok(Self { thread, description, adapter: adapter(&resources), tcp_losses: None })
+        Ok(Self { thread, description, adapter: adapter(&resources), losses: BTreeMap::new() })
     }
 }
 
@@ -96,8 +97,12 @@ impl Transport for Ucx {
 
     fn connect(&mut self, peer: ProcessId, invitation: &[u8]) -> Result<Link> {
         let link = self.thread.with(|state| state.connect(peer, invitation))?;
-        if link.medium == Medium::Tcp {
-            self.tcp_losses.get_or_insert_with(LossMeter::tcp);
+        let port = self.thread.with(|state| state.port(link.id));
+        if link.medium == Medium::Tcp || port.is_some() {
+            self.losses.entry(port).or_insert_with_key(|port| match port {
+                Some((device, number)) => LossMeter::rdma(device, *number),
+                None => LossMeter::tcp(),
+            });
         }
         Ok(link)
     }
@@ -143,6 +148,6 @@ impl Transport for Ucx {
     }
 
     fn has_seen_loss(&mut self) -> bool {
-        self.tcp_losses.as_mut().is_some_and(LossMeter::has_risen)
+        self.losses.values_mut().any(LossMeter::has_risen)
     }
 }

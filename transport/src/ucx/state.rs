@@ -148,6 +148,10 @@ impl State {
         Ok(Link { id, medium: self.peers[id.0].connection.route.medium })
     }
 
+    pub(super) fn port(&self, link: LinkId) -> Option<(String, u8)> {
+        self.peers[link.0].connection.route.port.clone()
+    }
+
     pub(super) fn register(&mut self, memory: Memory) -> Result<MemoryHandle> {
         let rkey = self.dispatcher.regions().add(memory)?;
         let (region, mut packed) =
@@ -185,7 +189,7 @@ impl State {
             return Err(cause.clone());
         }
         // SAFETY: the checksum says that this peer made the key, and that it is whole.
-        let key = unsafe { connection.endpoint.unpack(connection.route, packed) }?;
+        let key = unsafe { connection.endpoint.unpack(&connection.route, packed) }?;
         let id = RemoteId(self.imports.insert((Rkey::from_le_bytes(rkey), key)));
         Ok(Import { id, mapping: None })
     }

@@ -477,7 +477,6 @@ pub struct Api {
     ) -> ucs_status_ptr_t,
     pub ucp_request_check_status: unsafe extern "C" fn(request: *mut c_void) -> ucs_status_t,
     pub ucp_request_free: unsafe extern "C" fn(request: *mut c_void),
-    pub ucp_worker_fence: unsafe extern "C" fn(worker: ucp_worker_h) -> ucs_status_t,
 }
 impl Api {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -534,7 +533,6 @@ impl Api {
         let ucp_request_check_status =
             unsafe { __library.get(b"ucp_request_check_status\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
-        let ucp_worker_fence = unsafe { __library.get(b"ucp_worker_fence\0") }.map(|sym| *sym)?;
         Ok(Api {
             __library,
             ucs_status_string,
@@ -567,7 +565,6 @@ impl Api {
             ucp_get_nbx,
             ucp_request_check_status,
             ucp_request_free,
-            ucp_worker_fence,
         })
     }
 }
