@@ -54,7 +54,7 @@ pub trait Transport: Send {
         access: Access,
     ) -> Result<MemoryHandle>;
 
-    /// Ends a registration that no operation uses any more.
+    /// Ends a registration that no operation uses any more. A signal that has not shown never does.
     fn deregister(&mut self, local: LocalId);
 
     /// Opens memory that the process behind `link` registered.
@@ -72,15 +72,16 @@ pub trait Transport: Send {
     /// the completion. Until then nothing else may write to the payload's local range.
     unsafe fn post(&mut self, operation: Operation);
 
-    /// Advances the transport, and appends what has completed, in any order.
+    /// Advances the transport, shows the signals that have arrived, and appends what has completed,
+    /// in any order.
     fn poll(&mut self, completions: &mut Vec<Completion>);
 
     /// Fails if the kernel or the adapter has said that the peer is gone or cut off.
     ///
     /// It may start a probe, so a caller that keeps polling and asking (about ten times a second)
     /// learns of a loss within 20 s. Where UCX tells of nothing, that takes 30 s more. A peer that is
-    /// merely busy is never lost. After a failure nothing more from that peer lands in this
-    /// process's memory.
+    /// merely busy is never lost. By a failure, here or in a completion, the peer's signals that
+    /// arrived have been shown, and nothing more from it lands in this process's memory.
     fn check(&mut self, link: LinkId) -> Result<()>;
 
     /// Whether packets from this adapter have been dropped and resent since this last said so.

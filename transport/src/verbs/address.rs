@@ -7,10 +7,9 @@ use bytes::{Buf, BufMut};
 
 use super::choice::Choice;
 use super::port::{FULL_MEMBER, Gid, Protocol};
-use super::request::RemoteAddress;
 use super::sys;
 
-const FORMAT: u8 = 1;
+const FORMAT: u8 = 2;
 /// Queue pair and packet sequence numbers have 24 bits.
 pub(super) const NUMBER_MASK: u32 = 0xff_ffff;
 /// No operation is larger on any adapter, so that unlike adapters agree.
@@ -33,8 +32,6 @@ pub(super) struct Address {
     pub queue_pair: u32,
     /// The sequence number of the first packet that this end sends.
     pub sequence: u32,
-    /// The word that the other end sets when it closes.
-    pub close_flag: RemoteAddress,
 }
 
 /// How to reach a peer's queue pair, in terms that both ends can meet.
@@ -82,7 +79,6 @@ impl Address {
             reads_out: reads(device.max_qp_init_rd_atom),
             queue_pair: 0,
             sequence: 0,
-            close_flag: RemoteAddress::default(),
         }
     }
 
@@ -126,7 +122,6 @@ impl Address {
         out.put_u32(self.largest_payload);
         out.put_u32(self.queue_pair);
         out.put_u32(self.sequence);
-        self.close_flag.encode(&mut out);
         out.put_u8(self.port.len() as u8);
         out.extend(self.port.as_bytes());
         out
@@ -156,7 +151,6 @@ impl Address {
             largest_payload: rest.try_get_u32().ok()?,
             queue_pair: rest.try_get_u32().ok()?,
             sequence: rest.try_get_u32().ok()?,
-            close_flag: RemoteAddress::decode(&mut rest)?,
             port: match rest {
                 [len, name @ ..] if usize::from(*len) == name.len() => {
                     str::from_utf8(name).ok()?.into()
@@ -243,11 +237,10 @@ mod tests {
         #[test]
         fn an_invitation_is_read_whole_or_not_at_all(
             (queue_pair, sequence) in (0..=NUMBER_MASK, 0..=NUMBER_MASK),
-            (place, key, value) in any::<(u64, u32, u8)>(),
+            value in any::<u8>(),
             at in any::<prop::sample::Index>(),
         ) {
-            let close_flag = RemoteAddress { address: place, key };
-            let sent = Address { queue_pair, sequence, close_flag, ..address(roce("a", &["10.0.0.1"])) };
+            let sent = Address { queue_pair, sequence, ..address(roce("a", &["10.0.0.1"])) };
             let mut bytes = sent.encode();
             prop_assert_eq!(Address::decode(&bytes), Some(sent));
             prop_assert_eq!(Address::decode(&bytes[..at.index(bytes.len())]), None);

@@ -95,6 +95,18 @@ impl Listed<'_> {
     }
 }
 
+/// What a device reports beside completions.
+pub(super) enum Event {
+    /// No completion may ever come again.
+    Fatal,
+    /// The shared receive queue has fallen below its limit, which is now disarmed.
+    FewReceives,
+    /// The queue pair of this number has failed, and every receive that it took has completed.
+    Drained(u32),
+    /// The failure of one queue pair or port needs no event: it shows in completions.
+    Other,
+}
+
 /// An open device.
 pub(super) struct Device {
     pub api: &'static Api,
@@ -143,19 +155,30 @@ impl Device {
         (code == 0).then(|| u16::from_be(key))
     }
 
-    /// Takes the waiting events, and says whether one means that no completion will ever come.
-    /// The failure of one queue pair or port needs no event: it shows in completions.
-    pub(super) fn has_failed(&self) -> bool {
-        let mut event = sys::ibv_async_event::default();
-        let mut failed = false;
+    /// Readable while an event waits.
+    pub(super) fn event_descriptor(&self) -> c_int {
+        // SAFETY: the context is open.
+        unsafe { (*self.context.as_ptr()).async_fd }
+    }
+
+    pub(super) fn next_event(&self) -> Option<Event> {
+        let mut raw = sys::ibv_async_event::default();
         // SAFETY: the context is open, and its event descriptor does not block.
-        while unsafe { (self.api.ibv_get_async_event)(self.context.as_ptr(), &mut event) } == 0 {
-            failed |=
-                matches!(event.event_type, sys::IBV_EVENT_DEVICE_FATAL | sys::IBV_EVENT_CQ_ERR);
-            // SAFETY: the event was just read, and is acknowledged once.
-            unsafe { (self.api.ibv_ack_async_event)(&mut event) };
+        if unsafe { (self.api.ibv_get_async_event)(self.context.as_ptr(), &mut raw) } != 0 {
+            return None;
         }
-        failed
+        let event = match raw.event_type {
+            sys::IBV_EVENT_DEVICE_FATAL | sys::IBV_EVENT_CQ_ERR | sys::IBV_EVENT_SRQ_ERR => {
+                Event::Fatal
+            }
+            sys::IBV_EVENT_SRQ_LIMIT_REACHED => Event::FewReceives,
+            // SAFETY: destroying a queue pair waits until its events have been acknowledged.
+            sys::IBV_EVENT_QP_LAST_WQE_REACHED => Event::Drained(unsafe { (*raw.element).qp_num }),
+            _ => Event::Other,
+        };
+        // SAFETY: the event was just read, and is acknowledged once.
+        unsafe { (self.api.ibv_ack_async_event)(&mut raw) };
+        Some(event)
     }
 
     /// The library's words for a completion's status.

@@ -13,18 +13,25 @@ use crate::{Access, Error, Result};
 
 /// The bytes that a common adapter pins for each entry of a completion queue.
 const COMPLETION_BYTES: usize = 64;
-/// The most entries in the completion queue: a probe and more for each of 5,600 peers.
+/// The most entries in the sends' completion queue: a probe and more for each of 5,600 peers.
 const MOST_COMPLETIONS: usize = 16384;
 const FEWEST_COMPLETIONS: usize = 128;
+/// What ConnectX pins for each receive: two entries of the queue, a completion and our buffer.
+const RECEIVE_BYTES: usize = 64 + COMPLETION_BYTES + 24;
+pub(super) const POLL_BATCH: usize = 32;
 
-/// A device's protection domain, with its one completion queue.
+/// A device's protection domain, with the queues that all of its connections share. Those are null
+/// only while it is being made.
 pub(super) struct Domain {
     pub device: Device,
     pub pd: NonNull<sys::ibv_pd>,
-    /// Null only while the domain is being made.
-    pub cq: *mut sys::ibv_cq,
-    /// How many entries the completion queue holds.
+    pub send_cq: *mut sys::ibv_cq,
+    /// How many entries `send_cq` holds.
     pub capacity: usize,
+    pub srq: *mut sys::ibv_srq,
+    pub receive_cq: *mut sys::ibv_cq,
+    /// How many entries `srq` and `receive_cq` each hold.
+    pub receives: usize,
 }
 
 // SAFETY: libibverbs's objects belong to no thread.
@@ -33,20 +40,43 @@ unsafe impl Send for Domain {}
 unsafe impl Sync for Domain {}
 
 impl Domain {
-    pub(super) fn new(device: Device, most_completions: usize) -> Result<Arc<Self>> {
+    pub(super) fn new(device: Device, limits: &sys::ibv_device_attr) -> Result<Arc<Self>> {
         let (api, context) = (device.api, device.context.as_ptr());
         // SAFETY: the context is open.
         let pd = created(unsafe { (api.ibv_alloc_pd)(context) })
             .map_err(Error::during("allocate an RDMA protection domain"))?;
-        let capacity = completion_capacity(memlock_limit()).min(most_completions);
-        let mut domain = Self { device, pd, cq: null_mut(), capacity };
-        // SAFETY: the context is open; a queue needs no channel, and vector 0 always exists.
-        let cq =
-            unsafe { (api.ibv_create_cq)(context, capacity as c_int, null_mut(), null_mut(), 0) };
-        domain.cq = created(cq)
-            .map_err(pinning("create an RDMA completion queue", capacity * COMPLETION_BYTES))?
+        let affordable = completion_capacity(memlock_limit());
+        let capacity = affordable.min(limits.max_cqe as usize);
+        let receives = receive_capacity(affordable).min(capacity).min(limits.max_srq_wr as usize);
+        let (send_cq, srq, receive_cq) = (null_mut(), null_mut(), null_mut());
+        let mut domain = Self { device, pd, send_cq, capacity, srq, receive_cq, receives };
+        let create_cq = |entries: usize| {
+            // SAFETY: the context is open; a queue needs no channel, and vector 0 always exists.
+            let cq = unsafe {
+                (api.ibv_create_cq)(context, entries as c_int, null_mut(), null_mut(), 0)
+            };
+            created(cq)
+                .map_err(pinning("create an RDMA completion queue", entries * COMPLETION_BYTES))
+        };
+        domain.send_cq = create_cq(capacity)?.as_ptr();
+        domain.receive_cq = create_cq(receives)?.as_ptr();
+        let attr = sys::ibv_srq_attr { max_wr: receives as u32, max_sge: 1, srq_limit: 0 };
+        let mut attributes = sys::ibv_srq_init_attr { attr, ..Default::default() };
+        // SAFETY: the protection domain is alive.
+        domain.srq = created(unsafe { (api.ibv_create_srq)(pd.as_ptr(), &mut attributes) })
+            .map_err(pinning("create a shared receive queue", receives * RECEIVE_BYTES))?
             .as_ptr();
         Ok(Arc::new(domain))
+    }
+
+    /// Asks for one event when half of the receives are gone. Says whether the adapter can do that.
+    pub(super) fn arm_receive_limit(&self) -> bool {
+        let srq_limit = self.receives.div_ceil(2) as u32;
+        let mut attributes = sys::ibv_srq_attr { srq_limit, ..Default::default() };
+        // SAFETY: the queue is alive.
+        unsafe {
+            (self.device.api.ibv_modify_srq)(self.srq, &mut attributes, sys::IBV_SRQ_LIMIT) == 0
+        }
     }
 
     /// The data-path calls, which the header reaches through the context.
@@ -56,17 +86,17 @@ impl Domain {
         unsafe { &(*self.device.context.as_ptr()).ops }
     }
 
-    /// Takes as many completions as are waiting and fit.
+    /// Takes as many completions as are waiting and fit, from one of its two queues.
     #[inline]
     pub(super) fn poll<'a>(
         &self,
+        cq: *mut sys::ibv_cq,
         room: &'a mut [MaybeUninit<sys::ibv_wc>],
     ) -> Option<&'a [sys::ibv_wc]> {
         let poll_cq = self.operations().poll_cq?;
         let start = room.as_mut_ptr().cast();
         // SAFETY: the queue is alive, and the room is as long as is said.
-        let count =
-            usize::try_from(unsafe { poll_cq(self.cq, room.len() as c_int, start) }).ok()?;
+        let count = usize::try_from(unsafe { poll_cq(cq, room.len() as c_int, start) }).ok()?;
         // SAFETY: the provider has written that many entries.
         Some(unsafe { std::slice::from_raw_parts(start, count) })
     }
@@ -79,8 +109,11 @@ impl Drop for Domain {
         }
         // SAFETY: each queue pair and region kept the domain alive, and so is gone.
         unsafe {
-            if !self.cq.is_null() {
-                (self.device.api.ibv_destroy_cq)(self.cq);
+            if !self.srq.is_null() {
+                (self.device.api.ibv_destroy_srq)(self.srq);
+            }
+            for cq in [self.send_cq, self.receive_cq].into_iter().filter(|cq| !cq.is_null()) {
+                (self.device.api.ibv_destroy_cq)(cq);
             }
             (self.device.api.ibv_dealloc_pd)(self.pd.as_ptr());
         }
@@ -91,6 +124,11 @@ impl Drop for Domain {
 fn completion_capacity(memlock_limit: Option<u64>) -> usize {
     let affordable = memlock_limit.unwrap_or(u64::MAX) / 16 / COMPLETION_BYTES as u64;
     (1 << affordable.clamp(FEWEST_COMPLETIONS as u64, MOST_COMPLETIONS as u64).ilog2()) - 1
+}
+
+/// Up to one for each of 4,095 peers, in less memory than the sends' completions take.
+fn receive_capacity(completion_capacity: usize) -> usize {
+    (completion_capacity / 4).max(FEWEST_COMPLETIONS - 1)
 }
 
 /// For `map_err` on a call that pins about `bytes`. The kernel answers ENOMEM to what is over the
@@ -124,7 +162,7 @@ impl Region {
         len: usize,
         access: Access,
     ) -> Result<Self> {
-        // Never relaxed ordering: it would let a signal overtake its payload.
+        // Never relaxed ordering: an acknowledgement could then overtake the bytes.
         let flags: c_uint = match access {
             Access::Read => sys::IBV_ACCESS_REMOTE_READ,
             Access::ReadWrite => {
@@ -133,6 +171,18 @@ impl Region {
                     | sys::IBV_ACCESS_LOCAL_WRITE
             }
         };
+        // SAFETY: the flags grant what `access` says.
+        unsafe { Self::with(domain, start, len, flags) }
+    }
+
+    /// # Safety
+    /// The adapter may use the memory as `flags` say, until the region is dropped.
+    pub(super) unsafe fn with(
+        domain: &Arc<Domain>,
+        start: NonNull<u8>,
+        len: usize,
+        flags: c_uint,
+    ) -> Result<Self> {
         let register = domain.device.api.ibv_reg_mr;
         // SAFETY: the domain is alive, and the kernel checks the range.
         let raw =
@@ -163,5 +213,12 @@ mod tests {
         assert_eq!(completion_capacity(Some(8 << 20)), 8191);
         assert_eq!(completion_capacity(Some(3 << 20)), 2047);
         assert_eq!(completion_capacity(Some(0)), 127);
+    }
+
+    #[test]
+    fn the_receives_take_under_a_sixteenth_of_the_limit() {
+        let receives = |limit| receive_capacity(completion_capacity(limit));
+        assert_eq!([None, Some(8 << 20), Some(0)].map(receives), [4095, 2047, 127]);
+        assert!((19..30).all(|log| receives(Some(1 << log)) * RECEIVE_BYTES < (1 << log) / 16));
     }
 }

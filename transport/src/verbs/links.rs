@@ -3,25 +3,33 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::mem::MaybeUninit;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
+
+use sidestep_util::lock;
 
 use super::adapter::Adapter;
 use super::address::{Address, NUMBER_MASK};
-use super::close_flags::CloseFlags;
+use super::domain::POLL_BATCH;
+use super::events::EventThread;
 use super::queue_pair::QueuePair;
 use super::queues::Queues;
-use super::request::{Request, Word};
+use super::receiver::Receiver;
+use super::request::Request;
+use super::signal::{CLOSING, Notice, Table, Word};
 use super::{Options, sys};
 use crate::{Completion, Error, LinkId, ProcessId, Result, os};
 
-/// The least time between two probes of a link, and between two looks at the device's events.
+/// The least time between two probes of a link.
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 /// Closing waits this long for the next completion, which allows two retransmissions.
 const COMPLETION_TIMEOUT: Duration = Duration::from_millis(2500);
-/// A close flag only saves the peer time, so it is not worth a retransmission.
-const FLAG_TIMEOUT: Duration = Duration::from_millis(200);
+/// Saying that this end closes only saves the peer time, so it is not worth a retransmission.
+const CLOSING_TIMEOUT: Duration = Duration::from_millis(200);
 const CLOSE_LIMIT: Duration = Duration::from_secs(10);
-const POLL_BATCH: usize = 32;
+/// How long a failed queue pair gets to report that it holds no receive.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
+const NAP: Duration = Duration::from_micros(100);
 
 const ADVICE: &str =
     "every rank needs a port on one fabric, which SIDESTEP_DEVICE and SIDESTEP_GID_INDEX choose";
@@ -30,12 +38,15 @@ pub(super) struct Links {
     pub adapter: Adapter,
     options: Options,
     by_peer: HashMap<ProcessId, LinkId>,
+    // Dropped in this order: the thread, the queue pairs, and the buffers that those may fill.
+    _events: EventThread,
     links: Vec<Link>,
+    receiver: Arc<Mutex<Receiver>>,
     queues: Queues,
-    close_flags: CloseFlags,
     /// Completions that the caller has not collected.
     pub completed: Vec<Completion>,
-    events_read: Instant,
+    /// False once a queue pair has failed to say that it is drained, as older soft-RoCE never does.
+    reports_drains: bool,
 }
 
 struct Link {
@@ -44,22 +55,29 @@ struct Link {
     own: Address,
     /// Known once connected.
     peer: Option<Address>,
-    has_answered: bool,
+    /// The peer's words that this end has signalled.
+    table: Table,
     probed: Option<Instant>,
 }
 
 impl Links {
-    pub(super) fn new(adapter: Adapter, options: Options) -> Self {
-        Self {
+    pub(super) fn new(adapter: Adapter, options: Options) -> Result<Self> {
+        let receiver = Arc::new(Mutex::new(Receiver::new(&adapter.domain)?));
+        Ok(Self {
             queues: Queues::new(adapter.domain.capacity),
+            _events: EventThread::start(&adapter.domain.device, receiver.clone())?,
+            receiver,
             adapter,
             options,
             by_peer: HashMap::new(),
             links: Vec::new(),
-            close_flags: CloseFlags::default(),
             completed: Vec::new(),
-            events_read: Instant::now(),
-        }
+            reports_drains: true,
+        })
+    }
+
+    pub(super) fn receiver(&self) -> MutexGuard<'_, Receiver> {
+        lock(&self.receiver)
     }
 
     pub(super) fn invite(&mut self, peer: ProcessId) -> Result<Vec<u8>> {
@@ -78,11 +96,11 @@ impl Links {
             queue_pair: queue_pair.number(),
             // Random, so that stray packets for an earlier owner of the number are not taken.
             sequence: os::random()? as u32 & NUMBER_MASK,
-            close_flag: self.close_flags.reserve(domain, LinkId(self.links.len()))?,
             ..address.clone()
         };
-        let queue_pair = Ok(queue_pair);
-        self.links.push(Link { queue_pair, own, peer: None, has_answered: false, probed: None });
+        self.receiver().add(own.queue_pair);
+        let (queue_pair, table) = (Ok(queue_pair), Table::default());
+        self.links.push(Link { queue_pair, own, peer: None, table, probed: None });
         let id = self.queues.add_link(size.depth);
         self.by_peer.insert(peer, id);
         Ok(id)
@@ -110,6 +128,12 @@ impl Links {
         Ok(id)
     }
 
+    /// The result must be the link's next signal to be submitted.
+    #[inline]
+    pub(super) fn encode(&mut self, id: LinkId, word: Word) -> Notice {
+        self.links[id.0].table.encode(word)
+    }
+
     /// # Safety
     /// The payload's local range must stay valid and registered until the request completes.
     #[inline]
@@ -127,32 +151,35 @@ impl Links {
     }
 
     fn post_what_fits(&mut self) {
-        while let Some((id, request)) = self.queues.next() {
+        while let Some((id, request, reports)) = self.queues.next() {
             let Ok(queue_pair) = &self.links[id.0].queue_pair else { continue };
             // SAFETY: `queues` found room, and a submitted range stays registered until it completes.
-            match unsafe { queue_pair.post(id.0 as u64, &request) } {
-                Ok(()) if request.completes_when_posted => {
-                    let token = self.queues.take_newest_token(id);
-                    self.completed.extend(token.map(|token| Completion { token, result: Ok(()) }));
-                }
-                Ok(()) => {}
-                Err(cause) => self.lose(id, format_args!("the adapter refused a request: {cause}")),
+            if let Err(cause) = unsafe { queue_pair.post(id.0 as u64, &request, reports) } {
+                self.lose(id, format_args!("the adapter refused a request: {cause}"));
+            }
+            if let Some(token) = request.token.filter(|_| request.completes_when_posted) {
+                self.completed.push(Completion { token, result: self.state(id) });
             }
         }
     }
 
-    /// Empties the completion queue, and posts what that made room for.
+    fn state(&self, id: LinkId) -> Result<()> {
+        self.links[id.0].queue_pair.as_ref().map(|_| ()).map_err(Error::clone)
+    }
+
+    /// Empties the completion queues, and posts what that made room for.
     pub(super) fn advance(&mut self) {
+        self.receive();
         let mut room = [MaybeUninit::uninit(); POLL_BATCH];
         loop {
-            let Some(entries) = self.adapter.domain.poll(&mut room) else {
+            let domain = &self.adapter.domain;
+            let Some(entries) = domain.poll(domain.send_cq, &mut room) else {
                 return self.lose_all("the completion queue failed");
             };
             let mut has_lost = false;
             for entry in entries {
                 let id = LinkId(entry.wr_id as usize);
                 if entry.status == sys::IBV_WC_SUCCESS {
-                    self.links[id.0].has_answered = true;
                     let token = self.queues.complete(id);
                     self.completed.extend(token.map(|token| Completion { token, result: Ok(()) }));
                 } else if self.links[id.0].queue_pair.is_ok() {
@@ -169,40 +196,74 @@ impl Links {
         self.post_what_fits();
     }
 
+    fn receive(&mut self) {
+        let failure = {
+            let mut receiver = self.receiver();
+            receiver.poll();
+            receiver.failure
+        };
+        failure.into_iter().for_each(|cause| self.lose_all(cause));
+    }
+
+    /// Why the peer takes no further part, if it has shown that.
+    fn end_of(&self, id: LinkId) -> Option<&'static str> {
+        self.receiver().end_of(self.links[id.0].own.queue_pair)
+    }
+
     #[cold]
     fn explain(&self, id: LinkId, entry: &sys::ibv_wc) -> String {
         let device = &self.adapter.domain.device;
         let port = device.port(self.adapter.choice.port.number);
-        if self.close_flags.has_closed(id) {
-            "the peer has closed it".into()
+        if let Some(end) = self.end_of(id) {
+            end.into()
         } else if port.is_ok_and(|port| port.state != sys::IBV_PORT_ACTIVE) {
             "this process's own port is down".into()
         } else if entry.status != sys::IBV_WC_RETRY_EXC_ERR {
             format!("{} (vendor code {:#x})", device.explain(entry.status), entry.vendor_err)
-        } else if self.links[id.0].has_answered {
+        } else if self.queues.has_answered(id) {
             "the peer stopped answering; it has died, or the path to it is down".into()
         } else {
             format!("the peer never answered; unless it has died, note that {ADVICE}")
         }
     }
 
-    /// Cuts the peer off, and only then fails what was under way.
+    /// Cuts the peer off and sets its last signals, and only then fails what was under way.
     #[cold]
     fn lose(&mut self, id: LinkId, cause: impl Display) {
-        let link = &mut self.links[id.0];
-        if link.queue_pair.is_err() {
-            return;
+        let Ok(queue_pair) = &self.links[id.0].queue_pair else { return };
+        let number = queue_pair.number();
+        if queue_pair.fail() {
+            self.drain(number);
         }
+        let link = &mut self.links[id.0];
         let peer = link.peer.as_ref().map_or("a peer".into(), Address::to_string);
         let loss =
             Error::Lost(format!("the connection from {} to {peer} is lost: {cause}", link.own));
         link.queue_pair = Err(loss.clone());
+        self.receiver().remove(number);
         let failure = |token| Completion { token, result: Err(loss.clone()) };
         self.completed.extend(self.queues.abandon(id).map(failure));
     }
 
+    /// Takes a failed queue pair's last completions. Destroying it discards those, and the shared
+    /// queue would be without their receives for good.
+    fn drain(&mut self, queue_pair: u32) {
+        let start = Instant::now();
+        loop {
+            let mut receiver = lock(&self.receiver);
+            receiver.handle_events();
+            if receiver.is_drained(queue_pair) || receiver.failure.is_some() || !self.reports_drains
+            {
+                return;
+            }
+            drop(receiver);
+            self.reports_drains = start.elapsed() < DRAIN_TIMEOUT;
+            std::thread::sleep(NAP);
+        }
+    }
+
     pub(super) fn lose_if_unanswered(&mut self, id: LinkId) {
-        if !self.links[id.0].has_answered {
+        if !self.queues.has_answered(id) {
             self.lose(id, format_args!("the peer has not answered; {ADVICE}"));
         }
     }
@@ -217,34 +278,28 @@ impl Links {
     }
 
     pub(super) fn check(&mut self, id: LinkId) -> Result<()> {
-        let now = Instant::now();
-        if now - self.events_read >= PROBE_INTERVAL {
-            self.events_read = now;
-            if self.adapter.domain.device.has_failed() {
-                self.lose_all("the adapter has failed or been removed");
-            }
-        }
-        // A request that is under way is a probe already.
-        if self.queues.unfinished(id) == 0 {
+        self.receive();
+        // A request that awaits its completion is a probe already.
+        if !self.queues.is_busy(id) {
+            let (now, end) = (Instant::now(), self.end_of(id));
             let probed = &mut self.links[id.0].probed;
-            if self.close_flags.has_closed(id) {
-                self.lose(id, "the peer has closed it");
+            if let Some(end) = end {
+                self.lose(id, end);
             } else if probed.is_none_or(|then| now - then >= PROBE_INTERVAL) {
                 *probed = Some(now);
                 // SAFETY: a probe has no payload.
                 unsafe { self.submit(id, Request::default()) };
             }
         }
-        self.links[id.0].queue_pair.as_ref().map(|_| ()).map_err(Error::clone)
+        self.state(id)
     }
 
     /// Tells every peer that this end is closing, and gives what was posted time to arrive.
     fn disconnect(&mut self) {
+        self.receive();
         for id in self.ids() {
-            if let Some(peer) = &self.links[id.0].peer
-                && !self.close_flags.has_closed(id)
-            {
-                let signal = Some(Word { remote: peer.close_flag, value: 1 });
+            if self.links[id.0].peer.is_some() && self.end_of(id).is_none() {
+                let signal = Some(Notice::Immediate(CLOSING));
                 // SAFETY: it has no payload.
                 unsafe { self.submit(id, Request { signal, ..Default::default() }) };
             }
@@ -253,17 +308,17 @@ impl Links {
         let (mut progressed, mut before) = (start, usize::MAX);
         loop {
             self.advance();
-            let open = self.ids().filter(|&id| !self.close_flags.has_closed(id));
+            let open = self.ids().filter(|&id| self.end_of(id).is_none());
             let counts = open.map(|id| self.queues.unfinished(id));
             let (total, most) = counts.fold((0, 0), |(total, most), n| (total + n, n.max(most)));
             if total < before {
                 (progressed, before) = (Instant::now(), total);
             }
-            let timeout = if most > 1 { COMPLETION_TIMEOUT } else { FLAG_TIMEOUT };
+            let timeout = if most > 1 { COMPLETION_TIMEOUT } else { CLOSING_TIMEOUT };
             if total == 0 || progressed.elapsed() > timeout || start.elapsed() > CLOSE_LIMIT {
                 return;
             }
-            std::thread::sleep(Duration::from_micros(100));
+            std::thread::sleep(NAP);
         }
     }
 }

@@ -1,22 +1,25 @@
 //! RDMA over InfiniBand or RoCE, through rdma-core's libibverbs.
 //!
-//! Each peer gets one reliable-connected queue pair, and all share one completion queue. A put is
-//! a WRITE and a get is a READ. A signal is a second WRITE chained to the first, which the
-//! connection delivers in order.
+//! Each peer gets one reliable-connected queue pair, and all share one receive queue. A put is a
+//! WRITE and a get is a READ. A fabric may place WRITEs in any order, and only a later receive's
+//! completion shows that they have landed. So a signal is an immediate, on its put if that is short,
+//! and the receiver sets the word when it polls.
 
 mod adapter;
 mod address;
 mod choice;
-mod close_flags;
 mod device;
 mod domain;
+mod events;
 pub mod inventory;
 mod links;
 mod port;
 mod query;
 mod queue_pair;
 mod queues;
+mod receiver;
 mod request;
+mod signal;
 mod sys;
 
 use std::ptr::NonNull;
@@ -27,11 +30,12 @@ use self::adapter::Adapter;
 pub use self::choice::Options;
 use self::domain::Region;
 use self::links::Links;
-use self::request::{RemoteAddress, Request, Transfer, Word};
+use self::request::{Request, Transfer};
+use self::signal::Word;
 use crate::losses::LossMeter;
 use crate::{
     Access, Await, Completion, Direction, Error, Import, Key, Limits, Link, LinkId, LocalId,
-    Medium, MemoryHandle, Operation, Payload, ProcessId, RemoteId, Result, Transport,
+    Medium, MemoryHandle, Operation, Payload, ProcessId, RemoteId, Result, Signal, Transport,
 };
 
 /// Registering and deregistering take system calls and firmware commands: on the order of the time
@@ -41,23 +45,42 @@ const ZERO_COPY_THRESHOLD: usize = 512 << 10;
 pub struct Verbs {
     // Dropped first, so that what is still under way finds its memory registered.
     links: Links,
-    regions: Slab<Region>,
-    /// The remote key of each import.
-    imports: Slab<u32>,
+    /// Each with its serial number.
+    regions: Slab<(Region, u64)>,
+    last_serial: u64,
+    imports: Slab<RemoteKey>,
     losses: LossMeter,
+}
+
+/// Names a registration to its owner's adapter, for puts and gets, and to its owner, for signals.
+#[derive(Clone, Copy)]
+struct RemoteKey {
+    adapter: u32,
+    serial: u64,
+}
+
+impl RemoteKey {
+    fn encode(self) -> Key {
+        let mut bytes = [0; 12];
+        bytes[..4].copy_from_slice(&self.adapter.to_be_bytes());
+        bytes[4..].copy_from_slice(&self.serial.to_be_bytes());
+        Key::new(&bytes).expect("twelve bytes fit in a key")
+    }
+
+    fn decode(key: &Key) -> Option<Self> {
+        let (&adapter, serial) = key.as_bytes().split_first_chunk()?;
+        let serial = u64::from_be_bytes(serial.try_into().ok()?);
+        Some(Self { adapter: u32::from_be_bytes(adapter), serial })
+    }
 }
 
 impl Verbs {
     /// Loads libibverbs, then chooses a port and opens it.
     pub fn open(options: &Options) -> Result<Self> {
-        let links = Links::new(Adapter::open(options)?, options.clone());
+        let links = Links::new(Adapter::open(options)?, options.clone())?;
         let port = &links.adapter.choice.port;
         let losses = LossMeter::rdma(&port.device, port.number);
-        Ok(Self { links, regions: Slab::new(), imports: Slab::new(), losses })
-    }
-
-    fn place(&self, remote: RemoteId, address: u64) -> RemoteAddress {
-        RemoteAddress { address, key: self.imports[remote.0] }
+        Ok(Self { links, regions: Slab::new(), last_serial: 0, imports: Slab::new(), losses })
     }
 
     fn transfer(&self, payload: Payload) -> Transfer {
@@ -67,8 +90,9 @@ impl Verbs {
         Transfer {
             direction: payload.direction,
             local_address: payload.local_address.expose_provenance() as u64,
-            local_key: (!is_inline).then(|| self.regions[payload.local.0].local_key),
-            remote: self.place(payload.remote, payload.remote_address),
+            local_key: (!is_inline).then(|| self.regions[payload.local.0].0.local_key),
+            remote_address: payload.remote_address,
+            remote_key: self.imports[payload.remote.0].adapter,
             len: payload.len as u32,
         }
     }
@@ -114,17 +138,28 @@ impl Transport for Verbs {
     ) -> Result<MemoryHandle> {
         // SAFETY: registered memory is open to peers until `deregister`, which drops the region.
         let region = unsafe { Region::new(&self.links.adapter.domain, start, len, access) }?;
-        let key = Key::new(&region.remote_key.to_be_bytes()).expect("four bytes fit in a key");
-        Ok(MemoryHandle { id: LocalId(self.regions.insert(region)), key })
+        self.last_serial += 1;
+        let serial = self.last_serial;
+        if access == Access::ReadWrite {
+            // SAFETY: the memory stays mapped until `deregister`, which forbids it again.
+            unsafe { self.links.receiver().allow(serial, start, len) };
+        }
+        let key = RemoteKey { adapter: region.remote_key, serial }.encode();
+        Ok(MemoryHandle { id: LocalId(self.regions.insert((region, serial))), key })
     }
 
     fn deregister(&mut self, local: LocalId) {
-        self.regions.try_remove(local.0);
+        // A forked child may have inherited the receiver locked.
+        if let Some((_, serial)) = self.regions.try_remove(local.0)
+            && self.links.adapter.domain.device.is_ours()
+        {
+            self.links.receiver().forbid(serial);
+        }
     }
 
     fn import(&mut self, _: LinkId, key: &Key) -> Result<Import> {
-        let key = key.as_bytes().try_into().map_err(|_| Error::Malformed("verbs key"))?;
-        Ok(Import { id: RemoteId(self.imports.insert(u32::from_be_bytes(key))), mapping: None })
+        let key = RemoteKey::decode(key).ok_or(Error::Malformed("verbs key"))?;
+        Ok(Import { id: RemoteId(self.imports.insert(key)), mapping: None })
     }
 
     fn unimport(&mut self, remote: RemoteId) {
@@ -135,8 +170,9 @@ impl Transport for Verbs {
         let Operation { link, payload, signal, completion, token } = operation;
         let payload =
             payload.filter(|payload| payload.len > 0).map(|payload| self.transfer(payload));
-        let signal =
-            signal.map(|s| Word { remote: self.place(s.remote, s.address), value: s.value });
+        let signal = signal.map(|Signal { remote, address, value }| {
+            self.links.encode(link, Word { region: self.imports[remote.0].serial, address, value })
+        });
         let completes_when_posted =
             completion == Await::Local && payload.is_none_or(|payload| payload.is_inline());
         let request = Request { payload, signal, token: Some(token), completes_when_posted };

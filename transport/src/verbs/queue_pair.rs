@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::ptr::{NonNull, null_mut};
+use std::ptr::{self, NonNull, null_mut};
 use std::sync::Arc;
 
 use super::address::Route;
@@ -10,6 +10,7 @@ use super::choice::Choice;
 use super::device::{created, status};
 use super::domain::{Domain, pinning};
 use super::request::{Request, Transfer};
+use super::signal::{Notice, Word};
 use super::{Options, sys};
 use crate::{Direction, Error, Result};
 
@@ -21,13 +22,17 @@ const DEEP_LINKS: usize = 128;
 const SHALLOW_DEPTH: usize = 16;
 /// Adapters do not declare their inline limit, so these are tried in turn. The first makes a WRITE
 /// of 256 bytes on ConnectX; the last is a signal.
-const INLINE_SIZES: [usize; 4] = [220, 92, 28, 8];
+const INLINE_SIZES: [usize; 4] = [220, 92, 28, size_of::<Word>()];
 /// What ConnectX's provider sets aside for each work request, as it leaves room for any opcode.
 const ENTRY_BYTES: usize = 512;
 /// An unanswered packet is sent again after 4.096 µs × 2^18, which is 1.07 s.
 const ACK_TIMEOUT: u8 = 18;
 /// One less than the most, which soft-RoCE takes to mean "for ever". A peer is lost after 7.5 s.
 const RETRIES: u8 = 6;
+/// Which means "for ever": a peer that has no receive left is busy or stopped, and not dead.
+const RNR_RETRIES: u8 = 7;
+/// The code for 0.64 ms, after which a sender asks such a peer again.
+const RNR_TIMER: u8 = 12;
 /// On RoCE, connecting looks up the peer's Ethernet address, and one lost packet times that out.
 const RESOLVE_TRIES: usize = 4;
 const HOP_LIMIT: u8 = 64;
@@ -83,21 +88,20 @@ unsafe impl Send for QueuePair {}
 impl QueuePair {
     pub(super) fn new(domain: &Arc<Domain>, size: QueueSize) -> Result<Self> {
         let mut attributes = sys::ibv_qp_init_attr {
-            send_cq: domain.cq,
-            recv_cq: domain.cq,
+            send_cq: domain.send_cq,
+            recv_cq: domain.receive_cq,
+            srq: domain.srq,
             cap: sys::ibv_qp_cap {
                 max_send_wr: size.depth as u32,
                 max_send_sge: 1,
                 max_inline_data: size.inline as u32,
-                // Nothing is ever received, but some providers refuse an empty queue.
-                max_recv_wr: 1,
-                max_recv_sge: 1,
+                ..Default::default()
             },
             qp_type: sys::IBV_QPT_RC,
             sq_sig_all: 0,
             ..Default::default()
         };
-        // SAFETY: the domain and its completion queue are alive.
+        // SAFETY: the domain and its queues are alive.
         let raw = unsafe { (domain.device.api.ibv_create_qp)(domain.pd.as_ptr(), &mut attributes) };
         let raw = created(raw)
             .map_err(pinning("create a reliable-connected queue pair", size.depth * ENTRY_BYTES))?;
@@ -138,9 +142,8 @@ impl QueuePair {
             max_rd_atomic: route.reads_out,
             timeout: ACK_TIMEOUT,
             retry_cnt: RETRIES,
-            // Required, though WRITE and READ never find a receiver unready.
-            min_rnr_timer: 12,
-            rnr_retry: RETRIES,
+            min_rnr_timer: RNR_TIMER,
+            rnr_retry: RNR_RETRIES,
             ..Default::default()
         };
         let to_init = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
@@ -174,29 +177,48 @@ impl QueuePair {
         status(unsafe { modify(self.raw.as_ptr(), &mut attributes, mask | sys::IBV_QP_STATE) })
     }
 
-    /// Posts a request as one chain, of which only the last work request yields a completion.
+    /// Stops its traffic. Says whether the adapter agreed.
+    pub(super) fn fail(&self) -> bool {
+        self.enter(sys::IBV_QPS_ERR, sys::ibv_qp_attr::default(), 0).is_ok()
+    }
+
+    /// Posts a request as one chain, of which at most the last work request yields a completion.
     ///
     /// # Safety
     /// The send queue must have room, and the local range must stay registered until then.
     #[inline]
-    pub(super) unsafe fn post(&self, id: u64, request: &Request) -> io::Result<()> {
-        let mut pieces = [sys::ibv_sge::default(); 2];
-        let mut chain = [sys::ibv_send_wr { wr_id: id, ..Default::default() }; 2];
-        let signal = request.signal.as_ref().map(|signal| signal.as_transfer());
-        // With nothing to move, this is a WRITE without a piece, for which no key is checked.
+    pub(super) unsafe fn post(&self, id: u64, request: &Request, reports: bool) -> io::Result<()> {
+        let [payload_piece, word_piece] = &mut [sys::ibv_sge::default(); 2];
+        // With nothing to move, a WRITE has no piece, and no key is checked for it.
         // (To ConnectX a piece of length 0 means 2 GiB.)
-        chain[0].opcode = sys::IBV_WR_RDMA_WRITE;
-        let transfers = request.payload.iter().chain(&signal);
-        for (transfer, (work, piece)) in transfers.zip(chain.iter_mut().zip(&mut pieces)) {
-            describe(transfer, work, piece);
+        let empty =
+            sys::ibv_send_wr { wr_id: id, opcode: sys::IBV_WR_RDMA_WRITE, ..Default::default() };
+        let (mut chain, is_pair) = ([empty; 2], request.cost() == 2);
+        if let Some(transfer) = &request.payload {
+            describe(transfer, &mut chain[0], payload_piece);
         }
-        chain[request.cost() - 1].send_flags |= sys::IBV_SEND_SIGNALED;
+        let last = &mut chain[usize::from(is_pair)];
+        match &request.signal {
+            None => {}
+            Some(Notice::Immediate(bits)) => {
+                (last.opcode, last.imm_data) = (sys::IBV_WR_RDMA_WRITE_WITH_IMM, bits.to_be());
+            }
+            Some(Notice::Send(word)) => {
+                word_piece.addr = ptr::from_ref(word).expose_provenance() as u64;
+                word_piece.length = size_of::<Word>() as u32;
+                (last.sg_list, last.num_sge) = (word_piece, 1);
+                (last.opcode, last.send_flags) = (sys::IBV_WR_SEND, sys::IBV_SEND_INLINE);
+            }
+        }
+        if reports {
+            last.send_flags |= sys::IBV_SEND_SIGNALED;
+        }
         let [head, tail] = &mut chain;
-        if request.cost() == 2 {
+        if is_pair {
             head.next = tail;
         }
         let post_send = self.domain.operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
-        // SAFETY: the provider copies the chain and the signal's value during the call. The queue has
+        // SAFETY: the provider copies the chain and the signal's word during the call. The queue has
         // room, and the local range stays registered until the completion.
         status(unsafe { post_send(self.raw.as_ptr(), head, &mut null_mut()) })
     }
@@ -207,7 +229,7 @@ fn describe(transfer: &Transfer, work: &mut sys::ibv_send_wr, piece: &mut sys::i
     let lkey = transfer.local_key.unwrap_or(0);
     *piece = sys::ibv_sge { addr: transfer.local_address, length: transfer.len, lkey };
     (work.sg_list, work.num_sge) = (piece, 1);
-    (work.wr.remote_addr, work.wr.rkey) = (transfer.remote.address, transfer.remote.key);
+    (work.wr.remote_addr, work.wr.rkey) = (transfer.remote_address, transfer.remote_key);
     work.send_flags = if transfer.is_inline() { sys::IBV_SEND_INLINE } else { 0 };
     work.opcode = match transfer.direction {
         Direction::Put => sys::IBV_WR_RDMA_WRITE,
@@ -220,8 +242,8 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         if self.domain.device.is_ours() {
             // Either step alone stops the traffic, so a failure of one is no danger.
-            let _ = self.enter(sys::IBV_QPS_ERR, sys::ibv_qp_attr::default(), 0);
-            // SAFETY: the queue pair is alive, and its events have all been acknowledged.
+            self.fail();
+            // SAFETY: the queue pair is alive, and each event is acknowledged as it is read.
             unsafe { (self.domain.device.api.ibv_destroy_qp)(self.raw.as_ptr()) };
         }
     }

@@ -1,26 +1,11 @@
 //! An operation in the adapter's terms: keys in place of names.
 
-use bytes::{Buf, BufMut};
-
+use super::signal::Notice;
 use crate::{Direction, Token};
 
-/// A place in a peer's registered memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct RemoteAddress {
-    pub address: u64,
-    pub key: u32,
-}
-
-impl RemoteAddress {
-    pub(super) fn encode(self, out: &mut impl BufMut) {
-        out.put_u64(self.address);
-        out.put_u32(self.key);
-    }
-
-    pub(super) fn decode(bytes: &mut impl Buf) -> Option<Self> {
-        Some(Self { address: bytes.try_get_u64().ok()?, key: bytes.try_get_u32().ok()? })
-    }
-}
+/// Adaptive routing spreads only the packets of plain WRITEs, so a longer put goes as one, and its
+/// immediate follows. NCCL has the same threshold.
+const LONGEST_WITH_IMMEDIATE: u32 = 8 << 10;
 
 /// One WRITE or READ of at least a byte.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +14,8 @@ pub(super) struct Transfer {
     pub local_address: u64,
     /// None for bytes that are copied into the work request as it is posted.
     pub local_key: Option<u32>,
-    pub remote: RemoteAddress,
+    pub remote_address: u64,
+    pub remote_key: u32,
     pub len: u32,
 }
 
@@ -39,31 +25,11 @@ impl Transfer {
     }
 }
 
-/// A value to write into a peer's word.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Word {
-    pub remote: RemoteAddress,
-    pub value: u64,
-}
-
-impl Word {
-    /// The transfer points into this word, which must not move before it is posted.
-    pub(super) fn as_transfer(&self) -> Transfer {
-        Transfer {
-            direction: Direction::Put,
-            local_address: (&raw const self.value).expose_provenance() as u64,
-            local_key: None,
-            remote: self.remote,
-            len: size_of::<u64>() as u32,
-        }
-    }
-}
-
 /// What is posted as one chain. The default is a probe: a WRITE of no bytes, for no caller.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Request {
     pub payload: Option<Transfer>,
-    pub signal: Option<Word>,
+    pub signal: Option<Notice>,
     pub token: Option<Token>,
     /// The caller needs only its source back, and the adapter takes a copy of that.
     pub completes_when_posted: bool,
@@ -72,6 +38,10 @@ pub(super) struct Request {
 impl Request {
     /// How many work requests it takes.
     pub(super) fn cost(&self) -> usize {
-        if self.payload.is_some() && self.signal.is_some() { 2 } else { 1 }
+        match (self.payload, self.signal) {
+            (Some(put), Some(Notice::Immediate(_))) if put.len <= LONGEST_WITH_IMMEDIATE => 1,
+            (Some(_), Some(_)) => 2,
+            _ => 1,
+        }
     }
 }

@@ -50,7 +50,10 @@ pub(crate) fn links_are_made_late_while_others_carry_traffic(subject: &Subject) 
                 node.post(window.link, None, window.signal(0, 7), Await::Remote);
             }
         });
-        assert!(areas.iter().all(|area| area.word(0) == 7));
+        amid_traffic(late, &mut |old, late| {
+            late.await_word(&areas[0], 0, 7);
+            old.await_word(&areas[1], 0, 7);
+        });
     }
 }
 
@@ -92,9 +95,9 @@ pub(crate) fn a_link_takes_little_memory(subject: &Subject) {
         until("completions", || {
             origin.poll();
             target.poll();
-            origin.is_idle() && target.is_idle()
+            let is_signalled = |index| remote.word(index * 8) + local.word(index * 8) == 2;
+            origin.is_idle() && target.is_idle() && (0..links).all(is_signalled)
         });
-        assert!((0..links).all(|index| remote.word(index * 8) + local.word(index * 8) == 2));
         resident_bytes()
     });
     let per_end = full.saturating_sub(warm) / (links - WARM_LINKS) / 2;

@@ -9,6 +9,7 @@ mod mixes;
 mod moving;
 mod node;
 mod process;
+mod receiving;
 mod sharing;
 mod strangers;
 mod ucx;
@@ -174,6 +175,11 @@ suite!(#[ignore = "needs RDMA devices: run it under scripts/rxe"] verbs_rxe: Sub
     connecting::memory_mapped_again_is_registered_afresh,
     connecting::read_only_memory_can_be_sent,
     growing::a_link_takes_little_memory,
+    receiving::a_peer_that_never_polls_holds_up_no_sender,
+    receiving::a_peer_without_receives_is_lost_only_once_it_dies,
+    receiving::a_loss_shows_the_signals_that_came_before_it,
+    receiving::a_signal_does_not_outlive_its_registration,
+    receiving::a_signal_sets_only_a_writable_word,
     verbs::packet_loss_costs_no_data,
     verbs::reordering_costs_no_data,
     verbs::a_brief_outage_is_outlasted,

@@ -7,7 +7,7 @@ use std::thread;
 
 use sidestep_transport::Await;
 
-use crate::node::{Node, Pair, Subject, pattern, until};
+use crate::node::{Pair, Subject, pattern, until};
 
 const SIZES: [usize; 12] = [1, 7, 8, 63, 220, 513, 4096, 8192, 8193, 65_536, 100_003, 1 << 20];
 
@@ -34,15 +34,16 @@ pub(crate) fn puts_and_gets_move_exactly_their_bytes(subject: &Subject) {
 }
 
 pub(crate) fn signals_follow_earlier_puts(subject: &Subject) {
-    race_signals(subject, 120, Node::poll);
+    race_signals(subject, 120, true);
 }
 
+/// It polls only once the sender has its completions.
 pub(crate) fn signals_follow_earlier_puts_to_a_peer_that_does_not_poll(subject: &Subject) {
-    race_signals(subject, 24, |_| ());
+    race_signals(subject, 24, false);
 }
 
 /// A reader on another thread inspects everything at the moment that it sees the last signal.
-fn race_signals(subject: &Subject, rounds: u64, wait: fn(&mut Node)) {
+fn race_signals(subject: &Subject, rounds: u64, polls_early: bool) {
     const PIECES: usize = 3;
     let size = |round: u64| SIZES[round as usize % SIZES.len()].min(200_000);
     let Pair { mut origin, mut target, local, remote, window } =
@@ -50,13 +51,15 @@ fn race_signals(subject: &Subject, rounds: u64, wait: fn(&mut Node)) {
     // Another registration, since a transport might order only within one.
     let words = target.area(16);
     let flags = origin.window(window.link, &words);
-    let inspected = AtomicU64::new(0);
+    let (sent, inspected) = (AtomicU64::new(0), AtomicU64::new(0));
     thread::scope(|scope| {
         scope.spawn(|| {
             for round in 1..=rounds {
                 let bytes = pattern(round, PIECES * size(round));
                 until("a signal", || {
-                    wait(&mut target);
+                    if polls_early || sent.load(SeqCst) == round {
+                        target.poll();
+                    }
                     words.word(8) == round
                 });
                 assert!(remote.holds(bytes.len() - 1, &bytes[bytes.len() - 1..]), "round {round}");
@@ -78,6 +81,7 @@ fn race_signals(subject: &Subject, rounds: u64, wait: fn(&mut Node)) {
                 origin.post(window.link, None, flags.signal(8, round), Await::Local);
             }
             origin.finish();
+            sent.store(round, SeqCst);
             until("the reader", || inspected.load(SeqCst) == round);
         }
     });
@@ -127,8 +131,7 @@ pub(crate) fn many_queued_posts_each_complete_once(subject: &Subject) {
 /// The first round is the link's first traffic. The last is more than a socket's buffers hold.
 pub(crate) fn local_completion_needs_no_further_call_from_either_side(subject: &Subject) {
     const PIECE: usize = 1 << 20;
-    let Pair { mut origin, target: _target, local, remote, window } =
-        Pair::new(subject, 8 + 8 * PIECE);
+    let Pair { mut origin, mut target, local, remote, window } = Pair::new(subject, 8 + 8 * PIECE);
     for (round, len) in (1..).zip([8, 8192, 8 * PIECE]) {
         let bytes = pattern(round, len);
         local.write(8, &bytes);
@@ -139,7 +142,8 @@ pub(crate) fn local_completion_needs_no_further_call_from_either_side(subject: &
         origin.post(window.link, None, window.signal(0, round), Await::Local);
         origin.finish();
         local.write(8, &vec![0; len]);
-        until("the signal", || remote.word(0) == round);
+        until("the last bytes", || remote.word(len).to_ne_bytes() == bytes[len - 8..]);
+        target.await_word(&remote, 0, round);
         assert!(remote.holds(8, &bytes), "{len} bytes");
     }
 }

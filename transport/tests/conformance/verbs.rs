@@ -79,7 +79,7 @@ fn survive(subject: &Subject, fault: &str) {
     const SLOT: usize = 64 << 10;
     const SLOTS: usize = 24;
     let cable = Cable::take();
-    let Pair { mut origin, target: _target, local, remote, window } = across(subject, SLOTS * SLOT);
+    let Pair { mut origin, mut target, local, remote, window } = across(subject, SLOTS * SLOT);
     let (copy, link) = (origin.area(local.len), window.link);
     cable.set(fault);
     for round in 1..=3 {
@@ -93,6 +93,7 @@ fn survive(subject: &Subject, fault: &str) {
         for (at, len) in slots.clone() {
             until("a signal", || {
                 origin.poll();
+                target.poll();
                 origin.transport.check(link).unwrap();
                 remote.word(at) == round
             });
@@ -119,10 +120,11 @@ pub(crate) fn a_brief_outage_is_outlasted(subject: &Subject) {
     cable.set("down");
     pair.origin.post(pair.window.link, None, pair.window.signal(0, 7), Await::Remote);
     thread::sleep(Duration::from_millis(1500));
+    pair.target.poll();
     assert_ne!(pair.remote.word(0), 7);
     cable.plug_in();
     pair.origin.finish();
-    assert_eq!(pair.remote.word(0), 7);
+    pair.target.await_word(&pair.remote, 0, 7);
 }
 
 pub(crate) fn a_link_that_stays_down_is_lost_at_both_ends(subject: &Subject) {
@@ -236,7 +238,7 @@ pub(crate) fn many_links_share_a_small_completion_queue(subject: &Subject) {
         }
     }
     origin.finish();
-    assert!((0..LINKS).all(|index| remote.word(index * 8) == 4));
+    (0..LINKS).for_each(|index| target.await_word(&remote, index * 8, 4));
 }
 
 pub(crate) fn a_forked_child_reads_the_data_and_disturbs_nothing(subject: &Subject) {
