@@ -79,7 +79,7 @@ pub trait Transport: Send {
     /// Fails if the kernel or the adapter has said that the peer is gone or cut off.
     ///
     /// It may start a probe, so a caller that keeps polling and asking (about ten times a second)
-    /// learns of a loss within 20 s. Where UCX tells of nothing, that takes 30 s more. A peer that is
+    /// learns of a loss within 20 s by default, or 50 s where UCX tells of nothing. A peer that is
     /// merely busy is never lost. By a failure, here or in a completion, the peer's signals that
     /// arrived have been shown, and nothing more from it lands in this process's memory.
     fn check(&mut self, link: LinkId) -> Result<()>;

@@ -49,6 +49,8 @@ struct InForce {
     source: Source,
     /// Where the settings file gives it.
     line: Option<usize>,
+    /// The values set for UCX or NCCL that stand in for it.
+    follows: Vec<String>,
     shared: bool,
     accepts: String,
     meaning: &'static str,
@@ -60,6 +62,7 @@ enum Source {
     Default,
     Environment,
     File,
+    Inherited,
     Invalid,
 }
 
@@ -84,7 +87,7 @@ impl Info {
             probes.into_iter().map(|(kind, probe)| Transport::new(kind, probe, settings)).collect();
 
         let mut problems = Vec::from_iter(library.as_ref().err().cloned());
-        let mut warnings = environment.unknown.clone();
+        let mut warnings = [&environment.unknown, environment.ignored()].concat();
         let objections = if settings.disable() { &mut warnings } else { &mut problems };
         objections.extend(environment.errors.iter().map(ToString::to_string));
         objections.extend(missing.iter().cloned());
@@ -110,12 +113,15 @@ impl InForce {
             Some(Origin::Line(line)) => Some(line),
             _ => None,
         };
+        let follows = environment.follows(variable);
         let source = if environment.errors.iter().any(|error| error.variable() == variable) {
             Source::Invalid
         } else if line.is_some() {
             Source::File
         } else if environment.is_set(variable) {
             Source::Environment
+        } else if !follows.is_empty() {
+            Source::Inherited
         } else {
             Source::Default
         };
@@ -125,6 +131,7 @@ impl InForce {
             default: setting.value(&Settings::default()),
             source,
             line,
+            follows,
             shared: setting.is_shared(),
             accepts: setting.accepts(),
             meaning: setting.meaning(),
@@ -184,6 +191,10 @@ impl Display for InForce {
             Source::Default => format!("{value} (default)"),
             Source::Environment => format!("{value} (environment; default {default})"),
             Source::File => format!("{value} (settings file, line {line}; default {default})"),
+            Source::Inherited => {
+                let sources = self.follows.join(", then ");
+                format!("{value} (follows {sources}; default {default})")
+            }
             Source::Invalid => format!("not valid, see below (default {default})"),
         };
         writeln!(f, "  {}: {state}", self.variable)?;

@@ -58,6 +58,30 @@ fn each_setting_shows_its_source_and_a_bad_one_hides_nothing_else() {
 }
 
 #[test]
+fn what_is_set_for_ucx_or_nccl_is_shown_as_the_source_and_is_never_a_problem() {
+    let install = Install::new();
+    let variables = [
+        ("UCX_NET_DEVICES", "lo"),
+        ("NCCL_IB_HCA", "^mlx5_2"),
+        ("NCCL_IB_TC", "0x60"),
+        ("NCCL_IB_SL", "99"),
+    ];
+    let info = finish(install.sidestep("info --json").envs(variables)).json(0);
+    for (variable, expected) in [
+        ("SIDESTEP_TRAFFIC_CLASS", json!(["96", "inherited", ["NCCL_IB_TC=0x60"]])),
+        (
+            "SIDESTEP_DEVICE",
+            json!([null, "inherited", ["UCX_NET_DEVICES=lo", "NCCL_IB_HCA=^mlx5_2"]]),
+        ),
+        ("SIDESTEP_SERVICE_LEVEL", json!(["0", "default", []])),
+    ] {
+        let setting = find(&info["settings"], "variable", variable);
+        assert_eq!(json!([setting["value"], setting["source"], setting["follows"]]), expected);
+    }
+    assert!(info["warnings"][0].as_str().unwrap().contains("does not follow NCCL_IB_SL=99"));
+}
+
+#[test]
 fn a_named_transport_that_cannot_be_had_is_a_problem() {
     let install = Install::new();
     let mut command = install.sidestep("info --json");

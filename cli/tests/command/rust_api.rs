@@ -105,6 +105,9 @@ mod host {
         gid_index: Option<u8> => Option<u8>,
         service_level: u8 => u8,
         traffic_class: u8 => u8,
+        pkey: Option<u16> => Option<u16>,
+        ack_timeout: u8 => u8,
+        retry_count: u8 => u8,
     }
 }
 

@@ -33,6 +33,10 @@ fn verbs_options(settings: &Settings) -> Options {
         port: settings.device().and_then(|device| device.port()),
         gid_index: settings.gid_index(),
         service_level: settings.service_level(),
-        traffic_class: settings.traffic_class(),
+        traffic_class: settings.traffic_class_if_set(),
+        partition: settings.pkey(),
+        ack_timeout: settings.ack_timeout(),
+        retry_count: settings.retry_count(),
+        site: settings.site.clone(),
     }
 }

@@ -24,6 +24,7 @@ pub struct Environment {
     /// A warning for each name that looks like a setting and is not.
     pub unknown: Vec<String>,
     pub(super) origins: Vec<(&'static str, Origin)>,
+    pub(super) inherited: Vec<(&'static str, String)>,
 }
 
 impl Environment {
@@ -34,6 +35,17 @@ impl Environment {
     /// Where `variable` got a value, good or bad.
     pub fn origin(&self, variable: &str) -> Option<Origin> {
         self.origins.iter().find(|(name, _)| *name == variable).map(|(_, origin)| *origin)
+    }
+
+    /// The values set for UCX or NCCL that stand in for `variable`, in the order in which they count.
+    pub fn follows(&self, variable: &str) -> Vec<String> {
+        let sources = self.inherited.iter().filter(|(name, _)| *name == variable);
+        sources.map(|(_, source)| source.clone()).collect()
+    }
+
+    /// A warning for each value set for UCX or NCCL that cannot stand in.
+    pub fn ignored(&self) -> &[String] {
+        &self.settings.site.ignored
     }
 
     /// Whether `variable` holds a value, good or bad.

@@ -1,6 +1,6 @@
 //! Reads the settings from environment variables, and from the file that one of them names.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 
 use sidestep_util::log;
 use sidestep_util::text::unquoted;
@@ -8,11 +8,12 @@ use sidestep_util::text::unquoted;
 use super::environment::{Environment, Origin, nearest, unknown};
 use super::error::SettingError;
 use super::file::SettingsFile;
+use super::site::Variables;
 use super::table::{PREFIX, Setting, Settings};
 
 impl Settings {
     /// Reads the `SIDESTEP_` variables, and the file that `SIDESTEP_CONFIG` names. A setting that
-    /// is in neither, or is empty, keeps its default.
+    /// is in neither, or is empty, keeps its default, but those of `verbs` first follow UCX's and NCCL's.
     ///
     /// # Errors
     /// If a variable holds a value that it does not accept, or the file cannot be used.
@@ -24,7 +25,13 @@ impl Settings {
 impl Environment {
     /// Reads this process's variables.
     pub fn read() -> Self {
-        Self::from_variables(std::env::vars_os()).logged()
+        Self::of_process(&Vec::from_iter(std::env::vars_os()))
+    }
+
+    fn of_process(variables: &[(OsString, OsString)]) -> Self {
+        let mut found = Self::from_variables(variables.iter().map(|(name, value)| (name, value)));
+        found.inherit(&Variables::read(variables, "/etc".as_ref()));
+        found.logged()
     }
 
     /// Reads this process's variables, with `overrides` in place of those of the same names.
@@ -42,7 +49,7 @@ impl Environment {
             variables.retain(|(other, _)| other != name);
             variables.push((name.into(), value.into()));
         }
-        Ok(Self::from_variables(variables).logged())
+        Ok(Self::of_process(&variables))
     }
 
     pub(super) fn from_variables(
@@ -89,7 +96,10 @@ impl Environment {
                 Some(Origin::Line(line)) => {
                     log!(Info, "{name}={} from {file:?}, line {line}", value())
                 }
-                None => log!(Debug, "{name}={} by default", value()),
+                None => match self.follows(name).join(", then ").as_str() {
+                    "" => log!(Debug, "{name}={} by default", value()),
+                    sources => log!(Info, "{name} follows {sources}"),
+                },
             }
         }
         self.errors.iter().for_each(|error| log!(Error, "{error}"));

@@ -5,6 +5,7 @@ mod error;
 mod file;
 mod load;
 mod rules;
+mod site;
 mod syntax;
 mod table;
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use sidestep_transport::verbs::{Options, Site};
 use sidestep_util::log::LevelFilter;
 use sidestep_util::syntax::{Number, OneOf, Optional, Or, Percent, Switch, Syntax};
 
@@ -118,11 +119,12 @@ macro_rules! settings {
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub struct Settings {
             $(pub(crate) $field: $type,)*
+            pub(crate) site: Site,
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($field: $default,)* }
+                Self { $($field: $default,)* site: Site::default() }
             }
         }
 
@@ -243,17 +245,27 @@ settings! {
     /// The rendezvous turns away ranks whose job has another name. If unset, the name follows from what torchrun or Slurm sets.
     rendezvous_job: Option<String> as Option<&str> [as_deref] = None, "SIDESTEP_RENDEZVOUS_JOB", Optional(LABEL), Scope::Rank;
 
-    /// The RDMA device and port for `verbs`. If unset, an active port is chosen.
+    /// The RDMA device and port for `verbs`.
     device: Option<Device> as Option<&Device> [as_ref] = None, "SIDESTEP_DEVICE", Optional(DeviceName), Scope::Rank;
 
-    /// The port's GID table entry for `verbs`. If unset, it is chosen by querying the port.
+    /// The port's GID table entry for `verbs`.
     gid_index: Option<u8> = None, "SIDESTEP_GID_INDEX", Optional(Number(0..=255)), Scope::Rank;
+
+    /// The partition's key for `verbs`.
+    pkey: Option<u16> = None, "SIDESTEP_PKEY", Optional(Number(1..=0xffff)), Scope::Rank;
 
     /// The InfiniBand service level of `verbs` traffic.
     service_level: u8 = 0, "SIDESTEP_SERVICE_LEVEL", Number(0..=15), Scope::Rank;
 
     /// The traffic class of `verbs` traffic. On RoCE v2 it is four times the DSCP, plus the ECN bits.
-    traffic_class: u8 = 0, "SIDESTEP_TRAFFIC_CLASS", Number(0..=255), Scope::Rank;
+    #[doc(hidden)] // Programs use `traffic_class`, which takes a plain number.
+    traffic_class_if_set: Option<u8> = None, "SIDESTEP_TRAFFIC_CLASS", Optional(Number(0..=255)), Scope::Rank;
+
+    /// `verbs` resends an unanswered packet after 4.096 µs times 2 to this power.
+    ack_timeout: u8 = Options::ACK_TIMEOUT, "SIDESTEP_ACK_TIMEOUT", Number(1..=31), Scope::Rank;
+
+    /// How often `verbs` resends before a peer is lost.
+    retry_count: u8 = Options::RETRY_COUNT, "SIDESTEP_RETRY_COUNT", Number(0..=7), Scope::Rank;
 }
 
 impl Settings {
@@ -265,6 +277,11 @@ impl Settings {
     /// Starts from these settings, to change some.
     pub fn into_builder(self) -> SettingsBuilder {
         SettingsBuilder(self)
+    }
+
+    /// The traffic class of `verbs` traffic. It reads 0 while that is left to the port.
+    pub fn traffic_class(&self) -> u8 {
+        self.traffic_class_if_set.unwrap_or(0)
     }
 
     /// The variable and canonical value of each setting that all ranks of a team must agree on.
@@ -302,6 +319,13 @@ fn abridged(value: String) -> String {
 pub struct SettingsBuilder(Settings);
 
 impl SettingsBuilder {
+    /// The traffic class of `verbs` traffic. On RoCE v2 it is four times the DSCP, plus the ECN bits.
+    ///
+    /// In the environment this is `SIDESTEP_TRAFFIC_CLASS`.
+    pub fn traffic_class(self, value: u8) -> Self {
+        self.traffic_class_if_set(Some(value))
+    }
+
     /// Checks the values and returns the settings.
     ///
     /// # Errors

@@ -88,6 +88,9 @@ fn doubtful_values_are_refused_not_guessed_at() {
         ("SIDESTEP_LOG", &["1", "verbose"]),
         ("SIDESTEP_GID_INDEX", &["-1", "256"]),
         ("SIDESTEP_SERVICE_LEVEL", &["16"]),
+        ("SIDESTEP_PKEY", &["0", "0x10000"]),
+        ("SIDESTEP_ACK_TIMEOUT", &["0", "32", "1s"]),
+        ("SIDESTEP_RETRY_COUNT", &["8"]),
     ] {
         for spelling in spellings {
             assert_eq!(understood(variable, spelling), None, "{variable}={spelling:?}");

@@ -20,6 +20,7 @@ mod queues;
 mod receiver;
 mod request;
 mod signal;
+mod site;
 mod sys;
 
 use std::ptr::NonNull;
@@ -32,6 +33,7 @@ use self::domain::Region;
 use self::links::Links;
 use self::request::{Request, Transfer};
 use self::signal::Word;
+pub use self::site::{PortList, Preference, Site, Wish};
 use crate::losses::LossMeter;
 use crate::{
     Access, Await, Completion, Direction, Error, Import, Key, Limits, Link, LinkId, LocalId,
@@ -78,6 +80,7 @@ impl Verbs {
     /// Loads libibverbs, then chooses a port and opens it.
     pub fn open(options: &Options) -> Result<Self> {
         let links = Links::new(Adapter::open(options)?, options.clone())?;
+        options.site.warn(&links.adapter.choice.unmet);
         let port = &links.adapter.choice.port;
         let losses = LossMeter::rdma(&port.device, port.number);
         Ok(Self { links, regions: Slab::new(), last_serial: 0, imports: Slab::new(), losses })
@@ -108,9 +111,13 @@ impl Transport for Verbs {
     }
 
     fn describe(&self) -> String {
-        let Adapter { address, size, .. } = &self.links.adapter;
+        let Adapter { address, size, choice, .. } = &self.links.adapter;
         let mtu = 128 << address.mtu;
-        format!("libibverbs on {address}, MTU {mtu}, {} bytes inline", size.inline)
+        format!(
+            "libibverbs on {address}, MTU {mtu}, {} bytes inline, {}",
+            size.inline,
+            choice.describe()
+        )
     }
 
     fn adapter(&self) -> String {

@@ -22,6 +22,9 @@ pub(super) struct Port {
     pub gids: Vec<Gid>,
     /// The P_Key table.
     pub partitions: Vec<u16>,
+    /// What the administrator has set for all of the port's traffic.
+    pub traffic_class: Option<u8>,
+    pub is_soft_roce: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -50,6 +50,13 @@ pub(super) fn ports(listed: &Listed<'_>, device: &Device) -> io::Result<Vec<Port
             needs_global_route: attributes.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
             gids: gids(device, number, &attributes, &sysfs),
             partitions: (0..attributes.pkey_tbl_len).map(partition).collect(),
+            traffic_class: fs::read_to_string(
+                listed.sysfs.join(format!("tc/{number}/traffic_class")),
+            )
+            .ok()
+            .and_then(|text| global_traffic_class(&text)),
+            // Its devices may have any name, but only they name a parent interface.
+            is_soft_roce: listed.sysfs.join("parent").exists(),
         })
     };
     (1..=device.attributes()?.phys_port_cnt).map(query).collect()
@@ -117,6 +124,11 @@ fn megabits(port: &Path) -> Option<u64> {
     Some((rate.split(' ').next()?.parse::<f64>().ok()? * 1000.0) as u64)
 }
 
+/// NVIDIA's driver writes "Global tclass=106", or else rules by address, or nothing.
+fn global_traffic_class(text: &str) -> Option<u8> {
+    text.strip_prefix("Global tclass=")?.split_whitespace().next()?.parse().ok()
+}
+
 fn is_near(device: &Path) -> Option<bool> {
     let local = fs::read_to_string(device.join("device/local_cpulist")).ok()?;
     let status = fs::read_to_string("/proc/self/status").ok()?;
@@ -145,6 +157,12 @@ mod tests {
         assert_eq!(share_a_cpu("0-7,16-23\n", "\t23"), Some(true));
         assert_eq!(share_a_cpu("0-7,16-23\n", "\t8-15,24-31"), Some(false));
         assert_eq!(share_a_cpu("\n", "0"), None);
+    }
+
+    #[test]
+    fn only_a_global_rule_is_the_ports_traffic_class() {
+        let texts = ["Global tclass=96\n", "src_ip=10.0.0.1,tclass=8\n", ""];
+        assert_eq!(texts.map(global_traffic_class), [Some(96), None, None]);
     }
 
     #[test]

@@ -25,10 +25,6 @@ const SHALLOW_DEPTH: usize = 16;
 const INLINE_SIZES: [usize; 4] = [220, 92, 28, size_of::<Word>()];
 /// What ConnectX's provider sets aside for each work request, as it leaves room for any opcode.
 const ENTRY_BYTES: usize = 512;
-/// An unanswered packet is sent again after 4.096 µs × 2^18, which is 1.07 s.
-const ACK_TIMEOUT: u8 = 18;
-/// One less than the most, which soft-RoCE takes to mean "for ever". A peer is lost after 7.5 s.
-const RETRIES: u8 = 6;
 /// Which means "for ever": a peer that has no receive left is busy or stopped, and not dead.
 const RNR_RETRIES: u8 = 7;
 /// The code for 0.64 ms, after which a sender asks such a peer again.
@@ -125,7 +121,7 @@ impl QueuePair {
                     dgid: route.gid.octets(),
                     sgid_index: own.gid.index,
                     hop_limit: HOP_LIMIT,
-                    traffic_class: options.traffic_class,
+                    traffic_class: own.traffic_class,
                     ..Default::default()
                 },
                 is_global: route.is_global.into(),
@@ -140,8 +136,8 @@ impl QueuePair {
             sq_psn: route.send_sequence,
             max_dest_rd_atomic: route.reads_in,
             max_rd_atomic: route.reads_out,
-            timeout: ACK_TIMEOUT,
-            retry_cnt: RETRIES,
+            timeout: options.ack_timeout,
+            retry_cnt: own.retry_count,
             min_rnr_timer: RNR_TIMER,
             rnr_retry: RNR_RETRIES,
             ..Default::default()
