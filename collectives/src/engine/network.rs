@@ -26,6 +26,8 @@ impl Network {
     pub(super) fn step_pairs(&mut self, team: &mut TeamState, ops: &mut [Op]) -> bool {
         let (mut has_moved, mut seen) = (false, 0);
         loop {
+            // First, as a signal may show only in a poll, which does not count that as moving.
+            has_moved |= self.poll(team, ops);
             let mut has_unseen = false;
             for op in ops.iter_mut().filter(|op| op.is_running()) {
                 has_unseen |= op.round.pending.len() > seen + PEERS_PER_POLL;
@@ -34,7 +36,7 @@ impl Network {
                 }
                 has_moved |= op.has_moved;
             }
-            has_moved |= self.drive(team, ops);
+            has_moved |= self.post(team, ops);
             if has_moved || !has_unseen {
                 return has_moved;
             }
@@ -42,22 +44,35 @@ impl Network {
         }
     }
 
-    /// Says whether anything completed or was posted.
-    pub(super) fn drive(&mut self, team: &mut TeamState, ops: &mut [Op]) -> bool {
+    /// Says whether anything completed.
+    pub(super) fn poll(&mut self, team: &mut TeamState, ops: &mut [Op]) -> bool {
         let mut has_moved = false;
         for rail in 0..team.rails.len() {
-            if team.rails[rail].is_mapped {
+            if !team.rails[rail].is_mapped {
+                team.rails[rail].poll(&mut self.completions);
+            }
+            if self.completions.is_empty() {
                 continue;
             }
-            team.rails[rail].poll(&mut self.completions);
-            has_moved |= !self.completions.is_empty();
+            has_moved = true;
             let now = team.context.now();
             for completion in self.completions.drain(..) {
                 let posted = team.rails[rail].retire(&completion);
                 complete(team, &mut ops[posted.tag.index()], posted, completion, now);
             }
-            watch_for_loss(team, ops, rail, now);
-            has_moved |= self.post_segments(team, ops, rail, now);
+        }
+        has_moved
+    }
+
+    /// Says whether a segment was posted.
+    pub(super) fn post(&mut self, team: &mut TeamState, ops: &mut [Op]) -> bool {
+        let mut has_moved = false;
+        for rail in 0..team.rails.len() {
+            if !team.rails[rail].is_mapped {
+                let now = team.context.now();
+                watch_for_loss(team, ops, rail, now);
+                has_moved |= self.post_segments(team, ops, rail, now);
+            }
         }
         has_moved
     }

@@ -40,7 +40,8 @@ impl Engine {
 
     fn advance_with(&mut self, peers: &[usize]) -> Result<(), Cause> {
         let Self { team, ops, network } = self;
-        network.drive(team, ops);
+        network.poll(team, ops);
+        network.post(team, ops);
         if ops[0].health.has_failed() {
             return Ok(());
         }
@@ -48,7 +49,7 @@ impl Engine {
             let (pair, mut cx) = ops[0].round.pair(index_of(peer, team.rank()), &mut team.rails);
             while pair.advance(&mut cx)? {}
         }
-        while network.drive(team, ops) {}
+        while network.poll(team, ops) | network.post(team, ops) {}
         let round = &mut ops[0].round;
         while round.pending.front().is_some_and(|&index| round.pairs[index].is_done()) {
             round.pending.pop_front();
