@@ -51,6 +51,10 @@ impl Resource {
         matches!(self.transport.as_str(), "rc_verbs" | "rc_mlx5" | "dc_mlx5")
     }
 
+    pub(super) fn is_dc(&self) -> bool {
+        self.transport == "dc_mlx5"
+    }
+
     /// Whether it is an adapter that writes to memory by itself.
     pub(super) fn is_rdma(&self) -> bool {
         self.is_reliable_rdma() || self.transport == "srd"
@@ -98,7 +102,7 @@ impl Route {
         else {
             return Self { puts: Puts::Scattered, medium: Medium::Tcp, port: None };
         };
-        let has_dc = lanes.iter().any(|lane| lane.resource.transport == "dc_mlx5");
+        let has_dc = lanes.iter().any(|lane| lane.resource.is_dc());
         let puts = match lanes.iter().filter(|lane| lane.resource.may_write()).count() {
             _ if resource.is_network_stream() => Puts::Messages,
             0 => Puts::Emulated,

@@ -26,6 +26,7 @@ mod log;
 mod messages;
 mod progress;
 mod regions;
+mod scale;
 mod state;
 mod steps;
 mod timeout;

@@ -9,6 +9,7 @@ use super::lanes::Resource;
 use super::library::{Library, printed};
 use super::log::Caller;
 use super::regions::{Memory, Span};
+use super::scale::JobSize;
 use crate::os::memlock_limit;
 use crate::{Access, Error, Medium, Result};
 
@@ -22,6 +23,7 @@ impl Context {
         library: &'static Library,
         features: ucp_feature,
         settings: &[&Setting],
+        size: Option<JobSize>,
         ignores_unknown: bool,
     ) -> Result<Self> {
         let api = &library.api;
@@ -35,9 +37,13 @@ impl Context {
             let status = unsafe { (api.ucp_config_modify)(config, name.as_ptr(), value.as_ptr()) };
             if ignores_unknown { Ok(()) } else { library.ensure(status, "configure UCX") }
         });
+        // UCX_NUM_EPS and UCX_NUM_PPN override these.
+        let estimates = UCP_PARAM_FIELD_ESTIMATED_NUM_EPS | UCP_PARAM_FIELD_ESTIMATED_NUM_PPN;
         let params = ucp_params_t {
-            field_mask: UCP_PARAM_FIELD_FEATURES.into(),
+            field_mask: (UCP_PARAM_FIELD_FEATURES | size.map_or(0, |_| estimates)).into(),
             features: features.into(),
+            estimated_num_eps: size.map_or(0, |size| size.ranks as usize),
+            estimated_num_ppn: size.map_or(0, |size| size.ranks_per_node as usize),
             ..Default::default()
         };
         let mut handle = ptr::null_mut();
@@ -100,7 +106,7 @@ impl Worker {
         let library = Library::get()?;
         let settings = config::settings(library.minor, more_settings);
         // Only a context can say which transports there are, and so which settings it will take.
-        let first = || Context::new(library, UCP_FEATURE_AM, &settings, true);
+        let first = || Context::new(library, UCP_FEATURE_AM, &settings, None, true);
         let quietly = || {
             // The second will repeat its warnings.
             let _trying = Caller::Trying.enter();
@@ -110,7 +116,8 @@ impl Worker {
         // With this feature UCP serves emulated puts and gets, from anyone and at any address.
         let has_rma = config::needs_rma(&resources);
         let features = UCP_FEATURE_AM | if has_rma { UCP_FEATURE_RMA } else { 0 };
-        let context = Context::new(library, features, &config::fit(settings, &resources), false)?;
+        let (settings, size) = (config::fit(settings, &resources), JobSize::to_declare(&resources));
+        let context = Context::new(library, features, &settings, size, false)?;
 
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),

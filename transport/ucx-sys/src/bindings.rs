@@ -173,6 +173,8 @@ pub struct ucs_cpu_set_t {
     pub ucs_bits: [ucs_cpu_mask_t; 16usize],
 }
 pub const UCP_PARAM_FIELD_FEATURES: ucp_params_field = 1;
+pub const UCP_PARAM_FIELD_ESTIMATED_NUM_EPS: ucp_params_field = 64;
+pub const UCP_PARAM_FIELD_ESTIMATED_NUM_PPN: ucp_params_field = 128;
 pub type ucp_params_field = c_uint;
 pub const UCP_FEATURE_RMA: ucp_feature = 2;
 pub const UCP_FEATURE_AM: ucp_feature = 64;
