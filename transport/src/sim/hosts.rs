@@ -179,12 +179,15 @@ impl Hosts {
             return self.fabric.alarm_within_node(Alarm::CrossedNode);
         }
         let put = transfer.filter(|transfer| transfer.direction == Direction::Put);
+        if self.fabric.model().quirks.reorders && !self.hosts[peer as usize].is_dead {
+            self.overtake(&mut op);
+        }
         let receipt = match self.fabric.model().target {
             _ if op.is_get() => Receipt::Arrival,
             Target::Adapter => Receipt::ArrivalAndAck,
             Target::Cpu => {
                 if op.awaits == Await::Local {
-                    op.stage = self.buffer(rank, put);
+                    op.stage = self.buffer(rank, op.transfer);
                     self.complete(op.name());
                 }
                 Receipt::Arrival
@@ -193,6 +196,20 @@ impl Hosts {
         let len = put.map_or(0, |put| put.len) + op.signal.map_or(0, |_| size_of::<u64>());
         let message = (self.ops.insert(op) as MessageId, receipt);
         self.on(ends, |connection, ends, fabric| connection.write(ends, len, message, fabric));
+    }
+
+    /// Lands the start or the end of a transfer now, and leaves the rest for when it arrives.
+    fn overtake(&mut self, op: &mut Op) {
+        let Some(whole) = op.transfer else { return };
+        let random = &mut self.fabric.random;
+        let cut = if random.one_in(2) { whole.len } else { random.within(0..=whole.len) };
+        let [from, to] =
+            [whole.from, whole.to].map(|it| Location { address: it.address + cut, ..it });
+        let mut parts =
+            [Transfer { len: cut, ..whole }, Transfer { from, to, len: whole.len - cut, ..whole }];
+        parts.rotate_left(random.within(0..=1));
+        self.land(&Op { transfer: Some(parts[0]), signal: None, stage: Stage::Asking, ..*op });
+        op.transfer = Some(parts[1]);
     }
 
     /// Does what waited for the CPU of `rank`.

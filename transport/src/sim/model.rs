@@ -144,6 +144,8 @@ pub struct Quirks {
     pub largest_registration: usize,
     /// Each completion is held back for up to this long, so they come in any order.
     pub completion_jitter: Nanos,
+    /// Some bytes of a put or get land as it is issued, ahead of all that is under way on its link.
+    pub reorders: bool,
     /// A death becomes known after up to this long.
     pub detection: Nanos,
 }
@@ -155,6 +157,7 @@ impl Default for Quirks {
             zero_copy_threshold: 0,
             largest_registration: usize::MAX,
             completion_jitter: Nanos(0),
+            reorders: false,
             detection: Nanos::millis(500),
         }
     }

@@ -26,7 +26,7 @@ fn connect(endpoint: &mut Endpoint, peer: usize) {
 
 /// Posts puts of (from, to, packets) at once. Gives the microseconds that each took, and the drops.
 fn time_puts(model: Model, puts: &[(usize, usize, usize)]) -> (Vec<u64>, u64) {
-    let (ranks, packet) = (model.ranks, model.packet);
+    let (ranks, packet, reorders) = (model.ranks, model.packet, model.quirks.reorders);
     let source: Vec<u8> = (0..1 << 20).map(|nth| (nth % 251) as u8).collect();
     let mut targets: Vec<_> = puts.iter().map(|put| vec![0; put.2 * packet]).collect();
     let network = Network::new(model, 1);
@@ -57,6 +57,7 @@ fn time_puts(model: Model, puts: &[(usize, usize, usize)]) -> (Vec<u64>, u64) {
             endpoints[from].post(Operation { link, payload, signal: None, completion, token });
         }
     }
+    assert_eq!(targets.iter().flatten().any(|&byte| byte != 0), reorders, "bytes landed at once");
     let mut times = vec![None; puts.len()];
     while times.contains(&None) {
         let Ok(Some(Event::News(rank))) = network.advance(&mut Vec::new()) else { panic!("stuck") };
@@ -74,6 +75,13 @@ fn time_puts(model: Model, puts: &[(usize, usize, usize)]) -> (Vec<u64>, u64) {
 fn a_put_takes_its_bytes_one_more_hop_and_a_round_trip() {
     let model = Model { delay: Nanos::micros(10), ..plain(2) };
     assert_eq!(time_puts(model, &[(0, 1, 100)]), (vec![100 + 1 + 20], 0));
+}
+
+#[test]
+fn bytes_that_overtake_still_all_land() {
+    let quirks = Quirks { reorders: true, ..Quirks::default() };
+    let puts = [(0, 1, 10); 8];
+    assert_eq!(time_puts(Model { quirks, ..plain(2) }, &puts), time_puts(plain(2), &puts));
 }
 
 #[test]

@@ -89,6 +89,7 @@ fn model(random: &mut Random) -> Model {
             zero_copy_threshold: random.pick(&[0, 0, 64 << 10]),
             largest_registration: random.pick(&[320 << 10, usize::MAX]),
             completion_jitter: time(random, &[0, 8, 200]),
+            reorders: true,
             detection: Nanos::millis(random.pick(&[0, 1, 300])),
         },
         ..Model::default()
