@@ -25,4 +25,4 @@ pub use link::{Link, LinkId, Medium, ProcessId};
 pub use memory::{Access, Import, Key, LocalId, Mapping, MemoryHandle, RemoteId};
 pub use operation::{Await, Completion, Direction, Operation, Payload, Signal, Token};
 pub use os::spawn_without_signals;
-pub use transport::{Kind, Limits, Transport};
+pub use transport::{Capacity, Kind, Limits, Transport};

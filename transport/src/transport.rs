@@ -24,6 +24,11 @@ pub trait Transport: Send {
     /// A name that is equal in two processes of one machine if they send through the same port.
     fn adapter(&self) -> String;
 
+    /// What bounds the number of links, where something does.
+    fn capacity(&self) -> Option<Capacity> {
+        None
+    }
+
     /// What `peer` needs in order to connect to this process. Asking again gives the same answer.
     fn invite(&mut self, peer: ProcessId) -> Result<Vec<u8>>;
 
@@ -105,6 +110,14 @@ pub struct Limits {
     pub zero_copy_threshold: usize,
     /// Whether an operation completes remotely while the peer's process makes no call.
     pub passive_target: bool,
+}
+
+/// Each link takes one of an adapter's queue pairs, which all the processes on it share.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub max_qp: usize,
+    /// The job's processes on this machine, or 0 if the launcher does not say.
+    pub local_size: usize,
 }
 
 /// The transports that users can name, in order of preference.

@@ -8,6 +8,8 @@ use sidestep_transport::{Completion, Kind, Limits, Token, Transport};
 use sidestep_util::lock;
 use slab::Slab;
 
+use super::peers::Peers;
+
 /// Tells an interface from every other that the process has opened.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct InterfaceId(u32);
@@ -37,6 +39,7 @@ pub(crate) struct Interface {
     pub adapter: String,
     /// Whether its peers' memory is reached by loads and stores, not by posting.
     pub is_mapped: bool,
+    pub peers: Peers,
     state: Mutex<State>,
 }
 
@@ -57,6 +60,7 @@ impl Interface {
             limits: transport.limits(),
             adapter: transport.adapter(),
             is_mapped,
+            peers: Peers::default(),
             state: Mutex::new(State {
                 transport: Some(transport),
                 queues: Slab::new(),

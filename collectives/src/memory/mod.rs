@@ -3,6 +3,7 @@
 mod interface;
 mod lazy;
 mod open;
+mod peers;
 mod pool;
 mod region;
 mod registry;

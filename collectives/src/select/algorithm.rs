@@ -39,6 +39,8 @@ pub enum Selection {
     Sidestep,
     /// The host MPI.
     Host,
+    /// The host MPI too, as the adapters have no room for the links that the call needs.
+    Unlinked,
     /// A new team, as this one lacks links. A failure to make them in the call would fail the
     /// call, whereas one in set-up leaves it to the host MPI.
     Rejoin,
@@ -52,8 +54,8 @@ pub(crate) struct Selector {
     /// The way of longer ones, and of the v and w forms, whose lengths each rank knows only in part.
     rest: Option<Direction>,
     left_to_host: Vec<RangeInclusive<usize>>,
-    /// Set-up has left links out, and a host MPI could serve if they failed.
-    may_rejoin: bool,
+    /// Who serves a call that needs every pair linked.
+    for_all_links: Selection,
     /// Every call is this team's.
     takes_all: bool,
 }
@@ -80,7 +82,7 @@ impl Selector {
             rest,
             takes_all: left_to_host.is_empty(),
             left_to_host,
-            may_rejoin: false,
+            for_all_links: Selection::Sidestep,
         }
     }
 
@@ -89,8 +91,13 @@ impl Selector {
         let mut selector = Self::new(settings, &roster.nodes);
         // The host's times on host memory say nothing where the ranks expect CUDA memory.
         selector.left_to_host.retain(|_| !roster.has_cuda);
-        selector.may_rejoin = lacks_links && roster.fallback == Fallback::HostMpi;
-        selector.takes_all = !selector.may_rejoin && selector.left_to_host.is_empty();
+        selector.for_all_links = match roster.fallback {
+            _ if roster.shortage.is_some() => Selection::Unlinked,
+            Fallback::HostMpi if lacks_links => Selection::Rejoin,
+            _ => Selection::Sidestep,
+        };
+        selector.takes_all =
+            selector.for_all_links == Selection::Sidestep && selector.left_to_host.is_empty();
         selector
     }
 
@@ -106,10 +113,9 @@ impl Selector {
             // This rank's own lengths differ, and the team can say so.
             return if send.len() == recv.len() { Selection::Host } else { Selection::Sidestep };
         }
-        let needs_links = || {
-            !is_plain || send.len() > 0 && self.for_even(send.len()).needs_all_links(&roster.nodes)
-        };
-        if self.may_rejoin && needs_links() { Selection::Rejoin } else { Selection::Sidestep }
+        let needs_links =
+            !is_plain || send.len() > 0 && self.for_even(send.len()).needs_all_links(&roster.nodes);
+        if needs_links { self.for_all_links } else { Selection::Sidestep }
     }
 
     #[inline(always)]
@@ -134,7 +140,7 @@ impl Selector {
     }
 
     pub(crate) fn ever_prefers_host(&self) -> bool {
-        !self.left_to_host.is_empty()
+        !self.left_to_host.is_empty() || self.for_all_links == Selection::Unlinked
     }
 
     #[inline]

@@ -1,7 +1,8 @@
-//! Decides who serves a call, and how: `vote` once for each team, and `algorithm` for each call,
-//! both from facts that all ranks share. `cma` and `stores` are timed trials that a rank holds alone.
+//! Decides who serves a call, and how: `vote` and `capacity` once for each team, and `algorithm` for
+//! each call, all from facts that the ranks share. `cma` and `stores` are a rank's own timed trials.
 
 mod algorithm;
+mod capacity;
 pub(crate) mod cma;
 mod oversubscription;
 mod roster;
@@ -11,6 +12,7 @@ mod vote;
 
 pub use self::algorithm::Selection;
 pub(crate) use self::algorithm::{Selector, Way};
+pub(crate) use self::capacity::{Claim, Shortage, shortage};
 pub(crate) use self::oversubscription::Oversubscription;
 pub(crate) use self::roster::Roster;
 pub(crate) use self::stores::StoreTrial;

@@ -5,7 +5,7 @@ use sidestep_transport::ProcessId;
 use super::oversubscription::Oversubscription;
 use super::transports::Fallback;
 use crate::schedule::Nodes;
-use crate::{Member, Reason};
+use crate::{Error, Member, Reason};
 
 /// The ranks of a team, as one of them sees them.
 pub(crate) struct Roster {
@@ -29,6 +29,8 @@ pub(crate) struct Roster {
     pub rdma_objection: Option<Reason>,
     /// Some rank has had to leave a team for its lack of links.
     pub needs_all_links: bool,
+    /// Why only partners are linked, and the calls that need more go to the host MPI.
+    pub shortage: Option<Error>,
     /// Some rank of an MPI program had loaded CUDA, so in each call the ranks say where their blocks are.
     pub has_cuda: bool,
 }

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use sidestep_transport::{self as transport, Kind};
+use sidestep_transport::{self as transport, Capacity, Kind, ProcessId};
 
 use super::mailbox::eager_limits;
 use super::messages::{Approach, encode};
 use crate::protocol::{Endpoint, Purpose, Rail, Stage, Tag};
 use crate::schedule::Partners;
-use crate::select::{Fallback, Obstacle, Roster};
+use crate::select::{Claim, Fallback, Obstacle, Roster};
 use crate::{Context, Reason};
 
 /// How long path probes may take where the host MPI could serve instead. An adapter retries for seconds.
@@ -78,6 +78,38 @@ impl Attempt {
         };
         let trials = endpoints.into_iter().map(|endpoint| Trial { endpoint, link: None }).collect();
         Self { kind, invite_len: 0, obstacle, fallback, looked: None, trials, rail }
+    }
+
+    /// Asks for a link to each peer, if the adapter has a limit. That counts until it is withdrawn.
+    pub(super) fn claim(&self, roster: &Roster, partners: &Partners) -> Option<Claim> {
+        let interface = &self.rail.as_ref().ok()?.interface;
+        let Capacity { max_qp, local_size } = interface.with(|transport| transport.capacity())?;
+        let is_partner = |peer| partners.peers.contains(&peer);
+        Some(Claim {
+            machine: roster.on_machine.iter().position(|&is_here| is_here)?,
+            // A device's ports share its queue pairs.
+            device: interface.adapter.split(':').next()?.into(),
+            max_qp,
+            local_size,
+            for_partners: interface.peers.claim(self.ids(roster, is_partner)),
+            for_all: interface.peers.claim(self.ids(roster, |peer| !is_partner(peer))),
+        })
+    }
+
+    /// Gives up the claim to the peers that `is_dropped`.
+    pub(super) fn withdraw(&self, roster: &Roster, is_dropped: impl Fn(usize) -> bool) {
+        if let Ok(rail) = &self.rail {
+            rail.interface.peers.withdraw(self.ids(roster, is_dropped));
+        }
+    }
+
+    fn ids(
+        &self,
+        roster: &Roster,
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> impl Iterator<Item = ProcessId> {
+        let peers = self.trials.iter().map(|trial| trial.endpoint.peer);
+        peers.filter(move |&peer| is_wanted(peer)).map(|peer| roster.ids[peer])
     }
 
     /// What `peer` is told. If it `is_due`, the pair connects now.

@@ -18,8 +18,11 @@ use crate::engine::{self, Engine};
 use crate::observe::Place;
 use crate::protocol::{Tag, Wireup};
 use crate::schedule::Partners;
-use crate::select::{Ballot, Candidate, Fallback, Obstacle, Roster, admit, transports_to_try};
-use crate::{Context, Error, Reason, Result};
+use crate::select::{
+    Ballot, Candidate, Claim, Fallback, Obstacle, Roster, Shortage, admit, shortage,
+    transports_to_try,
+};
+use crate::{Context, Error, Member, Reason, Result};
 
 /// What a later invitation may be longer than those seen here, as numbers are encoded by size.
 const INVITE_SLACK: usize = 64;
@@ -46,6 +49,8 @@ enum Step {
 
 /// What the next step of an attempt is given.
 enum Stage {
+    /// What each rank asks of its adapter.
+    Claims,
     Invites,
     /// Messages that say that their senders have connected, or what was in the way.
     Connected,
@@ -116,6 +121,7 @@ impl Setup {
             return self.count(&decode_all(incoming)?);
         }
         match self.stage {
+            Stage::Claims => self.allot(&decode_all(incoming)?),
             Stage::Invites => self.connect(&decode_all(incoming)?),
             Stage::Connected => {
                 let obstacles: Vec<Option<Obstacle>> = decode_all(incoming)?;
@@ -140,7 +146,32 @@ impl Setup {
         if spans_nodes {
             self.require_rdma()?;
         }
-        Ok(if self.unreached.is_empty() { self.finish() } else { self.invite() })
+        Ok(if self.unreached.is_empty() { self.finish() } else { self.try_next() })
+    }
+
+    /// Links every pair if the adapters have room, and else only partners, or none.
+    fn allot(&mut self, claims: &[Option<Claim>]) -> Result<Step> {
+        let Some(Shortage { rank, cause, partners_fit }) = shortage(claims, self.fallback) else {
+            return Ok(self.invite());
+        };
+        let (Some((roster, partners)), Some(attempt)) = (&mut self.roster, &self.attempt) else {
+            unreachable!("claims belong to an attempt")
+        };
+        // With CUDA every call needs all links, and a comparison can leave no call to the host alone.
+        let relays = partners_fit
+            && self.fallback == Fallback::HostMpi
+            && !(roster.has_cuda || self.context.settings().compare());
+        attempt.withdraw(roster, |peer| !relays || !partners.peers.contains(&peer));
+        let member = roster.members[rank].clone();
+        if relays {
+            roster.shortage = Some(Error::Setup { member, cause });
+            return Ok(self.invite());
+        } else if self.untried.is_empty() {
+            return Err(self.give_up(member, &Obstacle::new(cause)));
+        }
+        log!(Info, "rank {}: verbs is passed over for {member}: {cause}", self.rank);
+        self.unreached.values_mut().for_each(|causes| causes.push(format!("verbs: {cause}")));
+        Ok(self.try_next())
     }
 
     fn connect(&mut self, approaches: &[Approach]) -> Result<Step> {
@@ -165,18 +196,19 @@ impl Setup {
     /// Ends set-up at the first rank's obstacle, if any has one.
     fn heed<'a>(&self, obstacles: impl Iterator<Item = &'a Option<Obstacle>>) -> Result<()> {
         let mut found = self.roster().members.iter().zip(obstacles);
-        let Some((member, Some(Obstacle { reason, cause }))) = found.find(|it| it.1.is_some())
-        else {
-            return Ok(());
-        };
-        let error = Error::Setup { member: member.clone(), cause: cause.clone() };
+        let found = found.find_map(|(member, obstacle)| Some((member, obstacle.as_ref()?)));
+        found.map_or(Ok(()), |(member, obstacle)| Err(self.give_up(member.clone(), obstacle)))
+    }
+
+    fn give_up(&self, member: Member, Obstacle { reason, cause }: &Obstacle) -> Error {
+        let error = Error::Setup { member, cause: cause.clone() };
         if self.fallback == Fallback::None {
-            return Err(error);
+            return error;
         }
         if *reason == Reason::CannotSetUp {
             self.context.recorder().note_obstacle(&error);
         }
-        Err(Error::Declined(*reason))
+        Error::Declined(*reason)
     }
 
     /// Leaves the calls to a host MPI, if RDMA has failed some rank before or the host is the better at it.
@@ -208,29 +240,43 @@ impl Setup {
     }
 
     fn connects_on_demand(&self) -> bool {
-        let Roster { nodes, needs_all_links, .. } = self.roster();
+        let Roster { nodes, needs_all_links, shortage, .. } = self.roster();
         let remote = nodes.ranks() - nodes.smallest();
-        !needs_all_links && remote > self.context.settings().preconnect() as usize
+        shortage.is_some()
+            || !needs_all_links && remote > self.context.settings().preconnect() as usize
     }
 
-    fn invite(&mut self) -> Step {
+    fn try_next(&mut self) -> Step {
         let kind = self.untried.pop().expect("settings allow at least one transport");
         let (roster, partners) = self.roster.as_ref().expect("the vote comes first");
         let peers = self.unreached.keys().copied();
         let peers: Vec<_> =
             peers.filter(|&peer| kind != Kind::Shm || roster.is_on_node(peer)).collect();
         let place = (kind, self.wireup.rails.len());
-        let mut attempt = Attempt::new(&self.context, (roster, partners), place, &peers);
+        let attempt = Attempt::new(&self.context, (roster, partners), place, &peers);
+        let attempt = self.attempt.insert(attempt);
+        if kind != Kind::Verbs {
+            return self.invite();
+        }
+        self.stage = Stage::Claims;
+        Step::Exchange(vec![encode(&attempt.claim(roster, partners)); roster.members.len()])
+    }
+
+    fn invite(&mut self) -> Step {
         let connects_all = !self.connects_on_demand();
+        let (Some((roster, partners)), Some(attempt)) = (&self.roster, &mut self.attempt) else {
+            unreachable!("invitations belong to an attempt")
+        };
         let approaches = (0..roster.members.len()).map(|peer| {
             let is_due = connects_all || partners.peers.contains(&peer);
-            attempt.approach(roster, peer, is_due && peers.binary_search(&peer).is_ok())
+            let is_tried = self.unreached.contains_key(&peer)
+                && (attempt.kind != Kind::Shm || roster.is_on_node(peer));
+            attempt.approach(roster, peer, is_due && is_tried)
         });
         let approaches: Vec<_> = approaches.collect();
         let told = |approach| encode(&Approach { obstacle: attempt.obstacle.clone(), ..approach });
-        let step = Step::Exchange(approaches.into_iter().map(told).collect());
-        (self.attempt, self.stage) = (Some(attempt), Stage::Invites);
-        step
+        self.stage = Stage::Invites;
+        Step::Exchange(approaches.into_iter().map(told).collect())
     }
 
     fn verdicts(&mut self) -> Step {
@@ -290,7 +336,7 @@ impl Setup {
             return Ok(self.finish());
         }
         self.require_rdma()?;
-        Ok(self.invite())
+        Ok(self.try_next())
     }
 
     fn finish(&mut self) -> Step {

@@ -8,7 +8,7 @@ use crate::select::Obstacle;
 use crate::{Error, Result};
 
 /// Changes whenever these messages or the mailbox do. It is the first byte of every message.
-const PROTOCOL: u8 = 5;
+const PROTOCOL: u8 = 6;
 
 /// What a rank says to each other when they try a transport.
 #[derive(Serialize, Deserialize)]

@@ -7,6 +7,7 @@
 
 mod adapter;
 mod address;
+mod capacity;
 mod choice;
 mod device;
 mod domain;
@@ -36,8 +37,9 @@ use self::signal::Word;
 pub use self::site::{PortList, Preference, Site, Wish};
 use crate::losses::LossMeter;
 use crate::{
-    Access, Await, Completion, Direction, Error, Import, Key, Limits, Link, LinkId, LocalId,
-    Medium, MemoryHandle, Operation, Payload, ProcessId, RemoteId, Result, Signal, Transport,
+    Access, Await, Capacity, Completion, Direction, Error, Import, Key, Limits, Link, LinkId,
+    LocalId, Medium, MemoryHandle, Operation, Payload, ProcessId, RemoteId, Result, Signal,
+    Transport,
 };
 
 /// Registering and deregistering take system calls and firmware commands: on the order of the time
@@ -123,6 +125,10 @@ impl Transport for Verbs {
     fn adapter(&self) -> String {
         let port = &self.links.adapter.choice.port;
         format!("{}:{}", port.device, port.number)
+    }
+
+    fn capacity(&self) -> Option<Capacity> {
+        capacity::of(&self.links.adapter.domain)
     }
 
     fn invite(&mut self, peer: ProcessId) -> Result<Vec<u8>> {

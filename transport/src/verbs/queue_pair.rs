@@ -8,10 +8,10 @@ use std::sync::Arc;
 use super::address::Route;
 use super::choice::Choice;
 use super::device::{created, status};
-use super::domain::{Domain, pinning};
+use super::domain::Domain;
 use super::request::{Request, Transfer};
 use super::signal::{Notice, Word};
-use super::{Options, sys};
+use super::{Options, capacity, sys};
 use crate::{Direction, Error, Result};
 
 /// The most work requests in one send queue.
@@ -100,7 +100,7 @@ impl QueuePair {
         // SAFETY: the domain and its queues are alive.
         let raw = unsafe { (domain.device.api.ibv_create_qp)(domain.pd.as_ptr(), &mut attributes) };
         let raw = created(raw)
-            .map_err(pinning("create a reliable-connected queue pair", size.depth * ENTRY_BYTES))?;
+            .map_err(|cause| capacity::refusal(domain, size.depth * ENTRY_BYTES, cause))?;
         let queue_pair = Self { domain: domain.clone(), raw };
         size.fit(&attributes.cap).map(|()| queue_pair)
     }
