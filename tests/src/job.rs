@@ -142,6 +142,13 @@ impl Job {
         Self { boots_a_guest: true, ..self }.around_job(command)
     }
 
+    /// Runs it under `scripts/standin` with `options`. The totals go to `standin.json`.
+    pub fn on_standin(self, options: &str) -> Self {
+        let script = repository().join("scripts/standin");
+        let options = options.split_whitespace().chain(["--totals", "standin.json"]);
+        self.around_job([script.as_os_str()].into_iter().chain(options.map(OsStr::new)))
+    }
+
     /// Runs it to its end, whatever its status. Running out of time is a failure.
     pub fn run(self) -> Result<Outcome> {
         let scratch = tempfile::Builder::new().prefix("sidestep-test-").tempdir()?;

@@ -22,6 +22,7 @@ mod process;
 mod profilers;
 mod relaying;
 mod slurm;
+mod standin;
 mod strangers;
 mod telemetry;
 
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
         correctness::tests,
         paths::tests,
         relaying::tests,
+        standin::tests,
         attach::tests,
         aside::tests,
         fortran::tests,

@@ -11,6 +11,7 @@ mod node;
 mod process;
 mod receiving;
 mod sharing;
+mod standin;
 mod strangers;
 mod ucx;
 mod verbs;
@@ -156,16 +157,41 @@ mod ucx_rdma_many_peers {
     );
 }
 
-suite!(#[ignore = "signals overtake their payloads"] verbs_standin: Subject {
+suite!(verbs_standin: Subject {
     environment: &[(STANDIN, "")],
     medium: Medium::Fabric,
     open: verbs::open,
 }, also [
     connecting::read_only_memory_can_be_sent,
+    receiving::a_peer_that_never_polls_holds_up_no_sender,
+    receiving::a_peer_without_receives_is_lost_only_once_it_dies,
+    receiving::a_loss_shows_the_signals_that_came_before_it,
+    receiving::a_signal_does_not_outlive_its_registration,
+    receiving::a_signal_sets_only_a_writable_word,
+    standin::a_put_needs_a_live_key_to_a_writable_range,
     verbs::a_closed_peer_is_known_without_a_timeout,
     verbs::many_links_share_a_small_completion_queue,
     verbs::a_forked_child_reads_the_data_and_disturbs_nothing,
 ]);
+
+/// A completion proves nothing about the peer's memory here, so only signals are relied on.
+mod verbs_standin_scarce {
+    use super::*;
+
+    const SUBJECT: Subject = Subject {
+        environment: &[(STANDIN, "--seed 2 --early-acks --max-qp 8 --max-srq-wr 2")],
+        medium: Medium::Fabric,
+        open: verbs::open,
+    };
+
+    suite!(@cases []
+        moving::signals_follow_earlier_puts,
+        moving::local_completion_needs_no_further_call_from_either_side,
+        leaving::a_peer_killed_while_sending_is_survived,
+        leaving::dropping_delivers_what_was_posted,
+        standin::running_out_of_queue_pairs_is_named,
+    );
+}
 
 suite!(#[ignore = "needs RDMA devices: run it under scripts/rxe"] verbs_rxe: Subject {
     environment: &[],
