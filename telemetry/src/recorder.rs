@@ -114,8 +114,10 @@ impl Recorder {
         for (number, op) in &mut block.proxy_ops {
             self.sinks.plugins[*number].complete(op);
         }
+        // A call may move more than it knew of when it began.
+        let was_open = block.left > 0;
         block.left = block.left.saturating_sub(bytes);
-        if block.left == 0 && self.follows_blocks {
+        if was_open && block.left == 0 {
             self.close(peer, side);
         }
     }

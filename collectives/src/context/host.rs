@@ -40,5 +40,12 @@ fn local_host() -> Host {
         }
     }
     let memlock = getrlimit(Resource::Memlock).current;
-    Host { name, machine, pid: std::process::id(), cores, memlock }
+    Host { name, machine, pid: std::process::id(), cores, memlock, has_soft_rdma: has_soft_rdma() }
+}
+
+/// Since Linux 5.11, soft-RoCE and soft-iWARP have no parent device.
+fn has_soft_rdma() -> bool {
+    let devices = std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    let mut are_soft = devices.map(|it| !it.path().join("device").exists()).peekable();
+    are_soft.peek().is_some() && are_soft.all(|is_soft| is_soft)
 }

@@ -7,20 +7,20 @@
 use sidestep_transport::Error::Malformed;
 use sidestep_util::StdioGuard;
 
-use super::shuffle::Shuffle;
+use super::shuffle::{Cargo, Shuffle};
 use super::state::TeamState;
 use crate::Result;
 use crate::args::Block;
 use crate::protocol::{Cause, Endpoint, Invite, Stage};
 use crate::schedule::Relaying;
 
-/// Invites the peer of each dormant endpoint, and has `send` take the invitation.
-pub(super) fn invite(
+/// Invites the peer of each dormant one of `endpoints`, and has `send` take the invitation.
+pub(super) fn invite<'a>(
     team: &TeamState,
-    endpoints: &mut [Endpoint],
+    endpoints: impl IntoIterator<Item = &'a mut Endpoint>,
     mut send: impl FnMut(usize, &Invite) -> std::result::Result<(), String>,
 ) -> Result<()> {
-    for endpoint in endpoints.iter_mut().filter(|it| it.stage == Stage::Dormant) {
+    for endpoint in endpoints.into_iter().filter(|it| it.stage == Stage::Dormant) {
         let invite = endpoint.invite(team.roster.ids[endpoint.peer]).map_err(|it| it.to_string());
         let sent = invite.and_then(|invite| send(endpoint.peer, &invite));
         sent.map_err(|cause| team.unreachable(endpoint, &cause))?;
@@ -46,7 +46,8 @@ pub(super) fn accept<'a>(
 
 /// Both sides are known to have the links, so they may be used.
 pub(super) fn open(endpoints: &mut [Endpoint]) {
-    endpoints.iter_mut().for_each(|endpoint| endpoint.stage = Stage::Open);
+    let connected = endpoints.iter_mut().filter(|it| it.stage == Stage::Connected);
+    connected.for_each(|endpoint| endpoint.stage = Stage::Open);
 }
 
 /// Two relays: one of invitations, and an empty one that proves that every rank has accepted.
@@ -81,9 +82,9 @@ impl Connecting {
         let size = team.size();
         let (start, len) = (self.invites.as_mut_ptr(), self.invites.len() / (2 * size));
         let invite_of = move |nth: usize| Block::contiguous(start.wrapping_add(nth * len), len);
-        let invites = (0..size).map(|peer| (invite_of(peer), invite_of(size + peer)));
+        shuffle.load((0..size).map(|peer| (invite_of(peer), invite_of(size + peer))));
         // SAFETY: the invites stay until `advance`, which comes when the relay has ended.
-        unsafe { shuffle.begin(team, Relaying::Bruck, len, invites) }.map(drop)
+        unsafe { shuffle.begin(team, Relaying::Bruck, Cargo::Even(len)) }.map(drop)
     }
 
     /// A relay has ended. Says whether it was the last.

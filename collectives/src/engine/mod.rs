@@ -10,6 +10,8 @@ mod drivers;
 mod failure;
 mod handle;
 mod health;
+mod label;
+mod listed;
 #[cfg(test)]
 pub(crate) mod model;
 mod network;

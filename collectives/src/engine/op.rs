@@ -9,6 +9,7 @@ use super::own::Own;
 use super::relay::{Deferred, Relay};
 use super::round::{Options, Round};
 use super::short;
+use super::shuffle::Cargo;
 use super::state::TeamState;
 use crate::args::{CollArgs, Form, Placement, StoredArgs, Stores};
 use crate::memory::PinId;
@@ -47,7 +48,12 @@ pub(super) struct Stall {
 }
 
 impl Op {
-    pub(super) fn new(team: &TeamState, tag: Tag, endpoints: Vec<Endpoint>) -> Self {
+    pub(super) fn new(
+        team: &TeamState,
+        tag: Tag,
+        endpoints: Vec<Endpoint>,
+        invite_len: Option<usize>,
+    ) -> Self {
         let (context, rank) = (&team.context, team.rank());
         let events = context.platform().has_events.then(|| {
             let timeline = context.settings().trace().map(|directory| TimelineFile {
@@ -72,7 +78,7 @@ impl Op {
             round: Round::new(team, endpoints, events),
             finished: 0,
             own: Own::NONE,
-            relay: Relay::default(),
+            relay: Relay::new(team, invite_len),
             has_moved: false,
             meter,
             stall: Stall::default(),
@@ -108,7 +114,7 @@ impl Op {
             self.meter.count_call(team.context.recorder(), longest, is_short);
         }
         if !is_short {
-            return self.enter(team, way, &{ args }, options).map(|()| false);
+            return self.enter(team, way, &{ args }, options, true).map(|()| false);
         }
         let is_done = short::exchange(team, &mut self.round, &mut self.meter, &args, options)?;
         if is_done {
@@ -127,9 +133,18 @@ impl Op {
         way: Way,
         args: &CollArgs<'_>,
         options: Options,
+        is_new: bool,
     ) -> Result<(), Cause> {
         let _quiet = sidestep_util::QuietFloats::enter();
         self.round.call.is_payload = !options.is_internal;
+        if self.relay.listed.is_some()
+            && is_new
+            && let Some(pass) = self.relay.plan_listed((team, &mut self.round), args, options)
+        {
+            self.own = Own::new(args, team.rank())?;
+            // SAFETY: the cargo is labelled.
+            return unsafe { self.relay.enter((team, &mut self.round), pass, args) };
+        }
         if self.relay.invite_len.is_some() && way.needs_all_links(&team.roster.nodes) {
             let call = Deferred { args: StoredArgs::new(*args), way, options };
             return self.relay.connect(team, &mut self.round, call);
@@ -137,9 +152,10 @@ impl Op {
         self.own = Own::new(args, team.rank())?;
         match way {
             Way::Direct(direction) => self.enter_direct(team, direction, args, options.pin),
-            // SAFETY: only a plain alltoall is relayed, and `Own::new` has compared its two sides.
+            // SAFETY: only a plain alltoall has such a way, and `Own::new` has compared its two sides.
             Way::Relayed(relaying) => unsafe {
-                self.relay.enter((team, &mut self.round), relaying, args)
+                let cargo = Cargo::Even(args.pair(0).0.len());
+                self.relay.enter((team, &mut self.round), (relaying, cargo), args)
             },
         }
     }
@@ -216,7 +232,7 @@ impl Op {
                 self.relay.advance(team, &mut self.round)?
             {
                 self.round.call.placement = args.get().placement();
-                self.enter(team, way, &args.get(), options)?;
+                self.enter(team, way, &args.get(), options, false)?;
             }
             has_moved = true;
         } else if !has_moved || is_through {
@@ -225,6 +241,9 @@ impl Op {
             if is_round_over && self.own.left() == 0 {
                 (self.finished, self.stall.next_check, has_moved) =
                     (self.round.call.seq, None, true);
+                if let Some(listed) = &mut self.relay.listed {
+                    listed.end(&mut self.round);
+                }
                 self.end(team, false);
             }
         }

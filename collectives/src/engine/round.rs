@@ -47,6 +47,7 @@ impl Round {
                 rank: team.rank(),
                 seq: 0,
                 takes_less: false,
+                flags: 0,
                 placement: Placement::Separate,
                 scheme: Scheme::Direct,
                 direction: None,
@@ -72,11 +73,7 @@ impl Round {
         (send, recv): (Block, Block),
         user_lens: (usize, usize),
     ) -> Result<(), Cause> {
-        let longer = user_lens.0.max(user_lens.1);
-        if longer as u64 > Header::MAX_LEN {
-            let problem = format!("a block of {longer} bytes is longer than any memory");
-            return Err(Error::InvalidArgument(problem).into());
-        }
+        check_len(user_lens.0.max(user_lens.1))?;
         // SAFETY: a round ends only once its pairs are done or abandoned.
         unsafe { self.pairs[index].load((send, recv), user_lens) };
         self.pending.push_back(index);
@@ -157,4 +154,13 @@ impl Round {
         let (rail, staging) = (&mut rails[endpoint.rail], &mut staging[endpoint.rail]);
         (&mut pairs[index], PairContext { call, endpoint, rail, staging, events })
     }
+}
+
+#[inline(always)]
+pub(super) fn check_len(len: usize) -> Result<(), Cause> {
+    if len as u64 > Header::MAX_LEN {
+        let problem = format!("a block of {len} bytes is longer than any memory");
+        return Err(Error::InvalidArgument(problem).into());
+    }
+    Ok(())
 }

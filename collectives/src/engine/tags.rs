@@ -3,11 +3,12 @@
 use super::connect;
 use super::op::Op;
 use super::team::Engine;
-use crate::protocol::{Endpoint, Tag};
+use crate::protocol::{Endpoint, Stage, Tag};
+use crate::schedule::Reach;
 use crate::{Error, Result};
 
 impl Engine {
-    /// Begins to add a tag, with a mailbox of its own, once the default tag has all of its links.
+    /// Begins to add a tag, with a mailbox of its own, once the default tag has all the links that it can have.
     /// Every rank sends each its invitation, and has [`accept_tag`](Self::accept_tag) take those that come.
     pub(crate) fn invite_to_tag(&mut self) -> Result<(Tag, Vec<Vec<u8>>)> {
         let Self { team, ops, .. } = self;
@@ -25,10 +26,14 @@ impl Engine {
         }
         endpoints.sort_by_key(|endpoint| endpoint.peer);
         let mut invites = vec![Vec::new(); team.size()];
-        connect::invite(team, &mut endpoints, |peer, invite| {
+        let is_due = |index: usize| {
+            team.roster.reach == Reach::All || ops[0].round.endpoints[index].stage == Stage::Open
+        };
+        let linked = endpoints.iter_mut().filter(|it| is_due(it.index));
+        connect::invite(team, linked, |peer, invite| {
             postcard::to_allocvec(invite).map(|it| invites[peer] = it).map_err(|it| it.to_string())
         })?;
-        ops.push(Op::new(team, tag, endpoints));
+        ops.push(Op::new(team, tag, endpoints, None));
         Ok((tag, invites))
     }
 

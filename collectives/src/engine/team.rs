@@ -30,8 +30,7 @@ impl Engine {
         invite_len: Option<usize>,
     ) -> Self {
         let (team, endpoints) = TeamState::new(context, roster, wireup, invite_len.is_some());
-        let mut op = Op::new(&team, Tag::DEFAULT, endpoints);
-        op.relay.invite_len = invite_len;
+        let op = Op::new(&team, Tag::DEFAULT, endpoints, invite_len);
         context.team_formed();
         Self { team, ops: vec![op], network: Network::default() }
     }

@@ -12,7 +12,7 @@ use super::state::TeamState;
 use crate::Member;
 use crate::observe::{Awaited, Due, Waiting};
 use crate::protocol::mailbox::Slot;
-use crate::protocol::message::FallbackNotice;
+use crate::protocol::message::{FallbackNotice, Scheme};
 use crate::protocol::{Cause, Endpoint, Tag};
 
 /// How long a lost peer's last bytes may still be on their way up from the kernel.
@@ -49,7 +49,10 @@ fn check_peer(op: &mut Op, index: usize, now: Nanos) -> Option<Cause> {
             let (call, peer) = (&op.round.call, endpoint.peer);
             let FallbackNotice { block_len } = endpoint.incoming.read(Slot::FALLBACK, call.seq)?;
             let differs = Cause::compare((peer, block_len), (call.rank, pair.expects()?), false);
-            differs.err().or(Some(Cause::Diverged { ranks: [peer, call.rank] }))
+            differs
+                .err()
+                .filter(|_| call.scheme != Scheme::Listed)
+                .or(Some(Cause::Diverged { ranks: [peer, call.rank] }))
         }
     }
 }

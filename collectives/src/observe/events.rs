@@ -56,7 +56,7 @@ impl Events {
     }
 
     /// Opens a call that sends `bytes` in all, and these lengths to and from each peer, in steps of
-    /// at most `segment`. `first` are rank 0's blocks.
+    /// at most `segment`. `first` are rank 0's blocks. A call that changes its way is opened once.
     #[inline(never)]
     pub(crate) fn begin(
         &mut self,
@@ -64,6 +64,9 @@ impl Events {
         (bytes, segment): (usize, usize),
         lengths: impl Iterator<Item = (usize, [usize; 2])> + Clone,
     ) {
+        if self.is_recording {
+            return;
+        }
         let address = |block: Block| block.as_contiguous().map_or(0, |start| start.addr());
         let transfers = lengths.flat_map(|(peer, [sent, received])| {
             let transfer =

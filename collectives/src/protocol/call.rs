@@ -18,6 +18,8 @@ pub(crate) struct Call {
     pub seq: u64,
     /// Whether a receive block may be left partly unfilled.
     pub takes_less: bool,
+    /// For all of its headers.
+    pub flags: u64,
     /// That of the open round, as are the fields below.
     pub placement: Placement,
     pub scheme: Scheme,

@@ -191,9 +191,17 @@ impl Endpoint {
         Ok(Some(theirs))
     }
 
+    /// The peer's header in this epoch, which stays until this rank has begun the next.
+    pub(crate) fn last_header(&self) -> Option<Header> {
+        self.incoming.read(self.header_slot(self.epoch), self.epoch)
+    }
+
     /// Lengths that differ are an error, unless a receiver takes less. Gives what to receive at most.
     #[inline(never)]
     fn reconcile(&self, (rank, ours): (usize, Header), theirs: Header) -> Result<usize, Cause> {
+        if ours.is_listed() || theirs.is_listed() {
+            return Err(Cause::Diverged { ranks: [self.peer, rank] });
+        }
         Cause::compare((self.peer, theirs.sends()), (rank, ours.expects()), ours.takes_less())?;
         Cause::compare((rank, ours.sends()), (self.peer, theirs.expects()), theirs.takes_less())?;
         Ok(if ours.is_direct() { theirs.sends() as usize } else { usize::MAX })

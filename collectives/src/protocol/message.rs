@@ -27,6 +27,9 @@ pub(crate) enum Scheme {
     Bruck,
     Node,
     Connect,
+    Lanes,
+    /// A v or w call that is relayed. In place of lengths its headers name their pass.
+    Listed,
 }
 
 impl Scheme {
@@ -34,6 +37,7 @@ impl Scheme {
         match relaying {
             Relaying::Bruck => Self::Bruck,
             Relaying::Node => Self::Node,
+            Relaying::Lanes => Self::Lanes,
         }
     }
 }
@@ -48,6 +52,8 @@ pub(crate) struct HeaderInfo {
 }
 
 impl Header {
+    /// In a direct v or w call, the sender has a block for some rank that is too long to relay.
+    pub(crate) const LONG: u64 = 1 << 63;
     /// The sender would rather have its block read, and sends an RTS if the peer [can](Self::CAN_GET).
     pub(crate) const RTS: u64 = 1 << 62;
     /// The sender can read the block that it expects.
@@ -57,7 +63,7 @@ impl Header {
     /// The sender expects at most the length that it gives.
     const TAKES_LESS: u64 = 1 << 59;
     pub(crate) const MAX_LEN: u64 = (1 << 56) - 1;
-    const SCHEME: u64 = 3 << 56;
+    const SCHEME: u64 = 7 << 56;
 
     #[inline]
     pub(crate) fn new(sends: usize, expects: usize, info: HeaderInfo) -> Self {
@@ -93,6 +99,10 @@ impl Header {
 
     pub(crate) fn is_direct(self) -> bool {
         !self.has(Self::SCHEME)
+    }
+
+    pub(crate) fn is_listed(self) -> bool {
+        self.sends & Self::SCHEME == (Scheme::Listed as u64) << 56
     }
 
     pub(crate) fn has(self, flag: u64) -> bool {

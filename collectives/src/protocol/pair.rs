@@ -131,7 +131,7 @@ impl Pair {
         let info = HeaderInfo {
             scheme: cx.call.scheme,
             takes_less: cx.call.takes_less,
-            flags,
+            flags: flags | cx.call.flags,
             ceiling: cx.staging.ceiling,
         };
         let header = Header::new(self.user_lens.0, self.user_lens.1, info);

@@ -5,11 +5,13 @@
 use super::nodes::Nodes;
 use super::relaying::{Partners, Relaying};
 use super::rounds::{Load, longest_slice};
-use super::{bruck, node, slots};
+use super::{bruck, lanes, node, slots};
 
 /// Times are in nanoseconds. UCX 1.23's `rc_verbs` reckons 75 to post, 40 for the doorbell and 20 for
 /// the completion; and a latency of 600 for HDR, plus 350 to fetch the request.
 const POST: f64 = 135.0;
+/// A message and its answer through two kernels, as flow control reckons for TCP.
+const KERNEL_POST: f64 = 32_000.0;
 const NOTICE: f64 = 75.0;
 const LATENCY: f64 = 950.0;
 const REACTION: f64 = 300.0;
@@ -20,20 +22,30 @@ const WIRE_PER_BYTE: f64 = 1.0 / 25.0;
 /// A message's headers and its acknowledgement, in bytes.
 const ENVELOPE: f64 = 204.0;
 
+/// What sends a team's messages between nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Poster {
+    Adapter,
+    /// Soft-RoCE or soft-iWARP, on every rank.
+    Kernel,
+}
+
 /// One way for one team.
 pub(crate) struct Estimate {
+    post: f64,
     rounds: Vec<Load>,
     delivered: usize,
-    longest_slice: usize,
+    pub longest_slice: usize,
     near_limit: usize,
     far_limit: usize,
 }
 
 impl Estimate {
-    pub(crate) fn direct(nodes: &Nodes) -> Self {
+    pub(crate) fn direct(nodes: &Nodes, poster: Poster) -> Self {
         let (home, far) = (nodes.largest() as f64, (nodes.ranks() - nodes.largest()) as f64);
         let round = Load { gathered: 0, near: home - 1.0, far, crossing: home * far, blocks: 1.0 };
         Self {
+            post: if poster == Poster::Kernel { KERNEL_POST } else { POST },
             rounds: vec![round],
             delivered: 0,
             longest_slice: usize::MAX,
@@ -42,21 +54,31 @@ impl Estimate {
         }
     }
 
-    pub(crate) fn relayed(relaying: Relaying, nodes: &Nodes) -> Self {
+    pub(crate) fn relayed(relaying: Relaying, nodes: &Nodes, poster: Poster, greets: bool) -> Self {
         let rounds = match relaying {
             Relaying::Bruck => bruck::loads(nodes),
-            Relaying::Node => node::loads(nodes),
+            Relaying::Node => node::loads(nodes, greets),
+            Relaying::Lanes => lanes::loads(nodes),
         };
         let most_scratch = match relaying {
             Relaying::Bruck => rounds.iter().map(|round| 2 * round.gathered).sum(),
             Relaying::Node => node::most_scratch(nodes),
+            Relaying::Lanes => lanes::most_scratch(nodes),
+        };
+        let for_partner = slots::for_partner(nodes, &Partners::of(0, nodes), usize::MAX);
+        let far_limit = match (relaying, poster) {
+            (Relaying::Node, Poster::Kernel) => {
+                for_partner.max(slots::for_envoy(nodes, usize::MAX))
+            }
+            (Relaying::Lanes, _) => slots::on_network(nodes, usize::MAX),
+            _ => for_partner,
         };
         Self {
             rounds,
             delivered: nodes.ranks() - 1,
             longest_slice: longest_slice(most_scratch),
-            far_limit: slots::for_partner(nodes, &Partners::of(0, nodes), usize::MAX),
-            ..Self::direct(nodes)
+            far_limit,
+            ..Self::direct(nodes, poster)
         }
     }
 
@@ -82,9 +104,9 @@ impl Estimate {
             return on_node;
         }
         let wire = |len: f64| crossing * (ENVELOPE + len) * WIRE_PER_BYTE;
-        let messages = far * (POST + NOTICE);
+        let messages = far * (self.post + NOTICE);
         if len <= self.far_limit as f64 {
-            let acknowledged = (far * (POST + copy)).max(wire(len) + 2.0 * copy) + LATENCY;
+            let acknowledged = (far * (self.post + copy)).max(wire(len) + 2.0 * copy) + LATENCY;
             return (on_node + messages + 2.0 * far * copy).max(acknowledged) + LATENCY;
         }
         let handshake = 2.0 * (messages.max(wire(0.0)) + LATENCY);

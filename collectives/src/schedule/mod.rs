@@ -1,10 +1,11 @@
-//! Schedules for a plain alltoall whose blocks travel through other ranks.
+//! Schedules for an alltoall whose blocks travel through other ranks.
 //!
 //! A schedule is data: rounds of local copies and transfers, counted in blocks, so one schedule serves
 //! every block length. Nothing here does I/O.
 
 mod bruck;
 mod estimate;
+mod lanes;
 mod node;
 mod nodes;
 mod relaying;
@@ -13,7 +14,7 @@ pub(crate) mod slots;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::estimate::Estimate;
+pub(crate) use self::estimate::{Estimate, Poster};
 pub(crate) use self::nodes::Nodes;
-pub(crate) use self::relaying::{Partners, Relaying};
+pub(crate) use self::relaying::{Partners, Reach, Relaying};
 pub(crate) use self::rounds::{Move, Schedule, Source, Transfer};

@@ -8,7 +8,8 @@ use std::collections::BTreeSet;
 use super::nodes::Nodes;
 use super::rounds::{Builder, Load, Schedule, Source};
 
-pub(super) fn schedule(rank: usize, nodes: &Nodes) -> Schedule {
+/// A team that only ever gathers or exchanges directly need not greet: both meet the envoys.
+pub(super) fn schedule(rank: usize, nodes: &Nodes, greets: bool) -> Schedule {
     let (home, size) = (nodes.around(rank), nodes.ranks());
     let neighbours = || home.iter().copied().enumerate().filter(|&(_, peer)| peer != rank);
     // For each rank of this node, the ranks elsewhere to whose nodes it is the envoy.
@@ -18,7 +19,7 @@ pub(super) fn schedule(rank: usize, nodes: &Nodes) -> Schedule {
         })
         .map(|ranks| ranks.copied().collect())
         .collect();
-    let own_seat = local_rank_of(rank, nodes);
+    let own_seat = nodes.place_of(rank);
     let own = &served[own_seat];
     let (mut builder, mut arrivals) = (Builder::default(), Vec::with_capacity(size));
 
@@ -32,7 +33,7 @@ pub(super) fn schedule(rank: usize, nodes: &Nodes) -> Schedule {
         outbound[local_rank] = places.collect();
     }
     let beside = BTreeSet::from([(rank + 1) % size, (rank + size - 1) % size]);
-    for peer in beside.into_iter().filter(|&peer| nodes.of(peer) != nodes.of(rank)) {
+    for peer in beside.into_iter().filter(|&peer| greets && nodes.of(peer) != nodes.of(rank)) {
         builder.transfer(peer, [], 0);
     }
     builder.end_round();
@@ -63,7 +64,7 @@ pub(super) fn schedule(rank: usize, nodes: &Nodes) -> Schedule {
 }
 
 /// Its rounds for the envoy that carries most.
-pub(super) fn loads(nodes: &Nodes) -> Vec<Load> {
+pub(super) fn loads(nodes: &Nodes, greets: bool) -> Vec<Load> {
     let (home, others) = (nodes.largest(), nodes.count() - 1);
     let (remote_nodes, near) = (others.div_ceil(home), (home - 1) as f64);
     let (gathered, blocks) = (remote_nodes * home * home, (remote_nodes * home) as f64);
@@ -71,13 +72,15 @@ pub(super) fn loads(nodes: &Nodes) -> Vec<Load> {
     // The envoy of the smallest node has the most peers.
     let (far, crossing) = (most_remote_peers(nodes) as f64, others as f64);
     let blocks = (home * home) as f64;
-    vec![
-        // The greeting to the next rank, on the next node.
-        Load { far: 1.0, crossing: 2.0, ..Load::default() },
+    // The greeting to the next rank, on the next node.
+    let mut loads =
+        Vec::from_iter(greets.then(|| Load { far: 1.0, crossing: 2.0, ..Load::default() }));
+    loads.extend([
         Load { gathered: nodes.ranks(), blocks: handing.blocks + 1.0, ..handing },
         Load { gathered, near: 0.0, far, crossing, blocks },
         handing,
-    ]
+    ]);
+    loads
 }
 
 /// A rank's own blocks take two places each, and those that it carries four.
@@ -90,7 +93,7 @@ pub(super) fn most_scratch(nodes: &Nodes) -> usize {
 /// The nodes to which `rank` is the envoy, each with that node's envoy to this one.
 pub(super) fn remote_peers(rank: usize, nodes: &Nodes) -> impl Iterator<Item = (usize, usize)> {
     let (home, count) = (nodes.of(rank), nodes.count());
-    remote_nodes(nodes, home, local_rank_of(rank, nodes)).map(move |node| {
+    remote_nodes(nodes, home, nodes.place_of(rank)).map(move |node| {
         let (there, turn) = (nodes.members(node), (home + count - node) % count - 1);
         (node, there[turn % there.len()])
     })
@@ -105,8 +108,4 @@ fn remote_nodes(nodes: &Nodes, home: usize, local_rank: usize) -> impl Iterator<
     (1 + local_rank..count)
         .step_by(nodes.members(home).len())
         .map(move |ahead| (home + ahead) % count)
-}
-
-fn local_rank_of(rank: usize, nodes: &Nodes) -> usize {
-    nodes.around(rank).partition_point(|&other| other < rank)
 }

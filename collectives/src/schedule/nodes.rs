@@ -50,6 +50,11 @@ impl Nodes {
         self.members(self.of(rank))
     }
 
+    /// Where `rank` comes among the ranks of its node.
+    pub(crate) fn place_of(&self, rank: usize) -> usize {
+        self.around(rank).partition_point(|&other| other < rank)
+    }
+
     /// The most ranks on one node.
     pub(crate) fn largest(&self) -> usize {
         self.largest

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::nodes::Nodes;
 use super::rounds::Schedule;
-use super::{bruck, node};
+use super::{bruck, lanes, node};
 
 /// With more network partners than this, gathering by node is no schedule of few peers.
 const MOST_NODE_PARTNERS: usize = 64;
@@ -14,20 +14,35 @@ const MOST_NODE_PARTNERS: usize = 64;
 pub(crate) enum Relaying {
     Bruck,
     Node,
+    Lanes,
+}
+
+/// The links that a team's adapters have room for. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reach {
+    Partners,
+    Lanes,
+    All,
 }
 
 impl Relaying {
-    pub(crate) fn schedule(self, rank: usize, nodes: &Nodes) -> Schedule {
+    pub(crate) fn schedule(self, rank: usize, nodes: &Nodes, greets: bool) -> Schedule {
         match self {
             Self::Bruck => bruck::schedule(rank, nodes.ranks(), bruck::radix(nodes.ranks())),
-            Self::Node => node::schedule(rank, nodes),
+            Self::Node => node::schedule(rank, nodes, greets),
+            Self::Lanes => lanes::schedule(rank, nodes),
         }
     }
 
     /// Whether every rank's schedule keeps to its [`Partners`].
     pub(crate) fn keeps_to_partners(self, nodes: &Nodes) -> bool {
-        self == Self::Bruck
-            || nodes.largest() > 1 && node::most_remote_peers(nodes) <= MOST_NODE_PARTNERS
+        match self {
+            Self::Bruck => true,
+            Self::Node => {
+                nodes.largest() > 1 && node::most_remote_peers(nodes) <= MOST_NODE_PARTNERS
+            }
+            Self::Lanes => false,
+        }
     }
 }
 
@@ -36,17 +51,26 @@ pub(crate) struct Partners {
     pub peers: BTreeSet<usize>,
     /// No rank has more of them on other nodes.
     pub most_remote: usize,
+    /// Those with which it swaps its node's blocks.
+    pub envoys: BTreeSet<usize>,
 }
 
 impl Partners {
     pub(crate) fn of(rank: usize, nodes: &Nodes) -> Self {
         let mut peers = bruck::peers(rank, nodes.ranks(), bruck::radix(nodes.ranks()));
-        let mut most_remote = peers.len();
+        let (mut most_remote, mut envoys) = (peers.len(), BTreeSet::new());
         if Relaying::Node.keeps_to_partners(nodes) {
-            peers.extend(node::remote_peers(rank, nodes).map(|(_, peer)| peer));
+            envoys.extend(node::remote_peers(rank, nodes).map(|(_, peer)| peer));
+            peers.extend(&envoys);
             most_remote += node::most_remote_peers(nodes);
         }
         peers.extend(nodes.around(rank).iter().filter(|&&peer| peer != rank));
-        Self { peers, most_remote }
+        Self { peers, most_remote, envoys }
+    }
+
+    /// The peers that `rank`, whose partners these are, connects to where not all pairs can.
+    pub(crate) fn within(&self, reach: Reach, rank: usize, nodes: &Nodes) -> BTreeSet<usize> {
+        let lanes = lanes::peers(rank, nodes).filter(|_| reach == Reach::Lanes);
+        self.peers.iter().copied().chain(lanes).collect()
     }
 }

@@ -19,6 +19,14 @@ pub(crate) struct Schedule {
     pub longest_slice: usize,
 }
 
+impl Schedule {
+    /// How many equal parts to cut blocks into, where no rank's scratch blocks hold over `load` in all.
+    pub(crate) fn passes(&self, load: usize) -> usize {
+        // Rounding up may add a byte to each scratch block.
+        load.div_ceil(SCRATCH - SCRATCH / self.longest_slice).max(1)
+    }
+}
+
 /// Blocks are gathered in scratch memory, and then each peer gets and sends one message.
 #[derive(Default)]
 pub(crate) struct Round {

@@ -74,7 +74,7 @@ fn peers(round: &Round) -> BTreeSet<usize> {
 }
 
 fn schedules(algorithm: Relaying, nodes: &Nodes) -> Vec<Schedule> {
-    (0..nodes.ranks()).map(|rank| algorithm.schedule(rank, nodes)).collect()
+    (0..nodes.ranks()).map(|rank| algorithm.schedule(rank, nodes, true)).collect()
 }
 
 /// Uneven nodes, whose ranks need not follow each other.
@@ -117,6 +117,18 @@ proptest! {
     }
 
     #[test]
+    fn lanes_carry_each_block_across_once_and_share_the_work(nodes in nodes()) {
+        let messages = run(&schedules(Relaying::Lanes, &nodes));
+        let crossings = messages.iter().filter(|&&(from, to)| nodes.of(from) != nodes.of(to));
+        let crossings: HashSet<_> = crossings.map(|&(from, to)| (from, nodes.of(to))).collect();
+        prop_assert_eq!(crossings.len(), nodes.ranks() * (nodes.count() - 1));
+        for (from, to) in messages {
+            let linked = Partners::of(from, &nodes).within(Reach::Lanes, from, &nodes);
+            prop_assert!(linked.contains(&to));
+        }
+    }
+
+    #[test]
     fn partners_are_mutual_and_serve_the_schedules(nodes in nodes()) {
         let all: Vec<_> = (0..nodes.ranks()).map(|rank| Partners::of(rank, &nodes)).collect();
         for (rank, partners) in all.iter().enumerate() {
@@ -125,7 +137,7 @@ proptest! {
             prop_assert!(remote.count() <= partners.most_remote);
             prop_assert_eq!(partners.most_remote, all[0].most_remote);
             for algorithm in [Relaying::Bruck, Relaying::Node] {
-                let rounds = algorithm.schedule(rank, &nodes).rounds;
+                let rounds = algorithm.schedule(rank, &nodes, true).rounds;
                 let is_kept = rounds.iter().all(|round| peers(round).is_subset(&partners.peers));
                 prop_assert!(is_kept || !algorithm.keeps_to_partners(&nodes));
             }

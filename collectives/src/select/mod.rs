@@ -11,7 +11,7 @@ mod transports;
 mod vote;
 
 pub use self::algorithm::Selection;
-pub(crate) use self::algorithm::{Selector, Way};
+pub(crate) use self::algorithm::{Labelling, Selector, Topology, Way};
 pub(crate) use self::capacity::{Claim, Shortage, shortage};
 pub(crate) use self::oversubscription::Oversubscription;
 pub(crate) use self::roster::Roster;

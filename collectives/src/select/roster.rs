@@ -4,8 +4,8 @@ use sidestep_transport::ProcessId;
 
 use super::oversubscription::Oversubscription;
 use super::transports::Fallback;
-use crate::schedule::Nodes;
-use crate::{Error, Member, Reason};
+use crate::schedule::{Nodes, Poster, Reach};
+use crate::{Member, Reason};
 
 /// The ranks of a team, as one of them sees them.
 pub(crate) struct Roster {
@@ -24,6 +24,8 @@ pub(crate) struct Roster {
     pub machine_oversubscription: Oversubscription,
     /// The lowest locked-memory limit of any rank.
     pub least_memlock: Option<u64>,
+    pub poster: Poster,
+    pub reach: Reach,
     pub fallback: Fallback,
     /// Why the host MPI is to serve, should the team need a network.
     pub rdma_objection: Option<Reason>,

@@ -8,7 +8,7 @@ use sidestep_transport::ProcessId;
 use super::oversubscription::Oversubscription;
 use super::roster::Roster;
 use super::transports::Fallback;
-use crate::schedule::Nodes;
+use crate::schedule::{Nodes, Poster, Reach};
 use crate::{Error, Member, Reason, Result, Settings};
 
 /// What only the MPI library knows of a rank.
@@ -37,6 +37,8 @@ pub(crate) struct Host {
     pub cores: Vec<u64>,
     /// The bytes that it may pin, if there is a limit.
     pub memlock: Option<u64>,
+    /// It has RDMA devices, and the kernel plays them all.
+    pub has_soft_rdma: bool,
 }
 
 /// What a process has learnt from its earlier teams.
@@ -173,6 +175,11 @@ pub(crate) fn admit(rank: usize, ballots: &[Ballot], fallback: Fallback) -> Resu
         nodes: Nodes::new(ballots.iter().map(|ballot| (&ballot.host.machine, &ballot.node))),
         ranks_per_core: ranks_per_core(neighbours.filter(shares_a_core)),
         machine_oversubscription: Oversubscription::of(on_machine),
+        poster: match hosts.clone().all(|host| host.has_soft_rdma) {
+            true => Poster::Kernel,
+            false => Poster::Adapter,
+        },
+        reach: Reach::All,
         least_memlock: hosts.filter_map(|host| host.memlock).min(),
         fallback,
         rdma_objection: rdma_objection.filter(|_| fallback == Fallback::HostMpi),

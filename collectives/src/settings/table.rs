@@ -184,7 +184,7 @@ settings! {
     /// Scales the budget of bytes in flight.
     percent_bw: u32 = 100, "SIDESTEP_PERCENT_BW", Percent(1..=10_000), Scope::Rank;
 
-    /// How blocks travel: `direct` to each receiver, written by the sender (`put`) or read by the receiver (`get`); relayed in rounds (`bruck`); or gathered by `node`. The last two serve plain alltoalls only.
+    /// How blocks travel: `direct` to each receiver, written by the sender (`put`) or read by the receiver (`get`); relayed in rounds (`bruck`); or gathered by `node`. On one node the last two serve plain alltoalls only.
     algorithm: Algorithm = Algorithm::Auto, "SIDESTEP_ALGORITHM", OneOf(&Algorithm::NAMES), Scope::Team;
 
     /// What a plain alltoall does, by the team's shape and the size of a block: an algorithm, or `host` for the host MPI. It applies while `SIDESTEP_ALGORITHM` is `auto`.

@@ -52,7 +52,9 @@ impl Buffers {
 
     pub(super) fn blocks(&self, call: &Call, rank: usize, peer: usize) -> (Block, Block) {
         let block = |place: Range<usize>| Block::contiguous(self.at(rank, &place), place.len());
-        (block(call.source(rank, peer)), block(call.destination(peer, rank)))
+        let mut recv = block(call.destination(peer, rank));
+        recv.truncate(recv.len() - usize::from(call.cut_short == Some((peer, rank))));
+        (block(call.source(rank, peer)), recv)
     }
 
     /// Prepares `rank` for the call that is the team's `number`th.

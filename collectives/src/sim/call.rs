@@ -15,7 +15,7 @@ pub(super) struct Program {
 impl Program {
     /// Whether no rank has cause to fail.
     pub(super) fn is_healthy(&self) -> bool {
-        !matches!(self.ending, Ending::Death(_)) && !self.calls.iter().any(|it| it.is_mismatched)
+        !matches!(self.ending, Ending::Death(_)) && !self.calls.iter().any(Call::is_erroneous)
     }
 }
 
@@ -49,6 +49,8 @@ pub(super) struct Call {
     pub form: Form,
     /// The ranks disagree on the length of a block, so every one of them must fail.
     pub is_mismatched: bool,
+    /// A sender, and a receiver that expects a byte less of it. Those two must fail, and others may.
+    pub cut_short: Option<(usize, usize)>,
     pub placement: Placement,
     pub entries: Vec<Entry>,
     /// For each rank, where its blocks begin, and where the last ends.
@@ -70,7 +72,15 @@ impl Call {
             edges(start, ranks, |from| sent[from][to + 1] - sent[from][to])
         });
         let received = received.collect();
-        Self { form: Form::Listed, is_mismatched: false, placement, entries, received, sent }
+        Self {
+            form: Form::Listed,
+            is_mismatched: false,
+            cut_short: None,
+            placement,
+            entries,
+            received,
+            sent,
+        }
     }
 
     /// A plain alltoall, in which each rank takes every block to be `len(rank)` long.
@@ -86,7 +96,23 @@ impl Call {
         };
         let (sent, received) = (blocks_after(0), blocks_after(skipped));
         let is_mismatched = (1..ranks).any(|rank| len(rank) != len(0));
-        Self { form: Form::Even, is_mismatched, placement, entries, sent, received }
+        Self {
+            form: Form::Even,
+            is_mismatched,
+            cut_short: None,
+            placement,
+            entries,
+            sent,
+            received,
+        }
+    }
+
+    pub(super) fn is_erroneous(&self) -> bool {
+        self.is_mismatched || self.cut_short.is_some()
+    }
+
+    pub(super) fn must_fail(&self, rank: usize) -> bool {
+        self.is_mismatched || self.cut_short.is_some_and(|(from, to)| rank == from || rank == to)
     }
 
     /// The block's place in the memory of `from`.

@@ -314,7 +314,7 @@ impl Cluster {
 
     fn finish(&mut self, program: &Program, rank: usize) -> Result<(), Violation> {
         let call = self.ranks[rank].call;
-        if program.calls[call].is_mismatched {
+        if program.calls[call].must_fail(rank) {
             return Err(Violation::Unwarned { rank });
         }
         self.buffers.verify(&program.calls[call], self.earlier_calls + call as u64, rank)?;
@@ -334,7 +334,7 @@ impl Cluster {
         let nth = self.ranks[rank].call;
         let is_due = match &error {
             Error::PeerLost { peer, .. } => matches!(self.ranks[peer.rank].state, State::Dead),
-            Error::LengthMismatch { .. } => program.calls[nth].is_mismatched,
+            Error::LengthMismatch { .. } => program.calls[nth].is_erroneous(),
             _ => false,
         };
         if !is_due {

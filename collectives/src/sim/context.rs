@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use sidestep_transport::flow::Nanos;
 use sidestep_transport::shm::Heap;
 use sidestep_transport::sim::{Network, Sharing};
 use sidestep_transport::{Kind, ProcessId, Transport};
@@ -11,6 +12,9 @@ use crate::memory::{Interface, Registry};
 use crate::observe::Clock;
 use crate::select::Host;
 use crate::{CmaMode, Context, Settings, Transports};
+
+/// No adapter takes so long.
+pub(super) const KERNEL_POST: Nanos = Nanos::micros(10);
 
 /// The context of `rank` on `network`, which stands in for verbs and for shared memory.
 /// Ranks may share `heap`.
@@ -34,7 +38,14 @@ pub(crate) fn context(
         ..settings.clone()
     };
     let name = adapter.adapter();
-    let host = Host { machine: Ok(name.clone()), name, pid: 0, cores: Vec::new(), memlock: None };
+    let host = Host {
+        machine: Ok(name.clone()),
+        name,
+        pid: 0,
+        cores: Vec::new(),
+        memlock: None,
+        has_soft_rdma: network.post_time() >= KERNEL_POST,
+    };
     let platform = Platform {
         clock: Clock::new(move || clock.now()),
         host: Box::new(move || host.clone()),

@@ -10,7 +10,7 @@ use super::cluster::Cluster;
 use super::scenario::Scenario;
 use crate::args::Form;
 use crate::schedule::{Nodes, Relaying};
-use crate::select::{Selector, Way};
+use crate::select::{Selector, Topology, Way};
 use crate::{Algorithm, Settings};
 
 /// A call with this many operations for each rank is dear to simulate. It is also long enough to
@@ -87,11 +87,11 @@ impl Sweep {
 /// What `auto` does with a plain alltoall of `block` on `network`.
 pub fn automatic_choice(network: &Model, block: usize) -> Algorithm {
     let nodes = Nodes::new((0..network.ranks).map(|rank| network.node_of(rank)));
-    match Selector::new(&Settings::default(), &nodes).for_even(block) {
+    match Selector::new(&Settings::default(), Topology::of(&nodes)).for_even(block) {
         Way::Direct(Some(Direction::Get)) => Algorithm::Get,
         Way::Direct(Some(Direction::Put)) => Algorithm::Put,
         Way::Direct(None) => Algorithm::Direct,
         Way::Relayed(Relaying::Bruck) => Algorithm::Bruck,
-        Way::Relayed(Relaying::Node) => Algorithm::Node,
+        Way::Relayed(Relaying::Node | Relaying::Lanes) => Algorithm::Node,
     }
 }

@@ -1,4 +1,8 @@
-//! Plain alltoalls whose blocks go through other ranks, and links that are made on demand.
+//! Calls whose blocks go through other ranks, and links that are made on demand.
+
+use std::sync::{Barrier, Mutex};
+
+use sidestep::{Context, raw};
 
 use super::*;
 
@@ -108,5 +112,82 @@ fn an_alltoallv_among_relayed_alltoalls_is_an_error() {
         };
         let error = outcome.unwrap_err().to_string();
         assert!(error.contains("made different calls"), "{error}");
+    });
+}
+
+/// Set-up's messages among threads, by receiver and sender.
+struct Board<'a> {
+    rank: usize,
+    size: usize,
+    shared: &'a (Mutex<Vec<Vec<Vec<u8>>>>, Barrier),
+}
+
+impl raw::Bootstrap for Board<'_> {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn exchange(&mut self, outgoing: Vec<Vec<u8>>) -> sidestep::Result<Vec<Vec<u8>>> {
+        let (inboxes, barrier) = self.shared;
+        inboxes.lock().unwrap().iter_mut().zip(outgoing).for_each(|(to, it)| to[self.rank] = it);
+        barrier.wait();
+        let incoming = inboxes.lock().unwrap()[self.rank].clone();
+        barrier.wait();
+        Ok(incoming)
+    }
+}
+
+/// Five ranks on three nodes, which UCX joins.
+fn on_nodes(algorithm: Algorithm, run: impl Fn(Team) + Sync) {
+    let (nodes, size) = (["a", "b", "a", "c", "a"], 5);
+    let shared = &(Mutex::new(vec![vec![Vec::new(); size]; size]), Barrier::new(size));
+    let settings = shm().transports(Transports::SHM | Transports::UCX).algorithm(algorithm);
+    thread::scope(|scope| {
+        for (rank, node) in nodes.into_iter().enumerate() {
+            let (context, run) =
+                (Context::new(settings.clone().node(Some(node.into())).build().unwrap()), &run);
+            let mut board = Board { rank, size, shared };
+            scope.spawn(move || run(raw::join_without_host(&context, &mut board).unwrap()));
+        }
+    });
+}
+
+#[test]
+fn one_huge_block_goes_in_parts_and_costs_about_its_bytes() {
+    const HUGE: usize = (9 << 20) + 3;
+    for (algorithm, in_place) in [(Algorithm::Bruck, false), (Algorithm::Node, true)] {
+        let call = |huge| {
+            let lens = |from| {
+                (0..5).map(|to| if (from, to) == (1, 4) { huge } else { from * to }).collect()
+            };
+            Call { lens: (0..5).map(lens).collect(), in_place, shared: vec![[false; 2]; 5] }
+        };
+        on_nodes(algorithm, |mut team| {
+            for (number, huge) in [7, 7, HUGE, 50_000, 0].into_iter().enumerate() {
+                call(huge).make(number, &mut team);
+            }
+            let (counters, most) = (team.counters(), 2 * HUGE as u64 + (1 << 20));
+            assert_eq!(counters.calls_relayed, 5);
+            assert!(counters.bytes_by_path.values().sum::<u64>() < most, "{counters:?}");
+        });
+    }
+}
+
+#[test]
+fn both_ends_of_a_relayed_block_name_lengths_that_differ() {
+    on_nodes(Algorithm::Node, |mut team| {
+        let blocks: Vec<_> = (0..5).map(|peer| 8 * peer..8 * peer + 8).collect();
+        let (mut recv, mut expected) = ([GUARD; 40], blocks.clone());
+        expected[2].end -= usize::from(team.rank() == 3);
+        let outcome = team.alltoallv(&[1u8; 40], &blocks, &mut recv, &expected);
+        if let 2 | 3 = team.rank() {
+            let error = outcome.unwrap_err().to_string();
+            assert_eq!(error, "rank 2 sends 8 bytes to rank 3, which expects 7 bytes");
+            assert!(team.rank() == 2 || recv[16..24] == [GUARD; 8]);
+        }
     });
 }

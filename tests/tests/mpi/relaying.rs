@@ -2,10 +2,11 @@
 
 use sidestep_tests::*;
 
-/// The first uses only the links of set-up. Then a v or w call needs the others.
+/// The first uses only the links of set-up. On one node, a v or w call then needs the others.
 const CASES: &[&str] = &[
     "plain_mix",
     "mix",
+    "roomy_mix",
     "mix_on_subcommunicators",
     "strided_receive",
     "only_rank_0_strided",

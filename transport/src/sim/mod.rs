@@ -75,6 +75,10 @@ impl Network {
         self.hosts().fabric.model().node.sharing
     }
 
+    pub fn post_time(&self) -> Nanos {
+        self.hosts().fabric.model().node.post_time
+    }
+
     pub fn clock(&self) -> Clock {
         self.clock.clone()
     }

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
+use sidestep_transport::flow::Nanos;
 use sidestep_transport::sim::{Model, Node, Sharing};
 
 use crate::args::Placement;
 use crate::sim::Scenario;
 use crate::sim::call::{Call, Ending, Entry, Program};
-use crate::sim::cluster::Cluster;
+use crate::sim::cluster::{Cluster, State};
 use crate::{Algorithm, Settings};
 
 struct Team {
@@ -18,10 +19,13 @@ struct Team {
 impl Team {
     fn new(ranks: usize, ranks_per_node: usize, algorithm: Algorithm, preconnect: u32) -> Self {
         let node = Node { sharing: Sharing::Posted, ..Model::default().node };
-        let model = Model { ranks, ranks_per_node, node, ..Model::default() };
+        Self::on(Model { ranks, ranks_per_node, node, ..Model::default() }, algorithm, preconnect)
+    }
+
+    fn on(model: Model, algorithm: Algorithm, preconnect: u32) -> Self {
         let settings = Settings::builder().algorithm(algorithm).preconnect(preconnect);
         let (network, settings) = (model.clone(), settings.build().unwrap());
-        let scenario = Scenario { network, settings, block: 2048, ..Scenario::default() };
+        let scenario = Scenario { network, settings, block: 64 << 10, ..Scenario::default() };
         Self { model, cluster: scenario.cluster().unwrap() }
     }
 
@@ -31,6 +35,16 @@ impl Team {
 
     fn plain(&mut self, block: usize) -> HashMap<(usize, usize), u32> {
         self.run(Call::plain(Placement::Separate, self.entries(), |_| block))
+    }
+
+    fn listed(&mut self, len: impl Fn(usize, usize) -> usize) -> HashMap<(usize, usize), u32> {
+        self.run(Call::new(Placement::Separate, self.entries(), len))
+    }
+
+    /// How many of `operations` went between nodes.
+    fn crossing(&self, operations: &HashMap<(usize, usize), u32>) -> u32 {
+        let crosses = |&(from, to): &_| self.model.node_of(from) != self.model.node_of(to);
+        operations.iter().filter(|(pair, _)| crosses(pair)).map(|(_, count)| count).sum()
     }
 
     /// The operations of one call, for each pair of ranks that had any.
@@ -85,8 +99,9 @@ fn a_team_connects_only_to_those_that_its_calls_need() {
         for block in [8, 1, 0, 16] {
             team.plain(block);
         }
+        team.listed(|_, _| 8);
         assert!(team.most_links() < ranks as u64 / 3, "{} links", team.most_links());
-        team.run(Call::new(Placement::Separate, team.entries(), |_, _| 8));
+        team.listed(|from, to| if (from, to) == (1, 0) { 20 << 10 } else { 0 });
         assert_eq!(team.most_links(), (ranks - ranks_per_node) as u64);
     }
 }
@@ -96,4 +111,47 @@ fn one_node_of_up_to_32_ranks_exchanges_directly() {
     let mut team = Team::new(32, 32, Algorithm::Auto, 64);
     assert_eq!(team.plain(8).len(), 32 * 31);
     assert_eq!(team.cluster.counters().calls_relayed, 0);
+}
+
+#[test]
+fn a_v_call_takes_one_pass_once_warm_whether_it_is_short_or_long() {
+    let mut team = Team::new(64, 8, Algorithm::Auto, 64);
+    let short = |from: usize, to: usize| (from + to) % 9;
+    let long = |from, to| if (from, to) == (5, 6) { 20 << 10 } else { 0 };
+    let relayed = team.plain(24);
+    let (relayed, direct) = (team.crossing(&relayed), 64 * 56);
+    assert!(relayed < direct / 4, "{relayed}");
+    let mut crossing = |len: &dyn Fn(usize, usize) -> usize| {
+        let operations = team.listed(len);
+        team.crossing(&operations)
+    };
+    assert_eq!([(); 4].map(|()| crossing(&short)), [direct, 2 * relayed, relayed, relayed]);
+    assert_eq!([(); 2].map(|()| crossing(&long)), [relayed + direct, direct]);
+    assert_eq!([(); 8].map(|()| crossing(&short)), [direct; 8]);
+    assert_eq!([(); 2].map(|()| crossing(&short)), [2 * relayed, relayed]);
+}
+
+fn two_nodes_of_four(post_time: Nanos) -> Team {
+    let node = Node { sharing: Sharing::Posted, post_time, ..Model::default().node };
+    Team::on(Model { ranks: 8, ranks_per_node: 4, node, ..Model::default() }, Algorithm::Auto, 64)
+}
+
+#[test]
+fn where_the_kernel_posts_two_nodes_swap_one_message() {
+    for (post_time, messages) in [(Nanos(135), 32), (Nanos::micros(30), 2)] {
+        let mut team = two_nodes_of_four(post_time);
+        for len in [8, 3000, 4096] {
+            let plain = team.plain(len);
+            let [.., listed] = [(); 3].map(|()| team.listed(|_, _| len));
+            assert_eq!([team.crossing(&plain), team.crossing(&listed)], [messages; 2], "{len} B");
+        }
+    }
+}
+
+/// With no greetings, it is the envoys that see the difference.
+#[test]
+fn a_node_that_gathers_and_one_that_does_not_both_get_an_error() {
+    let mut team = two_nodes_of_four(Nanos::micros(30));
+    team.run(Call::plain(Placement::Separate, team.entries(), |rank| [8, 60_000][rank / 4]));
+    assert!(team.cluster.states().all(|state| matches!(state, State::Failed(_))));
 }

@@ -7,6 +7,7 @@ use sidestep_transport::sim::{
 
 use crate::args::Placement;
 use crate::sim::call::{Call, Entry};
+use crate::sim::context::KERNEL_POST;
 use crate::{Algorithm, FlowMode, Settings};
 
 pub(super) const CALLS_PER_SEED: u64 = 10;
@@ -32,15 +33,22 @@ impl Family {
         if self == Self::Teams {
             (model, settings) = (with_nodes(model, random), with_algorithms(settings, random));
         }
+        // What a v call does depends on the last ones, so some teams make little else.
+        let plain_rarity = if self == Self::Teams { random.pick(&[1, 2, 2, 8]) } else { 1 };
         let one = |_| match self {
             Self::Pairs => call(&model, random),
-            Self::Teams if random.one_in(4) => sparse_call(&model, random),
+            Self::Teams if !random.one_in(plain_rarity) => listed_call(&model, random),
             Self::Teams => plain_call(&model, random),
         };
         let mut calls: Vec<_> = (0..CALLS_PER_SEED).map(one).collect();
         if self == Self::Teams && random.one_in(3) {
             calls.pop();
-            calls.push(mismatched_call(&model, random));
+            let is_plain = random.one_in(2);
+            calls.push(if is_plain {
+                mismatched_call(&model, random)
+            } else {
+                cut_call(&model, random)
+            });
         }
         Draw { model, settings, calls }
     }
@@ -110,9 +118,10 @@ fn with_nodes(model: Model, random: &mut Random) -> Model {
         notice_time: Nanos(unit * random.pick(&[0, 1, 8]) / 8),
     };
     let ranks_per_node = random.pick(&[1, 2, 2, 3, 3, 4, 8]).min(ranks);
-    // Only among few ranks does a step find a pair that waits for staging.
+    // Only among few ranks does a step find a pair that waits for staging. Envoys' slots shrink
+    // under a real limit, but know nothing of this one.
     let quirks = match ranks {
-        ..=32 => model.quirks,
+        ..=32 if node.post_time < KERNEL_POST => model.quirks,
         _ => Quirks { largest_registration: usize::MAX, ..model.quirks },
     };
     Model { ranks, ranks_per_node, node, quirks, ..model }
@@ -129,7 +138,7 @@ fn with_algorithms(settings: Settings, random: &mut Random) -> Settings {
         .algorithm(
             random.pick(&[Auto, Auto, Auto, Auto, Direct, Put, Get, Bruck, Bruck, Node, Node]),
         )
-        .by_size(rules.join(", ").parse().unwrap())
+        .by_size(random.pick(&[&rules.join(", "), "none"]).parse().unwrap())
         .preconnect(random.pick(&[0, 0, 64]));
     builder.build().unwrap()
 }
@@ -192,6 +201,33 @@ fn sparse_call(model: &Model, random: &mut Random) -> Call {
             random.pick(&[0, 0, 8])
         }
     })
+}
+
+fn listed_call(model: &Model, random: &mut Random) -> Call {
+    if random.one_in(4) {
+        return sparse_call(model, random);
+    }
+    let ((placement, entries), salt) = (entering(model, random), random.bits());
+    let longest = if random.one_in(8) { block_len(model, random) } else { random.pick(&[8, 24]) };
+    Call::new(placement, entries, |from, to| {
+        let is_swapped = placement == Placement::InPlace && to < from;
+        let pair = if is_swapped { to * model.ranks + from } else { from * model.ranks + to };
+        Random::new(salt ^ pair as u64).within(0..=longest)
+    })
+}
+
+/// An alltoallv in which one receiver expects too little.
+fn cut_call(model: &Model, random: &mut Random) -> Call {
+    let ((_, entries), len) = (entering(model, random), random.pick(&[1, 24, 20_000]));
+    let [from, to] = [(); 2].map(|()| random.within(0..=model.ranks - 1));
+    let mut call =
+        Call::new(
+            Placement::Separate,
+            entries,
+            |one, other| if (one, other) == (from, to) { len } else { 8 },
+        );
+    call.cut_short = Some((from, to));
+    call
 }
 
 /// Now and then it is long enough that a relayed message passes the eager limit, or a block does.
