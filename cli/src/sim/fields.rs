@@ -79,6 +79,7 @@ pub(super) const FIELDS: &[Field] = &[
     field!("fabric", network.recovery, FABRICS),
     field!("timeout", network.timeout, Time(Nanos::micros(10)..=MINUTE)),
     field!("target", network.target, TARGETS),
+    field!("queue pairs", network.queue_pairs, Number(0..=1 << 24)),
     field!("packet", network.packet, Size(256..=64 << 10)),
     field!("packet header", network.packet_header, Size(1..=1024)),
     field!("train", network.train, Number(1..=1024)),
@@ -186,14 +187,10 @@ pub(super) fn check(scenario: &Scenario) -> Result<(), String> {
 }
 
 fn check_form(scenario: &Scenario) -> Result<(), String> {
-    let (network, algorithm) = (&scenario.network, scenario.settings.algorithm());
+    let network = &scenario.network;
     let uneven =
         |name| format!("the blocks of an alltoall are equally long, so `{name}` must be 0");
     Err(match scenario.form {
-        Form::Listed if relays(algorithm) => format!(
-            "`algorithm` is `{}`, which relays only a plain call; set `call = alltoall`",
-            ALGORITHMS.show(&algorithm)
-        ),
         Form::Even if scenario.spread > 0.0 => uneven("spread"),
         Form::Even if scenario.heavy_ranks > 0 => uneven("heavy ranks"),
         Form::Even if network.ranks_per_node > 1 && network.node.sharing == Sharing::None => {

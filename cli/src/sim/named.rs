@@ -107,6 +107,15 @@ const NAMED: &[Named] = &[
         about: "256 ranks, 16 to a node, at 200 Gbit/s, with shared memory and processors' time",
         fields: [NODES, "ranks = 256, ranks per node = 16, block = 8, calls = 3"],
     },
+    Named {
+        name: "few-queue-pairs",
+        about: "Likewise, 5 nodes of 128 ranks, whose adapters hold half the pairs; needs 7 GiB",
+        fields: [
+            NODES,
+            "ranks = 640, ranks per node = 128, queue pairs = 32768, call = alltoallv, \
+             block = 64k, warm up = 0, calls = 1",
+        ],
+    },
 ];
 
 pub(super) fn scenario(name: &str) -> Option<Scenario> {

@@ -47,11 +47,6 @@ impl Engine {
                 self.team.context.history(|history| history.needs_all_links = true);
                 Selection::Rejoin
             }
-            Selection::Unlinked => {
-                let recorder = self.team.context.recorder();
-                self.team.roster.shortage.iter().for_each(|it| recorder.note_obstacle(it));
-                Selection::Unlinked
-            }
             selection => selection,
         }
     }

@@ -197,7 +197,7 @@ impl EngineHandle {
         let rank = self.rank;
         self.with(|engine| {
             let selection = engine.select(args);
-            if matches!(selection, Selection::Host | Selection::Unlinked) {
+            if selection == Selection::Host {
                 let _quiet = QuietFloats::enter();
                 engine.fall_back(args.pair(rank).0.len());
                 wait::flush(engine, Tag::DEFAULT);

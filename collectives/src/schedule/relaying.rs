@@ -53,6 +53,8 @@ pub(crate) struct Partners {
     pub most_remote: usize,
     /// Those with which it swaps its node's blocks.
     pub envoys: BTreeSet<usize>,
+    /// Further peers, which long blocks need where they cannot go directly.
+    lanes: BTreeSet<usize>,
 }
 
 impl Partners {
@@ -65,12 +67,15 @@ impl Partners {
             most_remote += node::most_remote_peers(nodes);
         }
         peers.extend(nodes.around(rank).iter().filter(|&&peer| peer != rank));
-        Self { peers, most_remote, envoys }
+        Self { peers, most_remote, envoys, lanes: lanes::peers(rank, nodes).collect() }
     }
 
-    /// The peers that `rank`, whose partners these are, connects to where not all pairs can.
-    pub(crate) fn within(&self, reach: Reach, rank: usize, nodes: &Nodes) -> BTreeSet<usize> {
-        let lanes = lanes::peers(rank, nodes).filter(|_| reach == Reach::Lanes);
-        self.peers.iter().copied().chain(lanes).collect()
+    /// The least reach with which the rank is linked to `peer`.
+    pub(crate) fn reach_of(&self, peer: usize) -> Reach {
+        match () {
+            _ if self.peers.contains(&peer) => Reach::Partners,
+            _ if self.lanes.contains(&peer) => Reach::Lanes,
+            _ => Reach::All,
+        }
     }
 }

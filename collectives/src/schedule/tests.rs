@@ -122,9 +122,10 @@ proptest! {
         let crossings = messages.iter().filter(|&&(from, to)| nodes.of(from) != nodes.of(to));
         let crossings: HashSet<_> = crossings.map(|&(from, to)| (from, nodes.of(to))).collect();
         prop_assert_eq!(crossings.len(), nodes.ranks() * (nodes.count() - 1));
+        let all: Vec<_> = (0..nodes.ranks()).map(|rank| Partners::of(rank, &nodes)).collect();
         for (from, to) in messages {
-            let linked = Partners::of(from, &nodes).within(Reach::Lanes, from, &nodes);
-            prop_assert!(linked.contains(&to));
+            prop_assert!(all[from].reach_of(to) <= Reach::Lanes);
+            prop_assert_eq!(all[from].reach_of(to), all[to].reach_of(from));
         }
     }
 

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::transports::Fallback;
+use crate::schedule::Reach;
 
 /// What a rank asks of its adapter.
 #[derive(Clone, Serialize, Deserialize)]
@@ -18,9 +19,8 @@ pub(crate) struct Claim {
     pub max_qp: usize,
     /// The job's processes on its machine, or 0 if the launcher does not say.
     pub local_size: usize,
-    /// The links of all its process's teams, if this one links only partners, and if every pair.
-    pub for_partners: usize,
-    pub for_all: usize,
+    /// The links of all its process's teams, for each [`Reach`] that this one may have.
+    pub links: [usize; 3],
 }
 
 /// Why not every pair can be linked.
@@ -29,8 +29,8 @@ pub(crate) struct Shortage {
     /// The first that is over its share.
     pub rank: usize,
     pub cause: String,
-    /// The links that relaying needs do fit, on every rank.
-    pub partners_fit: bool,
+    /// What does fit on every rank, if anything.
+    pub reach: Option<Reach>,
 }
 
 /// `claims` has an entry for each rank, which is `None` if that rank knows of no limit.
@@ -50,10 +50,10 @@ pub(crate) fn shortage(claims: &[Option<Claim>], fallback: Fallback) -> Option<S
         Fallback::HostMpi => claim.max_qp / 2,
         Fallback::None => claim.max_qp - claim.max_qp / 8,
     };
-    let share = |claim: &Claim| usable(claim) / sharers(claim);
+    let fits = |claim: &Claim, reach| claim.links[reach as usize] <= usable(claim) / sharers(claim);
 
     let mut ranks = claims.iter().enumerate().filter_map(|(rank, it)| Some((rank, it.as_ref()?)));
-    let (rank, claim) = ranks.find(|(_, claim)| claim.for_all > share(claim))?;
+    let (rank, claim) = ranks.find(|(_, claim)| !fits(claim, Reach::All))?;
     let cause = format!(
         "{} has {} queue pairs (max_qp), of which Sidestep takes at most {}, but {} processes \
          share it and would need {} each to link every pair of ranks",
@@ -61,10 +61,10 @@ pub(crate) fn shortage(claims: &[Option<Claim>], fallback: Fallback) -> Option<S
         claim.max_qp,
         usable(claim),
         sharers(claim),
-        claim.for_all,
+        claim.links[Reach::All as usize],
     );
-    let partners_fit = claims.iter().flatten().all(|claim| claim.for_partners <= share(claim));
-    Some(Shortage { rank, cause, partners_fit })
+    let all_fit = |&reach: &Reach| claims.iter().flatten().all(|claim| fits(claim, reach));
+    Some(Shortage { rank, cause, reach: [Reach::Lanes, Reach::Partners].into_iter().find(all_fit) })
 }
 
 #[cfg(test)]
@@ -81,15 +81,14 @@ mod tests {
             device: format!("mlx5_{}", rank % devices),
             max_qp,
             local_size: 128,
-            for_partners,
-            for_all: (nodes - 1) * ranks,
+            links: [for_partners, for_partners + nodes - 1, (nodes - 1) * ranks],
         };
         (0..team.ranks()).map(claim).map(Some).collect()
     }
 
-    /// `None` if all links fit, and else whether the partners' do.
+    /// `None` if all links fit, and else whether the lanes do.
     fn outcome(claims: &[Option<Claim>], fallback: Fallback) -> Option<bool> {
-        shortage(claims, fallback).map(|it| it.partners_fit)
+        shortage(claims, fallback).map(|it| it.reach == Some(Reach::Lanes))
     }
 
     #[test]
@@ -117,8 +116,8 @@ mod tests {
     fn one_small_adapter_decides_for_all_and_is_named() {
         let mut claims = claims(9, 128, 1, 262_144);
         claims[640..768].iter_mut().flatten().for_each(|claim| claim.max_qp = 1024);
-        let Shortage { rank, cause, partners_fit } = shortage(&claims, Fallback::None).unwrap();
-        assert_eq!((rank, partners_fit), (640, false));
+        let Shortage { rank, cause, reach } = shortage(&claims, Fallback::None).unwrap();
+        assert_eq!((rank, reach), (640, None));
         assert!(cause.starts_with("mlx5_0 has 1024 queue pairs (max_qp)"), "{cause}");
     }
 }

@@ -9,9 +9,10 @@ mod roster;
 mod stores;
 mod transports;
 mod vote;
+mod ways;
 
 pub use self::algorithm::Selection;
-pub(crate) use self::algorithm::{Labelling, Selector, Topology, Way};
+pub(crate) use self::algorithm::Selector;
 pub(crate) use self::capacity::{Claim, Shortage, shortage};
 pub(crate) use self::oversubscription::Oversubscription;
 pub(crate) use self::roster::Roster;
@@ -19,3 +20,6 @@ pub(crate) use self::stores::StoreTrial;
 pub use self::transports::{Fallback, transports_to_try};
 pub use self::vote::Candidate;
 pub(crate) use self::vote::{Ballot, History, Host, Obstacle, admit};
+#[cfg(any(test, feature = "sim"))]
+pub(crate) use self::ways::Topology;
+pub(crate) use self::ways::{Labelling, Way};

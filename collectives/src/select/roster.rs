@@ -25,14 +25,13 @@ pub(crate) struct Roster {
     /// The lowest locked-memory limit of any rank.
     pub least_memlock: Option<u64>,
     pub poster: Poster,
+    /// Unless it is all, the other pairs are never linked.
     pub reach: Reach,
     pub fallback: Fallback,
     /// Why the host MPI is to serve, should the team need a network.
     pub rdma_objection: Option<Reason>,
     /// Some rank has had to leave a team for its lack of links.
     pub needs_all_links: bool,
-    /// Why only partners are linked, and the calls that need more go to the host MPI.
-    pub shortage: Option<Error>,
     /// Some rank of an MPI program had loaded CUDA, so in each call the ranks say where their blocks are.
     pub has_cuda: bool,
 }

@@ -184,7 +184,6 @@ pub(crate) fn admit(rank: usize, ballots: &[Ballot], fallback: Fallback) -> Resu
         fallback,
         rdma_objection: rdma_objection.filter(|_| fallback == Fallback::HostMpi),
         needs_all_links: ballots.iter().any(|ballot| ballot.history.needs_all_links),
-        shortage: None,
         has_cuda: candidates().any(|candidate| candidate.has_cuda),
     })
 }

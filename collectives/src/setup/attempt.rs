@@ -7,7 +7,7 @@ use sidestep_transport::{self as transport, Capacity, Kind, ProcessId};
 use super::mailbox::eager_limits;
 use super::messages::{Approach, encode};
 use crate::protocol::{Endpoint, Purpose, Rail, Stage, Tag};
-use crate::schedule::Partners;
+use crate::schedule::{Partners, Reach};
 use crate::select::{Claim, Fallback, Obstacle, Roster};
 use crate::{Context, Reason};
 
@@ -84,15 +84,16 @@ impl Attempt {
     pub(super) fn claim(&self, roster: &Roster, partners: &Partners) -> Option<Claim> {
         let interface = &self.rail.as_ref().ok()?.interface;
         let Capacity { max_qp, local_size } = interface.with(|transport| transport.capacity())?;
-        let is_partner = |peer| partners.peers.contains(&peer);
+        let claim = |reach| {
+            interface.peers.claim(self.ids(roster, |peer| partners.reach_of(peer) == reach))
+        };
         Some(Claim {
             machine: roster.on_machine.iter().position(|&is_here| is_here)?,
             // A device's ports share its queue pairs.
             device: interface.adapter.split(':').next()?.into(),
             max_qp,
             local_size,
-            for_partners: interface.peers.claim(self.ids(roster, is_partner)),
-            for_all: interface.peers.claim(self.ids(roster, |peer| !is_partner(peer))),
+            links: [Reach::Partners, Reach::Lanes, Reach::All].map(claim),
         })
     }
 

@@ -17,9 +17,9 @@ use crate::context::Forming;
 use crate::engine::{self, Engine};
 use crate::observe::Place;
 use crate::protocol::{Tag, Wireup};
-use crate::schedule::Partners;
+use crate::schedule::{Partners, Reach};
 use crate::select::{
-    Ballot, Candidate, Claim, Fallback, Obstacle, Roster, Shortage, admit, shortage,
+    Ballot, Candidate, Claim, Fallback, Obstacle, Roster, Selector, Shortage, admit, shortage,
     transports_to_try,
 };
 use crate::{Context, Error, Member, Reason, Result};
@@ -149,22 +149,20 @@ impl Setup {
         Ok(if self.unreached.is_empty() { self.finish() } else { self.try_next() })
     }
 
-    /// Links every pair if the adapters have room, and else only partners, or none.
+    /// Links every pair if the adapters have room, and else those that relaying needs, or none.
     fn allot(&mut self, claims: &[Option<Claim>]) -> Result<Step> {
-        let Some(Shortage { rank, cause, partners_fit }) = shortage(claims, self.fallback) else {
+        let Some(Shortage { rank, cause, reach }) = shortage(claims, self.fallback) else {
             return Ok(self.invite());
         };
         let (Some((roster, partners)), Some(attempt)) = (&mut self.roster, &self.attempt) else {
             unreachable!("claims belong to an attempt")
         };
-        // With CUDA every call needs all links, and a comparison can leave no call to the host alone.
-        let relays = partners_fit
-            && self.fallback == Fallback::HostMpi
-            && !(roster.has_cuda || self.context.settings().compare());
-        attempt.withdraw(roster, |peer| !relays || !partners.peers.contains(&peer));
+        let reach = reach.filter(|_| Selector::may_relay(self.context.settings()));
+        attempt.withdraw(roster, |peer| reach.is_none_or(|reach| partners.reach_of(peer) > reach));
         let member = roster.members[rank].clone();
-        if relays {
-            roster.shortage = Some(Error::Setup { member, cause });
+        if let Some(reach) = reach {
+            log!(Info, "rank {}: every call is relayed, for {member}: {cause}", self.rank);
+            roster.reach = reach;
             return Ok(self.invite());
         } else if self.untried.is_empty() {
             return Err(self.give_up(member, &Obstacle::new(cause)));
@@ -240,10 +238,11 @@ impl Setup {
     }
 
     fn connects_on_demand(&self) -> bool {
-        let Roster { nodes, needs_all_links, shortage, .. } = self.roster();
+        let Roster { nodes, needs_all_links, reach, .. } = self.roster();
         let remote = nodes.ranks() - nodes.smallest();
-        shortage.is_some()
-            || !needs_all_links && remote > self.context.settings().preconnect() as usize
+        *reach == Reach::All
+            && !needs_all_links
+            && remote > self.context.settings().preconnect() as usize
     }
 
     fn try_next(&mut self) -> Step {
@@ -263,12 +262,12 @@ impl Setup {
     }
 
     fn invite(&mut self) -> Step {
-        let connects_all = !self.connects_on_demand();
+        let due = if self.connects_on_demand() { Reach::Partners } else { self.roster().reach };
         let (Some((roster, partners)), Some(attempt)) = (&self.roster, &mut self.attempt) else {
             unreachable!("invitations belong to an attempt")
         };
         let approaches = (0..roster.members.len()).map(|peer| {
-            let is_due = connects_all || partners.peers.contains(&peer);
+            let is_due = partners.reach_of(peer) <= due;
             let is_tried = self.unreached.contains_key(&peer)
                 && (attempt.kind != Kind::Shm || roster.is_on_node(peer));
             attempt.approach(roster, peer, is_due && is_tried)

@@ -158,7 +158,7 @@ fn on_nodes(algorithm: Algorithm, run: impl Fn(Team) + Sync) {
 
 #[test]
 fn one_huge_block_goes_in_parts_and_costs_about_its_bytes() {
-    const HUGE: usize = (9 << 20) + 3;
+    const HUGE: usize = (4 << 20) + 3;
     for (algorithm, in_place) in [(Algorithm::Bruck, false), (Algorithm::Node, true)] {
         let call = |huge| {
             let lens = |from| {

@@ -37,9 +37,6 @@ pub(crate) enum Fallback {
 }
 
 impl Fallback {
-    /// The adapters have no room for the links that the call needs.
-    pub(crate) const UNLINKED: Self = Self::Declined(Reason::CannotSetUp);
-
     /// The key in the report.
     pub(crate) fn name(self) -> &'static str {
         match self {

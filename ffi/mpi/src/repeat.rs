@@ -55,7 +55,6 @@ impl Repeat {
                 Some(raw::exchange(team, args, || job.idle()).map_err(Into::into))
             }
             Selection::Host => Some(Err(Fallback::BySize.into())),
-            Selection::Unlinked => Some(Err(Fallback::UNLINKED.into())),
             Selection::Rejoin => None,
         }
     }

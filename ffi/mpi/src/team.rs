@@ -92,7 +92,6 @@ impl CommTeam {
         })?;
         match selection {
             Selection::Host => by_size::leave_to_host(job, (self.comm, team.0), &args),
-            Selection::Unlinked => Err(Fallback::UNLINKED.into()),
             _ => exchange(job, team, &args),
         }
     }

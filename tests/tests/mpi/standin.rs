@@ -55,17 +55,9 @@ fn reordered(site: Site, receives: usize, relaying: &str) -> Result {
 
 /// Each rank has 4 partners among its 7 peers, and a share of 5.
 fn only_the_partners_fit(site: Site) -> Result {
-    let job = site.cases(&["plain_mix", "mix"])?.args(["--calls=10", "--max-block=65536"]);
-    let outcome = job.env("SIDESTEP_ALGORITHM", "bruck").on_standin("--max-qp 80").run()?;
-    outcome.require_success()?;
-    for report in outcome.reports()? {
-        let is_split = report.calls_relayed > 0
-            && report.calls_taken + report.calls_passed == 20
-            && report.passed_reasons.keys().eq(["cannot_set_up"]);
-        outcome.require(is_split, format!("{report:?}"))?;
-    }
-    outcome.require_eq("queue pairs", total(&outcome, "most_queue_pairs")?, 8 * 4)?;
-    outcome.require_messages(1, &["cannot set up", "80 queue pairs (max_qp)", "7 each"])
+    let job = site.cases(&["plain_mix", "roomy_mix"])?.args(["--calls=10", "--max-block=65536"]);
+    let outcome = job.on_standin("--max-qp 80").run_all_taken()?;
+    outcome.require_eq("queue pairs", total(&outcome, "most_queue_pairs")?, 8 * 4)
 }
 
 /// They would fit, but for the host's half.

@@ -9,11 +9,12 @@ use slab::Slab;
 use super::host::{Op, Stage, Transfer};
 use super::hosts::{Hosts, loss};
 use super::memory::{Handle, Location, Misuse};
-use super::model::{Recovery, Sharing, Target};
+use super::model::{Model, Recovery, Sharing, Target};
 use super::packet::Via;
 use crate::{
-    Access, Await, Completion, Direction, Error, Import, Key, Limits, Link, LinkId, LocalId,
-    Mapping, Medium, MemoryHandle, Operation, ProcessId, RemoteId, Result, Token, Transport,
+    Access, Await, Capacity, Completion, Direction, Error, Import, Key, Limits, Link, LinkId,
+    LocalId, Mapping, Medium, MemoryHandle, Operation, ProcessId, RemoteId, Result, Token,
+    Transport,
 };
 
 /// One rank's transport on a [`Network`](super::Network). Dropping it is that rank's death.
@@ -63,6 +64,11 @@ impl Transport for Endpoint {
         format!("node-{}", lock(&self.hosts).fabric.model().node_of(self.rank))
     }
 
+    fn capacity(&self) -> Option<Capacity> {
+        let max_qp = lock(&self.hosts).fabric.model().queue_pairs;
+        (max_qp > 0 && self.via == Via::Adapter).then_some(Capacity { max_qp, local_size: 0 })
+    }
+
     fn invite(&mut self, _peer: ProcessId) -> Result<Vec<u8>> {
         Ok(self.rank.to_le_bytes().into())
     }
@@ -73,8 +79,15 @@ impl Transport for Endpoint {
         let peer = peer.filter(|&peer| peer < hosts.hosts.len());
         let peer = peer.ok_or(Error::Malformed("invitation"))?;
         let host = &mut hosts.hosts[self.rank];
-        host.links[peer].is_connected[self.via as usize] = true;
-        host.usage.links += u64::from(self.via == Via::Adapter);
+        let is_new =
+            !std::mem::replace(&mut host.links[peer].is_connected[self.via as usize], true);
+        host.usage.links += u64::from(is_new && self.via == Via::Adapter);
+        let &Model { queue_pairs, ranks_per_node, .. } = hosts.fabric.model();
+        let node = hosts.hosts.chunks(ranks_per_node).nth(self.rank / ranks_per_node);
+        let links = || node.into_iter().flatten().map(|host| host.usage.links).sum::<u64>();
+        if queue_pairs > 0 && links() > queue_pairs as u64 {
+            return Err(Error::Unavailable("the simulated adapter has no queue pair left".into()));
+        }
         let medium = match hosts.fabric.model().recovery {
             _ if self.via == Via::Memory => Medium::Memory,
             Recovery::Tcp => Medium::Tcp,

@@ -29,6 +29,8 @@ pub struct Model {
     /// How long a [`Recovery::GoBackN`] sender waits for an acknowledgement.
     pub timeout: Nanos,
     pub target: Target,
+    /// The connections that an adapter has room for. With 0 there is no limit.
+    pub queue_pairs: usize,
     /// The most payload in a packet.
     pub packet: usize,
     /// What each packet adds on the wire, and the size of an acknowledgement.
@@ -181,6 +183,7 @@ impl Default for Model {
             // What the verbs transport asks of its adapter.
             timeout: Nanos::millis(1074),
             target: Target::Adapter,
+            queue_pairs: 0,
             packet: 4096,
             packet_header: 82,
             train: 1,

@@ -155,3 +155,19 @@ fn a_node_that_gathers_and_one_that_does_not_both_get_an_error() {
     team.run(Call::plain(Placement::Separate, team.entries(), |rank| [8, 60_000][rank / 4]));
     assert!(team.cluster.states().all(|state| matches!(state, State::Failed(_))));
 }
+
+#[test]
+fn where_pairs_do_not_fit_every_rank_carries_its_share_of_long_blocks() {
+    let node = Node { sharing: Sharing::Posted, ..Model::default().node };
+    let model = Model { ranks: 24, ranks_per_node: 8, queue_pairs: 96, node, ..Model::default() };
+    let mut team = Team::on(model, Algorithm::Auto, 64);
+    for operations in [team.plain(20 << 10), team.listed(|from, to| (from + to) << 10)] {
+        let mut far = (0..24 * 24).map(|it| (it / 24, it % 24)).filter(|it| it.0 / 8 != it.1 / 8);
+        let carries = |pair| operations.get(&pair).is_some_and(|&count| count > 3);
+        assert!(
+            far.all(|(from, to)| carries((from, to)) == (from % 8 == to % 8)),
+            "{operations:?}"
+        );
+    }
+    assert!(team.most_links() <= 10);
+}

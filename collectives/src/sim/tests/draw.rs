@@ -6,6 +6,8 @@ use sidestep_transport::sim::{
 };
 
 use crate::args::Placement;
+use crate::schedule::{Nodes, Partners, Reach};
+use crate::select::Selector;
 use crate::sim::call::{Call, Entry};
 use crate::sim::context::KERNEL_POST;
 use crate::{Algorithm, FlowMode, Settings};
@@ -32,6 +34,9 @@ impl Family {
         let (mut model, mut settings) = (model(random), settings(random));
         if self == Self::Teams {
             (model, settings) = (with_nodes(model, random), with_algorithms(settings, random));
+            if Selector::may_relay(&settings) && random.one_in(2) {
+                model.queue_pairs = few_queue_pairs(&model, random);
+            }
         }
         // What a v call does depends on the last ones, so some teams make little else.
         let plain_rarity = if self == Self::Teams { random.pick(&[1, 2, 2, 8]) } else { 1 };
@@ -125,6 +130,20 @@ fn with_nodes(model: Model, random: &mut Random) -> Model {
         _ => Quirks { largest_registration: usize::MAX, ..model.quirks },
     };
     Model { ranks, ranks_per_node, node, quirks, ..model }
+}
+
+/// Just enough for every rank's partners, or for its lanes too.
+fn few_queue_pairs(model: &Model, random: &mut Random) -> usize {
+    let nodes = Nodes::new((0..model.ranks).map(|rank| model.node_of(rank)));
+    let reach = random.pick(&[Reach::Partners, Reach::Lanes, Reach::Lanes]);
+    let on_adapter = |rank: usize| {
+        let (partners, is_shared) =
+            (Partners::of(rank, &nodes), model.node.sharing != Sharing::None);
+        let peers = (0..model.ranks)
+            .filter(|&it| it != rank && !(is_shared && nodes.of(it) == nodes.of(rank)));
+        peers.filter(|&peer| partners.reach_of(peer) <= reach).count() * nodes.around(rank).len()
+    };
+    ((0..model.ranks).map(on_adapter).max().unwrap() * 8).div_ceil(7)
 }
 
 /// Under rules by size one team takes several algorithms, and lengths that differ may choose any two.
