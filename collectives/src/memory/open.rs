@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sidestep_transport::shm::{Heap, Shm};
 use sidestep_transport::ucx::Ucx;
-use sidestep_transport::verbs::{Options, Verbs};
+use sidestep_transport::verbs::{Options, striped};
 use sidestep_transport::{Kind, Result, Transport};
 use sidestep_util::log;
 
@@ -18,7 +18,7 @@ pub(super) fn open(
     let open = || -> Result<Box<dyn Transport>> {
         Ok(match kind {
             Kind::Shm => Box::new(Shm::open(heap.clone())?),
-            Kind::Verbs => Box::new(Verbs::open(&verbs_options(settings))?),
+            Kind::Verbs => striped::open(&verbs_options(settings))?,
             Kind::Ucx => Box::new(Ucx::open()?),
         })
     };

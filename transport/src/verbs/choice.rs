@@ -70,6 +70,10 @@ pub(super) struct Choice {
     /// The sources of the site's preferences that it meets, and of those that no port could.
     pub followed: Vec<String>,
     pub unmet: Vec<String>,
+    /// Every port that the settings left to choose from, in order of name.
+    pub allowed: Vec<Choice>,
+    /// Whether links can do without it.
+    pub is_optional: bool,
 }
 
 /// Why a port cannot be used.
@@ -127,6 +131,7 @@ pub(super) fn choose(
     // The length comes first so that rxe10 follows rxe9.
     usable.sort_by_key(|Choice { port, .. }| (port.device.len(), port.device.clone(), port.number));
 
+    let allowed = usable.clone();
     let best = usable.iter().min_by_key(|choice| Reverse(choice.merit())).ok_or(unusable)?;
     let fabric = best.fabric();
     usable.retain(|choice| choice.fabric() == fabric);
@@ -141,7 +146,8 @@ pub(super) fn choose(
         Protocol::RoceV2 => choice.port.traffic_class.unwrap_or(ROCE_V2_TRAFFIC_CLASS),
         Protocol::InfiniBand | Protocol::RoceV1 => 0,
     };
-    Ok(Choice { traffic_class: options.traffic_class.unwrap_or(usual_class), unmet, ..choice })
+    let traffic_class = options.traffic_class.unwrap_or(usual_class);
+    Ok(Choice { traffic_class, unmet, allowed, ..choice })
 }
 
 /// Narrows `usable` by the site's preferences, and returns those that would have left nothing.
@@ -202,6 +208,8 @@ impl Choice {
                     retry_count,
                     followed: Vec::new(),
                     unmet: Vec::new(),
+                    allowed: Vec::new(),
+                    is_optional: false,
                 });
             }
         }))

@@ -229,7 +229,7 @@ impl Links {
 
     /// Cuts the peer off and sets its last signals, and only then fails what was under way.
     #[cold]
-    fn lose(&mut self, id: LinkId, cause: impl Display) {
+    pub(super) fn lose(&mut self, id: LinkId, cause: impl Display) {
         let Ok(queue_pair) = &self.links[id.0].queue_pair else { return };
         let number = queue_pair.number();
         if queue_pair.fail() {

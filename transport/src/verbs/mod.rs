@@ -7,12 +7,15 @@
 
 mod adapter;
 mod address;
+mod bundle;
 mod capacity;
 mod choice;
 mod device;
 mod domain;
 mod events;
+mod further_ports;
 pub mod inventory;
+mod lanes;
 mod links;
 mod port;
 mod query;
@@ -22,6 +25,7 @@ mod receiver;
 mod request;
 mod signal;
 mod site;
+pub mod striped;
 mod sys;
 
 use std::ptr::NonNull;
@@ -136,6 +140,7 @@ impl Transport for Verbs {
     }
 
     fn connect(&mut self, peer: ProcessId, invitation: &[u8]) -> Result<Link> {
+        let invitation = bundle::first(invitation).unwrap_or(invitation);
         Ok(Link { id: self.links.connect(peer, invitation)?, medium: Medium::Fabric })
     }
 
@@ -171,7 +176,8 @@ impl Transport for Verbs {
     }
 
     fn import(&mut self, _: LinkId, key: &Key) -> Result<Import> {
-        let key = RemoteKey::decode(key).ok_or(Error::Malformed("verbs key"))?;
+        let bundled = || RemoteKey::decode(&Key::new(bundle::first(key.as_bytes())?)?);
+        let key = RemoteKey::decode(key).or_else(bundled).ok_or(Error::Malformed("verbs key"))?;
         Ok(Import { id: RemoteId(self.imports.insert(key)), mapping: None })
     }
 

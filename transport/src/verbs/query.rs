@@ -23,8 +23,12 @@ const LOCAL_RANK_VARIABLES: [&str; 7] = [
 ];
 
 pub(super) fn local_rank() -> usize {
+    launched_rank().unwrap_or(0)
+}
+
+pub(super) fn launched_rank() -> Option<usize> {
     let read = |name| env::var(name).ok()?.trim().parse().ok();
-    LOCAL_RANK_VARIABLES.into_iter().find_map(read).unwrap_or(0)
+    LOCAL_RANK_VARIABLES.into_iter().find_map(read)
 }
 
 pub(super) fn ports(listed: &Listed<'_>, device: &Device) -> io::Result<Vec<Port>> {

@@ -159,7 +159,7 @@ impl QueuePair {
         let timed_out = |step: &io::Result<()>| {
             step.as_ref().is_err_and(|e| e.kind() == io::ErrorKind::TimedOut)
         };
-        (1..RESOLVE_TRIES)
+        (1..if own.is_optional { 1 } else { RESOLVE_TRIES })
             .map(|_| resolve())
             .find(|step| !timed_out(step))
             .unwrap_or_else(resolve)?;

@@ -13,6 +13,7 @@ mod receiving;
 mod sharing;
 mod standin;
 mod strangers;
+mod striped;
 mod ucx;
 mod verbs;
 
@@ -218,4 +219,42 @@ suite!(#[ignore = "needs RDMA devices: run it under scripts/rxe"] verbs_rxe: Sub
     verbs::a_tiny_memlock_limit_suffices_and_a_refusal_is_named,
     verbs::many_links_share_a_small_completion_queue,
     verbs::a_forked_child_reads_the_data_and_disturbs_nothing,
+]);
+
+suite!(striped_standin: Subject {
+    environment: &[(STANDIN, "--devices 3 --max-qp 200")],
+    medium: Medium::Fabric,
+    open: striped::open,
+}, also [
+    striped::a_link_takes_the_ports_that_both_ends_have,
+    striped::a_port_without_queue_pairs_is_left_out,
+    striped::nothing_lands_through_any_port_after_a_loss,
+    striped::dropping_delivers_a_signal_that_waits_for_another_port,
+    verbs::a_closed_peer_is_known_without_a_timeout,
+    verbs::a_forked_child_reads_the_data_and_disturbs_nothing,
+]);
+
+/// A put's completion on one port does not let a signal go on another.
+mod striped_early_acks {
+    use super::*;
+
+    const SUBJECT: Subject = Subject {
+        environment: &[(STANDIN, "--devices 2 --early-acks")],
+        medium: Medium::Fabric,
+        open: striped::open,
+    };
+
+    suite!(@cases [] moving::signals_follow_earlier_puts, mixes::random_operations_match_a_model);
+}
+
+suite!(#[ignore = "needs RDMA devices: run it under scripts/rxe"] striped_rxe: Subject {
+    environment: &[],
+    medium: Medium::Fabric,
+    open: striped::open,
+}, also [
+    striped::nothing_lands_through_any_port_after_a_loss,
+    striped::dropping_delivers_a_signal_that_waits_for_another_port,
+    striped::nothing_waits_for_a_port_that_cannot_reach_the_peer,
+    striped::the_first_port_takes_over_from_one_that_fails,
+    striped::idle_ports_are_taken_unless_pinning_is_limited,
 ]);

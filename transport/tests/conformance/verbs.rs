@@ -33,16 +33,16 @@ fn across(subject: &Subject, len: usize) -> Pair {
 }
 
 /// Sole use of the links of ranks 1 and 2. Rank 2's is mended afterwards.
-struct Cable(#[expect(dead_code, reason = "it holds the lock")] File);
+pub(crate) struct Cable(#[expect(dead_code, reason = "it holds the lock")] File);
 
 impl Cable {
-    fn take() -> Self {
+    pub(crate) fn take() -> Self {
         let lock = File::create(env::temp_dir().join("sidestep-cable.lock")).unwrap();
         flock(&lock, FlockOperation::LockExclusive).unwrap();
         Self(lock)
     }
 
-    fn set(&self, fault: &str) {
+    pub(crate) fn set(&self, fault: &str) {
         let status = Command::new("rxe-link").arg("2").args(fault.split(' ')).status();
         assert!(status.expect("this case needs scripts/rxe").success());
     }
