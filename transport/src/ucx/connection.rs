@@ -134,7 +134,20 @@ impl Connection {
         if due && self.operations.is_empty() {
             self.last_heartbeat = Some(now);
             self.enqueue(None, |planner, push| planner.plan(Work::ROUND_TRIP, push));
+        } else if self.route.has_adapter()
+            && self.timeout.was_ever_reset
+            && self.timeout.lasted >= HEARTBEAT_INTERVAL
+            && self.round_trips.is_empty()
+        {
+            self.ask_adapter();
         }
+    }
+
+    /// For when what we wait for needs the peer's process, and the adapter has nothing to send.
+    fn ask_adapter(&mut self) {
+        self.timeout.reset();
+        let operation = self.operations.insert(Unfinished { token: None, steps: 1 });
+        self.queued.push_front((operation, Step::Check));
     }
 
     /// Asks the peer's kernel or adapter, which answer for a stopped process too, wherever UCX can.
@@ -153,12 +166,7 @@ impl Connection {
             }
             (Puts::Messages, _) => "on a path where only its process can answer",
             _ if !self.timeout.was_ever_reset => "while UCX was connecting to it",
-            // What we wait for needs the peer's process, and the adapter has nothing to send.
-            _ => {
-                self.timeout.reset();
-                let operation = self.operations.insert(Unfinished { token: None, steps: 1 });
-                return self.queued.push_front((operation, Step::Check));
-            }
+            _ => return self.ask_adapter(),
         };
         let seconds = timeout::LIMIT.as_secs();
         self.close(Error::Lost(format!("it has been silent for {seconds} s {why}")));
@@ -176,7 +184,7 @@ impl Connection {
 
     /// Waits for an adapter to send what it was given. A message has left when its step ends.
     pub(super) fn flush_adapter(&mut self) {
-        if matches!(self.route.puts, Puts::OneLane | Puts::Scattered | Puts::MessagesOverDc) {
+        if self.route.has_adapter() {
             self.enqueue(None, |_, push| push(Step::Flush));
         }
     }

@@ -92,6 +92,11 @@ pub(super) struct Route {
 }
 
 impl Route {
+    /// Whether a probe or a flush may be answered by the peer's adapter.
+    pub(super) fn has_adapter(&self) -> bool {
+        !matches!(self.puts, Puts::Messages | Puts::Emulated)
+    }
+
     /// From the output of `ucp_ep_print_info`.
     pub(super) fn of(description: &str) -> Self {
         let lanes: Option<Vec<_>> =

@@ -11,7 +11,7 @@ const LONGEST_GAP: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Timeout {
-    lasted: Duration,
+    pub(super) lasted: Duration,
     looked: Option<Instant>,
     /// Whether anything has ever ended, which proves that wire-up did.
     pub(super) was_ever_reset: bool,
