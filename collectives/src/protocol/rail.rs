@@ -13,6 +13,8 @@ use crate::{FlowMode, Settings};
 /// A message and its answer through two kernels, against a descriptor for the adapter.
 const TCP_OPERATION: Nanos = Nanos::micros(32);
 const FABRIC_OPERATION: Nanos = Nanos(20);
+/// Twice as much leaves too few tokens to step around a congested rack.
+const FABRIC_SEGMENT: usize = 16 << 10;
 
 /// Calls with one tag run in order, and tags advance independently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,6 +99,7 @@ impl Rail {
             budget_percent: settings.percent_bw(),
             adapter_sharers: self.adapter_sharers,
             operation_cost: if self.uses_tcp { TCP_OPERATION } else { FABRIC_OPERATION },
+            least_segment: if self.uses_tcp { 0 } else { FABRIC_SEGMENT },
         };
         self.flow =
             Flow::new(config, self.interface.path(), if self.is_mapped { 0 } else { peers });

@@ -87,7 +87,7 @@ impl FlowAudit {
     ) -> Result<(), Violation> {
         let has_posted = std::mem::replace(&mut self.posted, awaited.posted) < awaited.posted;
         let (in_flight, budget) = (awaited.posted - awaited.completed, flow.budget());
-        if has_posted && in_flight > budget as u64 {
+        if has_posted && in_flight > budget.saturating_add(flow.overdraft()) as u64 {
             return Err(Violation::OverBudget { rank, in_flight, budget });
         }
         Ok(())

@@ -25,6 +25,8 @@ pub struct Config {
     pub adapter_sharers: u32,
     /// About what one operation costs, whatever its length, unless posting proves slower.
     pub operation_cost: Nanos,
+    /// Sharing the adapter cuts no segment shorter than this. Fewer go at once, or less often.
+    pub least_segment: usize,
 }
 
 impl Config {
@@ -43,6 +45,7 @@ impl Default for Config {
             budget_percent: 100,
             adapter_sharers: 1,
             operation_cost: Nanos(20),
+            least_segment: 0,
         }
     }
 }

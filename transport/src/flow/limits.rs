@@ -16,6 +16,9 @@ const FIRST_PROBE_TIMEOUT: Nanos = Nanos::millis(20);
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
     pub budget: Budget,
+    /// The room in the budget that a segment needs.
+    pub token: usize,
+    /// At least a token. What it overdraws is paid for with a rest.
     pub segment: usize,
     /// The round trip of a segment to a healthy peer.
     pub estimate: Option<Nanos>,
@@ -34,12 +37,14 @@ impl Limits {
         let estimate = path.estimate(total);
         let percent_of_estimate =
             |percent: u64| estimate.map(|estimate| Nanos(estimate.0.saturating_mul(percent) / 100));
+        let token = cheap.clamp(total / MOST_TOKENS, total / LEAST_TOKENS).max(short);
         Self {
             budget,
+            token,
             segment: match config.mode {
                 Mode::Off => usize::MAX,
                 Mode::Tokens | Mode::Rtt => {
-                    cheap.clamp(total / MOST_TOKENS, total / LEAST_TOKENS).max(short)
+                    config.least_segment.min(token * config.adapter_sharers as usize).max(token)
                 }
             },
             estimate,
@@ -48,6 +53,19 @@ impl Limits {
             probe_timeout: percent_of_estimate(100 * ESTIMATES_PER_TIMEOUT)
                 .map_or(FIRST_PROBE_TIMEOUT, |timeout| timeout.max(LEAST_PROBE_TIMEOUT)),
         }
+    }
+
+    /// How long to send nothing after a segment that was answered with `in_flight` bytes out, so that
+    /// the budget holds on average. Thus the ranks of a full node take turns without knowing of each other.
+    #[inline]
+    pub(super) fn rest(&self, in_flight: usize, round_trip: Nanos) -> Nanos {
+        if self.segment == self.token {
+            return Nanos(0);
+        }
+        // One slow peer, or a rank that was away, must not idle the rest.
+        let round_trip = round_trip.min(self.tolerated).min(self.probe_timeout);
+        let budget = self.budget.total();
+        Nanos(round_trip.0 * in_flight.saturating_sub(budget) as u64 / budget as u64)
     }
 
     /// Whether a peer with `in_flight` bytes must wait for an acknowledgement.

@@ -42,6 +42,7 @@ pub struct Flow {
     in_flight: usize,
     /// Up to here, time with something in flight has been counted.
     counted_until: Nanos,
+    rests_until: Option<Nanos>,
     suspects_loss: bool,
 }
 
@@ -60,6 +61,7 @@ impl Flow {
             active: 0,
             in_flight: 0,
             counted_until: Nanos(0),
+            rests_until: None,
             suspects_loss: false,
         }
     }
@@ -91,8 +93,10 @@ impl Flow {
             self.skipped.pop_front();
             self.round.push_back(peer);
         }
-        let most = self.limits.segment;
-        if self.is_paced() && self.in_flight + most > self.budget() {
+        self.rests_until.take_if(|until| *until <= now);
+        let Limits { token, segment: most, .. } = self.limits;
+        if self.is_paced() && (self.in_flight + token > self.budget() || self.rests_until.is_some())
+        {
             return None;
         }
         loop {
@@ -138,9 +142,14 @@ impl Flow {
     /// `segment` is in its peer's memory.
     #[inline]
     pub fn acked(&mut self, segment: Segment, now: Nanos) {
-        let ack =
+        let rest = self.limits.rest(self.in_flight, now - segment.sent_at);
+        let mut ack =
             Ack { bytes: segment.len, busy: now - self.counted_until, in_flight: self.in_flight };
         self.in_flight -= segment.len;
+        self.rests_until = self.rests_until.max((rest.0 > 0).then(|| now + rest));
+        if let Some(until) = self.rests_until.filter(|_| self.in_flight == 0) {
+            ack.busy += until - now;
+        }
         self.path.on_round_trip(now - segment.sent_at);
         let update = self.path.on_ack(ack, self.budget(), &self.config);
         if update != Update::None {
@@ -186,7 +195,8 @@ impl Flow {
     /// else has happened.
     pub fn wake_at(&self) -> Option<Nanos> {
         let watched = self.watched.front().filter(|_| self.in_flight > 0);
-        self.skipped.front().into_iter().chain(watched).map(|&(at, _)| at).min()
+        let due = self.skipped.front().into_iter().chain(watched).map(|&(at, _)| at);
+        due.chain(self.rests_until).min()
     }
 
     /// Posting an empty operation took this long.
@@ -227,7 +237,12 @@ impl Flow {
         }
     }
 
-    /// The most bytes that may be in flight now.
+    /// By how much one segment may take the bytes in flight past the budget.
+    pub fn overdraft(&self) -> usize {
+        self.limits.segment - self.limits.token
+    }
+
+    /// The bytes that may be in flight now.
     #[inline]
     pub fn budget(&self) -> usize {
         self.limits.budget.total()

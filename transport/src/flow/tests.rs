@@ -49,7 +49,8 @@ impl Network {
                 acks.insert((self.carry(turn.peer, len), self.log.len()), (segment, len));
                 self.log.push((turn.peer, len));
                 in_flight += len;
-                assert!(!self.flow.is_paced() || in_flight <= self.flow.budget());
+                let most = self.flow.budget().saturating_add(self.flow.overdraft());
+                assert!(!self.flow.is_paced() || in_flight <= most);
                 self.most_in_flight = self.most_in_flight.max(in_flight);
                 left[turn.peer] -= len;
                 if left[turn.peer] > 0 {
@@ -283,4 +284,17 @@ fn the_budget_scales_and_is_shared() {
     let whole = budget(Config::default());
     assert_eq!(budget(Config { budget_percent: 50, ..Config::default() }), whole / 2);
     assert_eq!(budget(Config { adapter_sharers: 4, ..Config::default() }), whole / 4);
+}
+
+#[test]
+fn a_rank_whose_budget_is_under_a_segment_keeps_to_it_on_average() {
+    let config = Config { adapter_sharers: 128, least_segment: 16 << 10, ..Config::default() };
+    let mut network = Network::new(config, &[HEALTHY; 7]);
+    network.call(MIB);
+    let took = network.call(MIB);
+    assert!(network.log.iter().all(|&(_, len)| len == 16 << 10));
+    let round_trip = BASE.0 + (16 << 10) * HEALTHY;
+    let mean_in_flight = (7 * MIB as u64 * round_trip / took.0) as usize;
+    let budget = network.flow.budget();
+    assert!(budget < 8 << 10 && mean_in_flight.abs_diff(budget) < budget / 10, "{mean_in_flight}");
 }
