@@ -34,6 +34,8 @@ pub(crate) enum Refusal {
     Counts(Bytes),
     #[error(transparent)]
     Unwritable(Unwritable),
+    #[error("--packets reads soft-RoCE's counters, and rank 0's machine has no such device")]
+    NoPacketCounter,
     #[error("cannot start Sidestep: {0}")]
     Team(sidestep::Error),
     #[error("{0}")]

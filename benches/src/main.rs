@@ -12,6 +12,7 @@ mod job;
 mod machine;
 mod options;
 mod output;
+mod packets;
 mod pattern;
 mod payload;
 mod sizes;
@@ -77,6 +78,8 @@ fn prepare(job: &mut Job) -> Result<Prepared<'_>, Stop> {
     let alone = || job.host().map_or(Refusal::Alone, Refusal::OneRank);
     job.agree(if job.size() > 1 { Ok(()) } else { Err(alone()) })?;
 
+    let can_count = !options.packets || job.rank() > 0 || packets::are_counted();
+    job.agree(can_count.then_some(()).ok_or(Refusal::NoPacketCounter))?;
     let svg = options.svg.as_deref().filter(|_| job.rank() == 0);
     job.agree(svg.map_or(Ok(()), destination::check).map_err(Refusal::Unwritable))?;
 
@@ -106,7 +109,8 @@ fn prepare(job: &mut Job) -> Result<Prepared<'_>, Stop> {
     });
     let gpu = job.agree(gpu.transpose())?;
     let stopwatch = Stopwatch::new(job, resources.machines);
-    let sweep = Sweep { job, gpu, buffers, stopwatch, calls_made: 0, machines: resources.machines };
+    let (burst, machines) = (options.burst, resources.machines);
+    let sweep = Sweep { job, gpu, buffers, stopwatch, burst, calls_made: 0, machines };
     Ok(Prepared { options, environment, sweep, team })
 }
 

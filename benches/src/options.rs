@@ -56,6 +56,15 @@ pub(crate) struct Options {
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     pub(crate) calls: Option<u32>,
 
+    /// Make each timed call this many times back to back, and take the mean
+    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with_all = ["compare", "trace"])]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    pub(crate) burst: u32,
+
+    /// Also count the packets that a call costs on soft-RoCE
+    #[arg(long, conflicts_with_all = ["compare", "trace"])]
+    pub(crate) packets: bool,
+
     /// Meet through the rendezvous and time Sidestep alone, as happens under torchrun anyway
     #[arg(long, global = true)]
     no_mpi: bool,

@@ -12,6 +12,7 @@ use crate::chart::Chart;
 use crate::failure::Failure;
 use crate::gpu::{Description, Gpu};
 use crate::options::Options;
+use crate::packets::Packets;
 use crate::pattern::Pattern;
 use crate::statistics::Times;
 use crate::stopwatch::Stopwatch;
@@ -35,6 +36,7 @@ pub(crate) struct Conditions {
     #[serde(skip_serializing_if = "Option::is_none")]
     gpu: Option<Description>,
     timing: &'static str,
+    burst: u32,
 }
 
 #[derive(Serialize)]
@@ -58,6 +60,7 @@ impl Conditions {
             pattern: options.pattern,
             buffers: options.buffers,
             gpu: sweep.gpu.as_ref().map(|gpu| gpu.description.clone()),
+            burst: sweep.burst,
             timing: match sweep.stopwatch {
                 Stopwatch::SharedClock { .. } => "shared_clock",
                 Stopwatch::Barrier => "barrier",
@@ -88,6 +91,9 @@ impl Conditions {
             let staging = mpi.as_ref().map_or("", |_| " The host MPI's times include staging it.");
             lines.push(format!("The data is on an {name}, {sms} SMs.{staging}"));
         }
+        if self.burst > 1 {
+            lines.push(format!("Each time is the mean of {} calls back to back.", self.burst));
+        }
         if self.oversubscribed {
             lines.push(
                 "There are more ranks than cores, so the times include waiting for a core.".into(),
@@ -109,7 +115,7 @@ pub(crate) fn run(options: &Options, mut sweep: Sweep, mut team: Team) -> Result
     }
     let mut rows = Vec::new();
     for bytes in options.sizes().iter() {
-        let row = sweep.measure(&mut team, options.pattern, bytes, options.calls)?;
+        let row = sweep.measure(&mut team, options, bytes)?;
         if prints_table {
             print_row(row)?;
         }
@@ -119,12 +125,17 @@ pub(crate) fn run(options: &Options, mut sweep: Sweep, mut team: Team) -> Result
     if is_root { finish(options, &conditions, &rows, &team.counters()) } else { Ok(()) }
 }
 
-fn print_row(Row { bytes, calls, host, sidestep, speedup }: Row) -> io::Result<()> {
+fn print_row(Row { bytes, calls, host, sidestep, speedup, packets }: Row) -> io::Result<()> {
     let cells = |times: Times| format!(" {:11.2} {:11.2}", times.median_us, times.p99_us);
     let (host, sidestep) = (host.map(cells).unwrap_or_default(), cells(sidestep));
     let speedup = speedup.map(|ratio| format!(" {ratio:8.2}x")).unwrap_or_default();
     let size = Bytes(bytes as u64).exact();
-    writeln!(io::stdout(), "{size:>10}{host}{sidestep}{speedup} {calls:7}")
+    let packets = packets.map(|Packets { host, sidestep }| {
+        let host = host.map(|host| format!(" against {host:.0}")).unwrap_or_default();
+        format!("   {sidestep:.0} packets{host}")
+    });
+    let packets = packets.unwrap_or_default();
+    writeln!(io::stdout(), "{size:>10}{host}{sidestep}{speedup} {calls:7}{packets}")
 }
 
 fn finish(

@@ -11,12 +11,16 @@ use crate::failure::Failure;
 use crate::gpu::Gpu;
 use crate::host::HostCall;
 use crate::job::Job;
+use crate::options::Options;
+use crate::packets::{self, Packets};
 use crate::pattern::{Pattern, Shape};
 use crate::payload::Payload;
 use crate::statistics::Times;
 use crate::stopwatch::Stopwatch;
 use crate::tune::Candidate;
 use crate::turns::{self, TIME_PER_SIZE};
+
+const COUNTED_CALLS: u32 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Side {
@@ -44,6 +48,8 @@ pub(crate) struct Row {
     pub(crate) host: Option<Times>,
     pub(crate) sidestep: Times,
     pub(crate) speedup: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) packets: Option<Packets>,
 }
 
 pub(crate) struct Sweep<'a> {
@@ -52,6 +58,7 @@ pub(crate) struct Sweep<'a> {
     pub(crate) gpu: Option<Gpu>,
     pub(crate) buffers: Buffers,
     pub(crate) stopwatch: Stopwatch,
+    pub(crate) burst: u32,
     pub(crate) machines: usize,
     pub(crate) calls_made: u64,
 }
@@ -61,9 +68,8 @@ impl Sweep<'_> {
     pub(crate) fn measure(
         &mut self,
         team: &mut Team,
-        pattern: Pattern,
+        &Options { pattern, calls, packets, .. }: &Options,
         bytes: usize,
-        calls: Option<u32>,
     ) -> Result<Row, Failure> {
         let shape = pattern.shape(self.job.rank(), self.job.size(), bytes);
         let mut sides = Vec::from_iter(self.job.host().map(|_| (Side::Host, None)));
@@ -71,7 +77,23 @@ impl Sweep<'_> {
         let (calls, mut times) = self.in_turns(&shape, &mut sides, calls, TIME_PER_SIZE)?;
         let (sidestep, host) = (times.pop().expect("Sidestep is a side"), times.pop());
         let speedup = host.map(|host| host.median_us / sidestep.median_us);
-        Ok(Row { bytes, calls, host, sidestep, speedup })
+        let packets = packets.then(|| self.count_packets(&shape, team)).transpose()?;
+        Ok(Row { bytes, calls, host, sidestep, speedup, packets })
+    }
+
+    /// Collective. The difference between two bursts leaves out the packets of the barriers.
+    fn count_packets(&mut self, shape: &Shape, team: &mut Team) -> Result<Packets, Failure> {
+        let host = self.job.host().map(|_| HostCall::new(shape));
+        let mut count = |side, mut team: Option<&mut Team>| -> Result<f64, Failure> {
+            let mut sent = [packets::sent(self.job); 3];
+            for (burst, sent) in [1, 1 + COUNTED_CALLS].into_iter().zip(&mut sent[1..]) {
+                self.checked_call(shape, (side, burst), team.as_deref_mut(), host.as_ref())?;
+                *sent = packets::sent(self.job);
+            }
+            Ok((sent[2] - 2 * sent[1] + sent[0]) as f64 / f64::from(COUNTED_CALLS))
+        };
+        let sidestep = count(Side::Sidestep, Some(team))?;
+        Ok(Packets { sidestep, host: host.as_ref().map(|_| count(Side::Host, None)).transpose()? })
     }
 
     /// Collective: [`turns::take`], where a side without a team calls the host.
@@ -84,16 +106,16 @@ impl Sweep<'_> {
     ) -> Result<(usize, Vec<Times>), Failure> {
         let host = self.job.host().map(|_| HostCall::new(shape));
         turns::take(self.job, sides, calls, time, |(side, team)| {
-            self.checked_call(shape, *side, team.as_deref_mut(), host.as_ref())
+            self.checked_call(shape, (*side, self.burst), team.as_deref_mut(), host.as_ref())
         })
     }
 
-    /// Makes the team's call, or else the host's, and returns its nanoseconds.
+    /// Makes the team's call, or else the host's, `burst` times, and returns its mean nanoseconds.
     fn checked_call(
         &mut self,
         shape: &Shape,
-        side: Side,
-        team: Option<&mut Team>,
+        (side, burst): (Side, u32),
+        mut team: Option<&mut Team>,
         host: Option<&HostCall>,
     ) -> Result<i64, Failure> {
         self.calls_made += 1;
@@ -101,7 +123,7 @@ impl Sweep<'_> {
         let (send, receive) = self.buffers.cut(shape);
         fill(shape, (call, rank), send);
         self.gpu.iter().try_for_each(|gpu| gpu.load(send))?;
-        let timed = || match (team, host, &mut self.gpu) {
+        let mut once = || match (team.as_deref_mut(), host, &mut self.gpu) {
             (Some(team), _, Some(gpu)) => gpu.alltoall(team, shape),
             (Some(team), host, None) => match host {
                 Some(host) if leaves_to_host(team, shape) => host.call(send, receive),
@@ -113,10 +135,10 @@ impl Sweep<'_> {
             (None, Some(host), None) => host.call(send, receive),
             (None, None, _) => unreachable!("only a job with a host has it as a side"),
         };
-        let nanoseconds = self.stopwatch.time(self.job, timed)?;
+        let nanoseconds = self.stopwatch.time(self.job, || (0..burst).try_for_each(|_| once()))?;
         self.gpu.iter().try_for_each(|gpu| gpu.fetch(receive))?;
         check(shape, (call, rank), receive, side)?;
-        Ok(nanoseconds)
+        Ok(nanoseconds / i64::from(burst))
     }
 }
 

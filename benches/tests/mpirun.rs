@@ -173,6 +173,7 @@ fn ranks_with_different_clocks_are_timed_from_a_barrier() {
 fn help_and_refusals_are_printed_once() {
     assert_eq!(succeed(&mut bench(3, "--help")).matches("Usage:").count(), 1);
     assert_refused_once(&mut bench(3, "--sizes 4X"), "is not a whole number of bytes");
+    assert_refused_once(&mut bench(2, "--packets"), "soft-RoCE");
     assert_refused_once(&mut bench(3, "--sizes 8-1T"), "the buffers need 18 TiB");
     assert_refused_once(bench(3, "").env("SIDESTEP_FLOW", "fast"), "SIDESTEP_FLOW=\"fast\"");
     assert_refused_once(&mut bench(1, ""), "at least 2 ranks");
