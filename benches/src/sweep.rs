@@ -73,7 +73,7 @@ impl Sweep<'_> {
     ) -> Result<Row, Failure> {
         let shape = pattern.shape(self.job.rank(), self.job.size(), bytes);
         let mut sides = Vec::from_iter(self.job.host().map(|_| (Side::Host, None)));
-        sides.push((Side::Sidestep, Some(team)));
+        sides.push((Side::Sidestep, Some(&mut *team)));
         let (calls, mut times) = self.in_turns(&shape, &mut sides, calls, TIME_PER_SIZE)?;
         let (sidestep, host) = (times.pop().expect("Sidestep is a side"), times.pop());
         let speedup = host.map(|host| host.median_us / sidestep.median_us);
