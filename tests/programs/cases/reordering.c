@@ -4,7 +4,7 @@
 #include "../../../transport/tests/standin/standin.h"
 #include "cases.h"
 
-/* Each of `calls` seeds gets an eager, a staged and a direct call, one of 1,000 bytes for a rule to relay, and the mix. */
+/* Each of `calls` seeds gets an eager, a staged and a direct call, one for a rule to relay, and the mix. */
 CASE(reseeded) {
     for (uint64_t seed = options.seed; seed < options.seed + options.calls; seed++) {
         if (rank_in(WORLD) == 0) STANDIN(standin_reseed)(seed);
@@ -13,6 +13,8 @@ CASE(reseeded) {
         checked_alltoall(1000, seed, WORLD);
         run_mix(WORLD, seed, 4);
     }
+    struct standin_counts counts = STANDIN(standin_counts)();
+    CHECK(counts.work_requests >= options.calls && counts.registrations > counts.deregistrations, "no counts");
 }
 
 /* Rank 0 is in a team with each other rank in turn. None of the teams needs more than one link of it. */

@@ -200,7 +200,8 @@ static void retire(struct object *qp) {
             if (work->status) settle(NULL, qp), qp->state = IBV_QPS_ERR;
             if (work->status == IBV_WC_REM_ACCESS_ERR && peer)
                 peer->state = IBV_QPS_ERR, raise_event(peer, IBV_EVENT_QP_ACCESS_ERR);
-            enum ibv_wc_opcode opcode = is_read(work) ? IBV_WC_RDMA_READ : is_write(work) ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
+            enum ibv_wc_opcode opcode = is_write(work) ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
+            if (is_read(work)) opcode = IBV_WC_RDMA_READ;
             struct ibv_wc wc = {work->post.wr_id, work->status, opcode, .byte_len = is_read(work) ? work->post.len : 0};
             if (work->status || work->post.flags & IBV_SEND_SIGNALED) complete(qp, qp->send_cq, wc, work->post.ordinal);
             work->is_complete = true;

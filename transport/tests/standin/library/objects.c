@@ -54,11 +54,12 @@ int ibv_dereg_mr(struct ibv_mr *mr) {
     return destroy(mr->context, mr->handle, mr);
 }
 
-struct ibv_cq *ibv_create_cq(struct ibv_context *context, int len, void *own, struct ibv_comp_channel *channel, int vector) {
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int len, void *own, struct ibv_comp_channel *channel,
+                             int vector) {
     if (len < 1 || len > MAX_CQE || channel || vector) return refuse(EINVAL);
     struct cq *cq = calloc(1, sizeof *cq + len * sizeof *cq->entries);
     struct request request = {CREATE_CQ, .create = {.address = (uintptr_t)cq->entries, .len = len}};
-    cq->ibv = (struct ibv_cq){.context = context, .cq_context = own, .handle = ask(context, request).number, .cqe = len};
+    cq->ibv = (struct ibv_cq){context, .cq_context = own, .handle = ask(context, request).number, .cqe = len};
     return &cq->ibv;
 }
 
@@ -79,7 +80,9 @@ int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask) {
     return ask(srq->context, (struct request){ARM, srq->handle, .srq_limit = attr->srq_limit}).error;
 }
 
-int ibv_destroy_srq(struct ibv_srq *srq) { return retire(srq->context, srq->handle, &((struct srq *)srq)->element).error; }
+int ibv_destroy_srq(struct ibv_srq *srq) {
+    return retire(srq->context, srq->handle, &((struct srq *)srq)->element).error;
+}
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init) {
     struct ibv_qp_cap cap = init->cap;
