@@ -9,6 +9,7 @@ use super::close::Cause;
 use super::endpoint::{Connection, EagerLimits, Endpoint, Stage, index_of};
 use super::mailbox::Area;
 use super::rail::{Rail, Tag};
+use crate::memory::CACHE;
 use crate::select::StoreTrial;
 
 /// How one peer connects to this rank, and where it writes.
@@ -59,7 +60,8 @@ impl Endpoint {
     }
 
     pub(crate) fn invite(&mut self, peer: ProcessId) -> transport::Result<Invite> {
-        let invitation = self.mailbox.interface().with(|transport| transport.invite(peer))?;
+        let invite = || self.mailbox.interface().with(|transport| transport.invite(peer));
+        let invitation = CACHE.giving_way(invite)?;
         self.stage = Stage::Invited;
         let mailbox_key = self.mailbox.handle().key.as_bytes().into();
         Ok(Invite { invitation, mailbox_key, area_address: self.incoming.address() })
