@@ -17,13 +17,10 @@ pub(crate) struct Ledger {
     pub(crate) passed: u64,
     /// The payload bytes of `calls`, by the receiver's world rank.
     sent: Vec<u64>,
-    /// The part of `sent` that always goes straight to its receiver.
-    #[serde(default)]
-    sent_by_v_and_w: Vec<u64>,
 }
 
 impl Ledger {
-    /// `reported` must be exact, unless the rank has relayed. Then a plain alltoall's bytes may
+    /// `reported` must be exact, unless the rank has relayed. Then its bytes may
     /// take any of the route's transports, along with those that the rank forwards.
     pub(crate) fn check_bytes(
         &self,
@@ -35,10 +32,6 @@ impl Ledger {
         let own = by_transport(&self.sent, rank, route);
         if !has_relayed {
             return (*reported == own).then_some(()).ok_or(format!("expected {own:?}"));
-        }
-        let least = by_transport(&self.sent_by_v_and_w, rank, route);
-        if !covers(reported, &least) {
-            return Err(format!("expected at least {least:?}"));
         }
         let allowed = by_transport(&vec![1; self.sent.len()], rank, route);
         if !reported.keys().all(|transport| allowed.contains_key(transport)) {
@@ -60,8 +53,4 @@ fn by_transport(by_peer: &[u64], rank: usize, route: &Route) -> BytesByTransport
         }
     }
     totals
-}
-
-fn covers(more: &BytesByTransport, less: &BytesByTransport) -> bool {
-    less.iter().all(|(transport, bytes)| more.get(transport) >= Some(bytes))
 }

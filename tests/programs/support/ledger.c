@@ -3,43 +3,30 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
-static atomic_size_t calls, empty, passed, sent[MAX_RANKS], sent_by_v_and_w[MAX_RANKS];
+static atomic_size_t calls, empty, passed, sent[MAX_RANKS];
 
-static void add_by_world_rank(atomic_size_t *totals, MPI_Comm comm, const size_t *bytes_to_peer) {
+void ledger_add(MPI_Comm comm, const size_t *bytes_to_peer) {
     MPI_Group group, world;
     MPI_Comm_group(comm, &group);
     MPI_Comm_group(MPI_COMM_WORLD, &world);
     for (int peer = 0; peer < size_of(comm); peer++) {
         int world_rank;
         MPI_Group_translate_ranks(group, 1, &peer, world, &world_rank);
-        totals[world_rank] += bytes_to_peer[peer];
+        sent[world_rank] += bytes_to_peer[peer];
     }
     MPI_Group_free(&group);
     MPI_Group_free(&world);
-}
-
-void ledger_add(MPI_Comm comm, const size_t *bytes_to_peer) {
-    add_by_world_rank(sent, comm, bytes_to_peer);
-    add_by_world_rank(sent_by_v_and_w, comm, bytes_to_peer);
     calls++;
 }
 
 void ledger_add_uniform(MPI_Comm comm, size_t bytes_to_each) {
     size_t bytes[MAX_RANKS];
     for (int peer = 0; peer < MAX_RANKS; peer++) bytes[peer] = bytes_to_each;
-    add_by_world_rank(sent, comm, bytes);
+    ledger_add(comm, bytes);
     empty += !bytes_to_each;
-    calls++;
 }
 
 void ledger_add_passed(void) { passed++; }
-
-static void write_totals(FILE *file, const char *name, atomic_size_t *totals) {
-    fprintf(file, ", \"%s\": [", name);
-    for (int peer = 0; peer < size_of(MPI_COMM_WORLD); peer++)
-        fprintf(file, "%s%zu", peer ? ", " : "", (size_t)totals[peer]);
-    fprintf(file, "]");
-}
 
 void ledger_write(void) {
     check_guest_manners();
@@ -48,9 +35,10 @@ void ledger_write(void) {
     FILE *file = fopen(name, "w");
     CHECK(file, "cannot write %s", name);
     fprintf(file, "{\"calls\": %zu, \"empty\": %zu, \"passed\": %zu", (size_t)calls, (size_t)empty, (size_t)passed);
-    write_totals(file, "sent", sent);
-    write_totals(file, "sent_by_v_and_w", sent_by_v_and_w);
-    fprintf(file, "}\n");
+    fprintf(file, ", \"sent\": [");
+    for (int peer = 0; peer < size_of(MPI_COMM_WORLD); peer++)
+        fprintf(file, "%s%zu", peer ? ", " : "", (size_t)sent[peer]);
+    fprintf(file, "]}\n");
     CHECK(fclose(file) == 0, "cannot write %s", name);
 }
 

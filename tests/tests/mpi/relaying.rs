@@ -53,6 +53,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         BRUCK_ON_DEMAND.test("mismatch", Site::open(4, Route::UCX), mismatch),
         NODE.test("mismatch", mpich(Route::SHM_AND_UCX), mismatch),
         NODE_ON_DEMAND.test("mismatch", Site::open(6, Route::SHM_AND_UCX), mismatch),
+        NODE.test("v_mismatch", Site::open(3, Route::UNEVEN), v_mismatch),
         BRUCK.test("killed", Site::open(7, Route::SHM), killed::<8>),
         BRUCK.test("killed", mpich(Route::SHM), killed::<300_000>),
         BRUCK_ON_DEMAND.test("killed", Site::open(7, Route::UCX_TCP), killed::<300_000>),
@@ -87,6 +88,12 @@ fn mismatch(site: Site, choice: Choice) -> Result {
         outcome.require_messages(2 * site.ranks, &words)?;
     }
     outcome.require_messages(2 * site.ranks, &["made different calls"])
+}
+
+fn v_mismatch(site: Site, choice: Choice) -> Result {
+    let job = site.cases(&["mismatched_counts"])?.args(["--max-block=65536"]);
+    let words = ["rank 0 sends 300001 bytes to rank 1", "expects 300000 bytes"];
+    choice.apply(job).run_to_success()?.require_messages(2, &words)
 }
 
 fn killed<const BLOCK: usize>(site: Site, choice: Choice) -> Result {

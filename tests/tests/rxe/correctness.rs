@@ -28,7 +28,7 @@ pub(crate) fn tests() -> Vec<Trial> {
     tests
 }
 
-/// The plain calls use only the links of set-up, and the first v or w call makes the others.
+/// The plain calls use only the links of set-up. On one node, a v or w call then makes the others.
 fn relayed(site: Site, algorithm: &str) -> Result {
     suites::relayed(site, &["plain_mix", "mix"], |job| {
         job.args(["--calls=12"])
