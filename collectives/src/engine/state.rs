@@ -122,7 +122,7 @@ impl TeamState {
         &self,
         endpoints: &'a [Endpoint],
     ) -> impl Iterator<Item = (&'a Endpoint, PeerStats)> {
-        let remote = endpoints.iter().filter(|endpoint| !endpoint.is_mapped);
+        let remote = endpoints.iter().filter(|it| self.rails[it.rail].interface.kind != Kind::Shm);
         remote.map(|endpoint| (endpoint, self.rails[endpoint.rail].flow.stats(endpoint.index)))
     }
 }
