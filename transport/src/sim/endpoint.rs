@@ -81,7 +81,8 @@ impl Transport for Endpoint {
         let host = &mut hosts.hosts[self.rank];
         let is_new =
             !std::mem::replace(&mut host.links[peer].is_connected[self.via as usize], true);
-        host.usage.links += u64::from(is_new && self.via == Via::Adapter);
+        // A rank that connects to itself stands in for many peers.
+        host.usage.links += u64::from((is_new || peer == self.rank) && self.via == Via::Adapter);
         let &Model { queue_pairs, ranks_per_node, .. } = hosts.fabric.model();
         let node = hosts.hosts.chunks(ranks_per_node).nth(self.rank / ranks_per_node);
         let links = || node.into_iter().flatten().map(|host| host.usage.links).sum::<u64>();

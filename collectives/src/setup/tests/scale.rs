@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use super::allocator;
 use super::mirror::Rank;
+use crate::Settings;
 use crate::args::Form;
-use crate::{Algorithm, Settings};
 
 const MIB: usize = 1 << 20;
 /// The verbs transport's own test holds its send queues to this.
@@ -23,7 +23,7 @@ struct Footprint {
 }
 
 fn footprint(size: usize, long: usize) -> Footprint {
-    let settings = Settings::builder().algorithm(Algorithm::Bruck).build().unwrap();
+    let settings = Settings::builder().by_size("0- bruck".parse().unwrap()).build().unwrap();
     let memory = &mut vec![0; 2 * size * long];
     allocator::restart();
     let began = Instant::now();
@@ -31,7 +31,7 @@ fn footprint(size: usize, long: usize) -> Footprint {
     let joining = began.elapsed();
     let planning = rank.call(Form::Even, 8, memory);
     let partners = rank.network.usage(0).links;
-    let connecting = rank.call(Form::Listed, 8, memory);
+    let connecting = rank.call(Form::Listed, long, memory);
     let calls = [(Form::Listed, 8), (Form::Listed, long), (Form::Even, long), (Form::Even, 8)];
     let [direct, long_direct, _, relayed] =
         calls.map(|(form, len)| (0..3).map(|_| rank.call(form, len, memory)).min().unwrap());
