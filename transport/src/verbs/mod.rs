@@ -2,8 +2,8 @@
 //!
 //! Each peer gets one reliable-connected queue pair, and all share one receive queue. A put is a
 //! WRITE and a get is a READ. A fabric may place WRITEs in any order, and only a later receive's
-//! completion shows that they have landed. So a signal is an immediate, on its put if that is short,
-//! and the receiver sets the word when it polls.
+//! completion shows that they have landed. So a signal is an immediate, on its put or after it, and
+//! the receiver sets the word when it polls.
 
 mod adapter;
 mod address;
@@ -36,7 +36,7 @@ use self::adapter::Adapter;
 pub use self::choice::Options;
 use self::domain::Region;
 use self::links::Links;
-use self::request::{Request, Transfer};
+use self::request::{Request, Transfer, stays_plain};
 use self::signal::Word;
 pub use self::site::{PortList, Preference, Site, Wish};
 use crate::losses::LossMeter;
@@ -103,6 +103,7 @@ impl Verbs {
             remote_address: payload.remote_address,
             remote_key: self.imports[payload.remote.0].adapter,
             len: payload.len as u32,
+            stays_plain: stays_plain(address.gid.protocol, payload.len),
         }
     }
 }

@@ -237,6 +237,7 @@ mod tests {
             remote_address: 0,
             remote_key: 0,
             len: 1 << 20,
+            stays_plain: true,
         });
         let (signal, token) = (Some(Notice::Immediate(0)), Some(Token(token)));
         Request { payload, signal, token, completes_when_posted: false }

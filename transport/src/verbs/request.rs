@@ -1,11 +1,16 @@
 //! An operation in the adapter's terms: keys in place of names.
 
+use super::port::Protocol;
 use super::signal::Notice;
 use crate::{Direction, Token};
 
-/// Adaptive routing spreads only the packets of plain WRITEs, so a longer put goes as one, and its
-/// immediate follows. NCCL has the same threshold.
-const LONGEST_WITH_IMMEDIATE: u32 = 8 << 10;
+/// Whether a put of `len` bytes goes as a plain WRITE even if it has a signal, which then follows.
+///
+/// Adaptive routing spreads only plain WRITEs. As in NCCL, that is taken to be worth a second work
+/// request above 8 KiB, and only on InfiniBand, where such routing is usual.
+pub(super) fn stays_plain(protocol: Protocol, len: usize) -> bool {
+    protocol == Protocol::InfiniBand && len > 8 << 10
+}
 
 /// One WRITE or READ of at least a byte.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +22,8 @@ pub(super) struct Transfer {
     pub remote_address: u64,
     pub remote_key: u32,
     pub len: u32,
+    /// See [`stays_plain`].
+    pub stays_plain: bool,
 }
 
 impl Transfer {
@@ -39,7 +46,7 @@ impl Request {
     /// How many work requests it takes.
     pub(super) fn cost(&self) -> usize {
         match (self.payload, self.signal) {
-            (Some(put), Some(Notice::Immediate(_))) if put.len <= LONGEST_WITH_IMMEDIATE => 1,
+            (Some(put), Some(Notice::Immediate(_))) if !put.stays_plain => 1,
             (Some(_), Some(_)) => 2,
             _ => 1,
         }

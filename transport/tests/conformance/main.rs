@@ -169,6 +169,7 @@ suite!(verbs_standin: Subject {
     receiving::a_loss_shows_the_signals_that_came_before_it,
     receiving::a_signal_does_not_outlive_its_registration,
     receiving::a_signal_sets_only_a_writable_word,
+    standin::a_short_put_and_its_signal_are_one_work_request,
     standin::a_put_needs_a_live_key_to_a_writable_range,
     verbs::a_closed_peer_is_known_without_a_timeout,
     verbs::many_links_share_a_small_completion_queue,

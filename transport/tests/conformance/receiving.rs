@@ -2,22 +2,18 @@
 
 use std::time::Duration;
 
-use sidestep_transport::{Access, Await};
+use sidestep_transport::{Access, Await, Payload};
 
 use crate::leaving::{assert_lost, watch, with_peer};
-use crate::node::{Node, Pair, Subject, Window};
+use crate::node::{Node, Pair, Subject, Window, pattern};
 
 /// More than a process has receives.
 const MANY: u64 = 5000;
 
-fn signal_often(node: &mut Node, window: &Window, words: u64) {
+fn signal_often(node: &mut Node, window: &Window, put: Option<Payload>, words: u64) {
     for value in 1..=MANY {
-        node.post(
-            window.link,
-            None,
-            window.signal((value % words * 8) as usize, value),
-            Await::Local,
-        );
+        let signal = window.signal((value % words * 8) as usize, value);
+        node.post(window.link, put, signal, Await::Local);
     }
 }
 
@@ -25,7 +21,7 @@ fn signal_often(node: &mut Node, window: &Window, words: u64) {
 pub(crate) fn a_peer_that_never_polls_holds_up_no_sender(subject: &Subject) {
     let Pair { mut origin, mut target, remote, window, .. } = Pair::new(subject, 4096);
     for words in [1, 100] {
-        signal_often(&mut origin, &window, words);
+        signal_often(&mut origin, &window, None, words);
         origin.finish();
     }
     for value in MANY - 99..=MANY {
@@ -34,15 +30,20 @@ pub(crate) fn a_peer_that_never_polls_holds_up_no_sender(subject: &Subject) {
 }
 
 pub(crate) fn a_peer_without_receives_is_lost_only_once_it_dies(subject: &Subject) {
-    let (mut node, _, window, mut peer) = with_peer(subject);
+    let (mut node, local, window, mut peer) = with_peer(subject);
+    // Two packets, of which only the second is refused.
+    let bytes = pattern(1, 4100);
+    local.write(8, &bytes);
     peer.stop();
-    signal_often(&mut node, &window, 1);
+    signal_often(&mut node, &window, window.put(8, &local, 8, bytes.len()), 1);
     watch(&mut node, window.link, Duration::from_secs(2)).unwrap();
     peer.resume();
+    node.post(window.link, window.get(8, &local, 8192, bytes.len()), None, Await::Remote);
     node.finish();
+    assert!(local.holds(8192, &bytes));
 
     peer.stop();
-    signal_often(&mut node, &window, 1);
+    signal_often(&mut node, &window, None, 1);
     watch(&mut node, window.link, Duration::from_secs(2)).unwrap();
     node.expects_failures = true;
     peer.kill();

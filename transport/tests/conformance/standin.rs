@@ -35,3 +35,25 @@ pub(crate) fn a_put_needs_a_live_key_to_a_writable_range(subject: &Subject) {
         assert!(remote.holds(0, &[0; 64]));
     }
 }
+
+fn work_requests() -> u64 {
+    #[repr(C)]
+    struct Counts([u64; 3]);
+    // SAFETY: the library is loaded already, and that is the signature in `standin.h`.
+    unsafe {
+        let library = libloading::Library::new("libibverbs.so.1").unwrap();
+        library.get::<extern "C" fn() -> Counts>(b"standin_counts").unwrap()().0[0]
+    }
+}
+
+/// A word's first signal takes another, and so does a put that adaptive routing may spread.
+pub(crate) fn a_short_put_and_its_signal_are_one_work_request(subject: &Subject) {
+    let Pair { mut origin, mut target, local, remote, window } = Pair::new(subject, 16 << 10);
+    for (value, (len, expected)) in (1..).zip([(8, 2), (8, 1), (0, 1), (8192, 1), (8193, 2)]) {
+        let (before, put) = (work_requests(), window.put(8, &local, 8, len));
+        origin.post(window.link, put, window.signal(0, value), Await::Local);
+        origin.finish();
+        target.await_word(&remote, 0, value);
+        assert_eq!(work_requests() - before, expected, "{len} bytes");
+    }
+}
