@@ -18,7 +18,7 @@ const TCP_FALSE_ALARMS: [&str; 4] =
     ["TCPFullUndo", "TCPPartialUndo", "TCPDSACKUndo", "TCPLossUndo"];
 
 /// What a requester counts when it must go back.
-const RDMA_COUNTERS: [&str; 8] = [
+const RDMA_COUNTERS: [&str; 7] = [
     // ConnectX
     "packet_seq_err",
     "implied_nak_seq_err",
@@ -27,9 +27,8 @@ const RDMA_COUNTERS: [&str; 8] = [
     // Broadcom
     "seq_err_naks_rcvd",
     "to_retransmits",
-    // Soft-RoCE
+    // Soft-RoCE. Its `completer_retry_err` also rises whenever an old timer meets a new request.
     "rcvd_seq_err",
-    "completer_retry_err",
 ];
 
 /// Tells whether a set of counters has risen. With none, it never has.

@@ -53,7 +53,7 @@ pub(crate) struct Staging {
     pub trial: CmaTrial,
     /// What the round's headers tell the peers' flow control.
     pub(super) ceiling: Option<Ceiling>,
-    /// Each round times one empty operation, ahead of its own segments.
+    /// The round is to time one empty operation, ahead of its own segments.
     pub(super) wants_probe: bool,
     buffer: Option<RegisteredBuffer>,
     /// Where the last call's rings ended.
@@ -78,8 +78,8 @@ impl Staging {
     pub(crate) fn begin(&mut self, rail: &mut Rail, oversubscription: Oversubscription) {
         let is_mapped = rail.is_mapped;
         if !is_mapped {
-            rail.flow.begin(self.outgoing.blocks);
-            (self.ceiling, self.wants_probe) = (rail.flow.announce(), rail.flow.is_paced());
+            self.wants_probe = rail.flow.begin(self.outgoing.blocks);
+            self.ceiling = rail.flow.announce();
         }
         let Some(buffer) = rail.pool.take_staging() else { return };
         let mut room = buffer.len();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sidestep_transport::flow::{Nanos, Turn};
+use sidestep_transport::flow::{Nanos, PACKET, Turn};
 use sidestep_transport::{self as transport, Await, Direction, MemoryHandle, Payload, RemoteId};
 
 use super::call::PairContext;
@@ -252,8 +252,9 @@ impl Transfer {
         let (start, within) = (self.moved, self.within);
         let offset = self.chunk % self.buffer.chunks as usize * chunk_len + within;
         let left = (chunk_len - within).min(self.block.len() - start);
-        // Equal pieces of whole lines, so that no runt pays for a round trip of its own.
-        let len = left.div_ceil(left.div_ceil(most)).next_multiple_of(64).min(most).min(left);
+        // Equal pieces of whole lines or packets, so that no runt pays for a round trip of its own.
+        let unit = if most > 4 * PACKET && most.is_multiple_of(PACKET) { PACKET } else { 64 };
+        let len = left.div_ceil(left.div_ceil(most)).next_multiple_of(unit).min(most).min(left);
         self.moved += len;
         (self.chunk, self.within) =
             if within + len < chunk_len { (self.chunk, within + len) } else { (self.chunk + 1, 0) };

@@ -9,6 +9,8 @@ use super::{Ceiling, Config, Mode, Nanos, Path};
 
 /// Each tail-loss probe doubles the wait for the next. After these, the transport's own time-out is near.
 const MOST_TAIL_PROBES: u32 = 4;
+/// A team's first calls all probe. Only the least round trip counts, so later ones seldom need to.
+const CALLS_PER_PROBE: u64 = 16;
 
 /// Permission to send one segment. It lapses unless [`Flow::sent`] is the next call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +46,7 @@ pub struct Flow {
     counted_until: Nanos,
     rests_until: Option<Nanos>,
     suspects_loss: bool,
+    calls: u64,
 }
 
 impl Flow {
@@ -63,12 +66,16 @@ impl Flow {
             counted_until: Nanos(0),
             rests_until: None,
             suspects_loss: false,
+            calls: 0,
         }
     }
 
-    /// A call begins in which `receivers` peers get segments.
-    pub fn begin(&mut self, receivers: usize) {
+    /// A call begins in which `receivers` peers get segments. Says whether to time an empty operation.
+    pub fn begin(&mut self, receivers: usize) -> bool {
         self.receivers = receivers.max(1);
+        self.calls += 1;
+        self.is_paced()
+            && (self.calls < CALLS_PER_PROBE || self.calls.is_multiple_of(CALLS_PER_PROBE))
     }
 
     /// Whether segments must be acknowledged. If not, [`acked`](Self::acked) is never called.

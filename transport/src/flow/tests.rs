@@ -298,3 +298,16 @@ fn a_rank_whose_budget_is_under_a_segment_keeps_to_it_on_average() {
     let budget = network.flow.budget();
     assert!(budget < 8 << 10 && mean_in_flight.abs_diff(budget) < budget / 10, "{mean_in_flight}");
 }
+
+#[test]
+fn losses_leave_an_emulated_adapter_long_segments_of_whole_packets() {
+    let config = Config { least_segment: 16 << 10, ..Config::default() };
+    let mut network = Network::new(config, &[HEALTHY; 3]);
+    (0..3).for_each(|_| network.flow.posted_probe(Nanos::micros(100)));
+    for _ in 0..8 {
+        network.call(MIB);
+        network.flow.lost();
+    }
+    network.flow.ready(0);
+    assert_eq!(network.flow.next(network.now).map(|turn| turn.most), Some(36 << 10));
+}
