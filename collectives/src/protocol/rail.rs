@@ -13,8 +13,8 @@ use crate::{FlowMode, Settings};
 /// A message and its answer through two kernels, against a descriptor for the adapter.
 const TCP_OPERATION: Nanos = Nanos::micros(32);
 const FABRIC_OPERATION: Nanos = Nanos(20);
-/// Twice as much leaves too few tokens to step around a congested rack.
-const FABRIC_SEGMENT: usize = 16 << 10;
+/// Equal pieces of a long block are then at least 16 KiB. With 32, too few go at once to step around congestion.
+const FABRIC_SEGMENT: usize = 20 << 10;
 
 /// Calls with one tag run in order, and tags advance independently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
