@@ -14,7 +14,7 @@ const CLUSTER: &str = "ranks = 64, train = 4, calls = 5";
 /// A burst of one train lets an idle switch pass it on at once, as it would the first packet.
 const FAST: &str = "rate = 400 Gbit/s, queue = 4m, nodes per rack = 32, operation time = 20 ns, \
     train = 16, burst = 66k";
-/// A ConnectX-6 in each node. docs/architecture.md gives the source of each cost.
+/// A ConnectX-6 in each node. `schedule/estimate.rs` gives the source of each cost.
 const NODES: &str = "rate = 200 Gbit/s, delay = 950 ns, operation time = 10 ns, train = 16, \
     burst = 66k, queue = 4m, shared memory = yes, node delay = 80 ns, post time = 135 ns, \
     notice time = 75 ns, copy time = 3 ns, copy rate = 7.34 GB/s, call = alltoall, preconnect = 64";

@@ -1,6 +1,8 @@
 //! How long each way would take on a cluster of today, from the messages and copies that it makes.
 //!
-//! Only the ratios matter. docs/architecture.md gives the source of each cost.
+//! Only the ratios matter. The adapter is a ConnectX-6, whose manual gives 200 Gbit/s and 215 million
+//! messages a second. The costs of noticing and copying are UCX 1.23's estimates, as is 80 ns of latency
+//! on a node.
 
 use super::nodes::Nodes;
 use super::relaying::{Partners, Relaying};
@@ -14,6 +16,7 @@ const POST: f64 = 135.0;
 const KERNEL_POST: f64 = 32_000.0;
 const NOTICE: f64 = 75.0;
 const LATENCY: f64 = 950.0;
+/// Assumed, between two polls.
 const REACTION: f64 = 300.0;
 /// A measured `memcpy` of 8 to 32 cached bytes.
 const COPY: f64 = 3.0;

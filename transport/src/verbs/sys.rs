@@ -1,6 +1,8 @@
 //! The part of libibverbs's ABI that is used, loaded at run time.
 //!
 //! Names are those of `<infiniband/verbs.h>`, and a test compares each offset and constant with it.
+//! The crate `sideway` needs libclang and cmake, `ibverbs` has no safe WRITE, and both load the
+//! library at start.
 
 #![allow(non_camel_case_types)]
 

@@ -1,4 +1,5 @@
-//! UCP bindings, loaded at run time.
+//! UCP bindings, loaded at run time. Published ones wrap UCX 1.4 or build their own, and users need
+//! their site's.
 //!
 //! [`Api::new`] opens a library by name, normally [`LIBRARY`]. The `regenerate` script beside this
 //! crate's manifest writes the bindings; UCX's own `ucp.h` documents them.

@@ -9,7 +9,7 @@ use crate::sim::cluster::State;
 use crate::sim::{Scenario, Sweep, automatic_choice};
 use crate::{Algorithm, Error, Settings};
 
-/// With the costs of docs/architecture.md.
+/// With the costs of `schedule/estimate.rs`.
 fn scenario((ranks, ranks_per_node): (usize, usize), algorithm: Algorithm) -> Scenario {
     let node = Node {
         sharing: Sharing::Posted,
