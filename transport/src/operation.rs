@@ -65,7 +65,8 @@ pub enum Await {
     /// The source may be reused, and the bytes will arrive though this process makes no further
     /// call. It never depends on the peer's application calling again.
     Local,
-    /// The payload is in the peer's memory, and all that `Local` means. Only this is a round trip.
+    /// The peer's end has acknowledged the payload, and all that `Local` means. Only this is a round
+    /// trip. An adapter may acknowledge bytes before it places them, so only a signal shows them.
     Remote,
 }
 

@@ -146,7 +146,7 @@ impl Flow {
         Segment { peer: turn.peer, len, sent_at: now }
     }
 
-    /// `segment` is in its peer's memory.
+    /// `segment` has been acknowledged.
     #[inline]
     pub fn acked(&mut self, segment: Segment, now: Nanos) {
         let rest = self.limits.rest(self.in_flight, now - segment.sent_at);

@@ -162,7 +162,6 @@ impl Region {
         len: usize,
         access: Access,
     ) -> Result<Self> {
-        // Never relaxed ordering: an acknowledgement could then overtake the bytes.
         let flags: c_uint = match access {
             Access::Read => sys::IBV_ACCESS_REMOTE_READ,
             Access::ReadWrite => {
