@@ -239,8 +239,10 @@ impl Links {
         let peer = link.peer.as_ref().map_or("a peer".into(), Address::to_string);
         let loss =
             Error::Lost(format!("the connection from {} to {peer} is lost: {cause}", link.own));
+        // Destroying it cleans the receive queues, which MLX5_SINGLE_THREADED leaves without locks.
+        let mut receiver = lock(&self.receiver);
         link.queue_pair = Err(loss.clone());
-        self.receiver().remove(number);
+        receiver.remove(number);
         let failure = |token| Completion { token, result: Err(loss.clone()) };
         self.completed.extend(self.queues.abandon(id).map(failure));
     }
