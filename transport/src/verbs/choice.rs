@@ -5,6 +5,7 @@
 //! among its ports do the rank's NUMA node and number count.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
 use super::port::{FULL_MEMBER, Gid, Port, Protocol, State};
 use super::site::{Preference, Site, Wish};
@@ -40,6 +41,11 @@ impl Options {
     pub const ACK_TIMEOUT: u8 = 18;
     /// With that, a peer is lost after 7.5 s.
     pub const RETRY_COUNT: u8 = 6;
+
+    /// How long closing waits for the next sign of progress, which allows two retransmissions.
+    pub(super) fn patience(&self) -> Duration {
+        Duration::from_nanos(4096 << self.ack_timeout.clamp(Self::ACK_TIMEOUT, 31)) * 7 / 3
+    }
 }
 
 impl Default for Options {
@@ -326,6 +332,13 @@ pub(super) mod tests {
     fn devices(ports: &[Port], ranks: impl IntoIterator<Item = usize>) -> String {
         let device = |rank| choose(ports, &Options::default(), rank).unwrap().port.device;
         list(ranks.into_iter().map(device))
+    }
+
+    #[test]
+    fn closing_outlasts_two_retransmissions_at_any_timeout() {
+        let seconds =
+            |ack_timeout| Options { ack_timeout, ..Options::default() }.patience().as_secs();
+        assert_eq!([14, 18, 20, 22].map(seconds), [2, 2, 10, 40]);
     }
 
     #[test]

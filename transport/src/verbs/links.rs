@@ -22,11 +22,8 @@ use crate::{Completion, Error, LinkId, ProcessId, Result, os};
 
 /// The least time between two probes of a link.
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
-/// Closing waits this long for the next completion, which allows two retransmissions.
-const COMPLETION_TIMEOUT: Duration = Duration::from_millis(2500);
 /// Saying that this end closes only saves the peer time, so it is not worth a retransmission.
 const CLOSING_TIMEOUT: Duration = Duration::from_millis(200);
-const CLOSE_LIMIT: Duration = Duration::from_secs(10);
 /// How long a failed queue pair gets to report that it holds no receive.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 const NAP: Duration = Duration::from_micros(100);
@@ -36,7 +33,7 @@ const ADVICE: &str =
 
 pub(super) struct Links {
     pub adapter: Adapter,
-    options: Options,
+    pub options: Options,
     by_peer: HashMap<ProcessId, LinkId>,
     // Dropped in this order: the thread, the queue pairs, and the buffers that those may fill.
     _events: EventThread,
@@ -306,7 +303,7 @@ impl Links {
                 unsafe { self.submit(id, Request { signal, ..Default::default() }) };
             }
         }
-        let start = Instant::now();
+        let (start, patience) = (Instant::now(), self.options.patience());
         let (mut progressed, mut before) = (start, usize::MAX);
         loop {
             self.advance();
@@ -316,8 +313,8 @@ impl Links {
             if total < before {
                 (progressed, before) = (Instant::now(), total);
             }
-            let timeout = if most > 1 { COMPLETION_TIMEOUT } else { CLOSING_TIMEOUT };
-            if total == 0 || progressed.elapsed() > timeout || start.elapsed() > CLOSE_LIMIT {
+            let timeout = if most > 1 { patience } else { CLOSING_TIMEOUT };
+            if total == 0 || progressed.elapsed() > timeout || start.elapsed() > 4 * patience {
                 return;
             }
             std::thread::sleep(NAP);

@@ -21,8 +21,6 @@ use crate::{
 
 /// An invitation has a part for each port, and then the key and the address of the page.
 const INVITATION_PARTS: usize = MOST_PORTS + 2;
-/// How long closing waits for the next held signal to go, which allows two retransmissions.
-const RELEASE_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// Opens this process's port, and any others that are its share of the node's.
 pub fn open(options: &Options) -> Result<Box<dyn Transport>> {
@@ -235,7 +233,7 @@ impl Drop for Striped {
     fn drop(&mut self) {
         if self.first().links.adapter.domain.device.is_ours() {
             let (mut progressed, mut held) = (Instant::now(), usize::MAX);
-            while held > 0 && progressed.elapsed() < RELEASE_TIMEOUT {
+            while held > 0 && progressed.elapsed() < self.first().links.options.patience() {
                 thread::sleep(Duration::from_micros(100));
                 self.lanes.poll(&mut Vec::new());
                 if self.lanes.held_signals() < held {
