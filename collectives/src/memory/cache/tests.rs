@@ -13,7 +13,6 @@ use std::{io, slice, thread};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, MREMAP_FIXED, MREMAP_MAYMOVE};
 use proptest::prelude::*;
 use rustix::param::page_size;
-use sidestep_transport::shm::is_filtered;
 use sidestep_transport::{
     Access, Completion, Error, Import, Key, Kind, Limits, Link, LinkId, LocalId, MemoryHandle,
     Operation, ProcessId, RemoteId, Result, Transport,
@@ -107,23 +106,20 @@ struct Bench {
 }
 
 impl Bench {
-    /// As on a kernel without guard pages. `None` where the process can have no `userfaultfd`.
-    fn new() -> Option<Self> {
+    /// As on a kernel without guard pages.
+    fn new() -> Self {
         Self::with(NEVER, || false)
     }
 
-    fn with(period: Duration, is_blind: fn() -> bool) -> Option<Self> {
+    fn with(period: Duration, is_blind: fn() -> bool) -> Self {
         static ALONE: Mutex<()> = Mutex::new(());
         let (_alone, buffer, pins) = (lock(&ALONE), fresh_buffer(), Pins::default());
-        if is_filtered() || Userfaultfd::open(&buffer).is_err() {
-            sidestep_util::warn(format_args!("SKIPPED: this test needs userfaultfd"));
-            return None;
-        }
+        Userfaultfd::open(&buffer).expect("this test needs userfaultfd");
         let interface =
             Arc::new(Interface::new(Kind::Verbs, Box::new(Adapter(pins.clone())), false));
         let cache =
             Box::leak(Box::new(Cache::new(period, is_blind, || (2 * PAGES * page_size()) as u64)));
-        Some(Self { cache, interface, pins, buffer, _alone })
+        Self { cache, interface, pins, buffer, _alone }
     }
 
     fn acquire(&self, addresses: &Range<usize>) -> Option<Arc<MemoryRegion>> {
@@ -293,13 +289,14 @@ proptest! {
     })]
 
     #[test]
+    #[ignore = "needs userfaultfd"]
     fn no_way_of_replacing_memory_leaves_stale_pages(
         steps in prop::collection::vec(
             (prop::sample::select(&Way::ALL[..]), 0..PAGES, 0..PAGES, any::<bool>(), 0..12),
             1..8,
         ),
     ) {
-        let Some(bench) = Bench::new() else { return Ok(()) };
+        let bench = Bench::new();
         bench.warm();
         for (way, one, other, is_during_calls, calls) in steps {
             let address = |page| bench.buffer.start + page * page_size();
@@ -319,9 +316,10 @@ proptest! {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn a_replaced_buffer_is_cached_again_unless_it_is_shared_or_was_discarded() {
     for way in Way::ALL {
-        let Some(bench) = Bench::new() else { return };
+        let bench = Bench::new();
         bench.warm();
         way.replace(&bench.buffer);
         match way {
@@ -334,8 +332,9 @@ fn a_replaced_buffer_is_cached_again_unless_it_is_shared_or_was_discarded() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn an_address_that_is_reused_before_its_event_is_read_misses() {
-    let Some(bench) = Bench::new() else { return };
+    let bench = Bench::new();
     for _ in 0..100 {
         bench.warm();
         let pages = bench.buffer.clone();
@@ -347,8 +346,9 @@ fn an_address_that_is_reused_before_its_event_is_read_misses() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn watching_a_neighbour_does_not_revive_what_was_replaced_without_an_event() {
-    let Some(bench) = Bench::new() else { return };
+    let bench = Bench::new();
     let (start, len) = (bench.buffer.start, bench.buffer.len());
     bench.warm();
     Way::Attach.replace(&bench.buffer);
@@ -358,8 +358,9 @@ fn watching_a_neighbour_does_not_revive_what_was_replaced_without_an_event() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn a_kernel_with_guard_pages_caches_nothing() {
-    let Some(bench) = Bench::with(NEVER, has_guard_pages) else { return };
+    let bench = Bench::with(NEVER, has_guard_pages);
     let is_cached = !bench.is_never_cached();
     let is_guarded = advise(&bench.buffer, MADV_GUARD_INSTALL);
     assert_eq!(advise(&bench.buffer, MADV_GUARD_REMOVE), is_guarded);
@@ -367,8 +368,9 @@ fn a_kernel_with_guard_pages_caches_nothing() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn a_buffer_is_registered_at_its_second_call_and_never_again() {
-    let Some(bench) = Bench::new() else { return };
+    let bench = Bench::new();
     assert!(bench.call().is_none());
     assert_eq!(userfaultfds(), 0);
     let first = bench.call().unwrap();
@@ -377,8 +379,9 @@ fn a_buffer_is_registered_at_its_second_call_and_never_again() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn an_entry_grows_to_hold_spans_that_shift() {
-    let Some(bench) = Bench::new() else { return };
+    let bench = Bench::new();
     let Range { start, end } = bench.buffer;
     let spans = [start..end - 100, start + 100..end];
     spans.iter().cycle().take(10).for_each(|span| drop(bench.acquire(span)));
@@ -397,29 +400,32 @@ fn short_buffers_wait_longer_and_failed_tries_grow_rare() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn unmapped_or_idle_memory_is_unpinned_without_a_call() {
-    let Some(bench) = Bench::new() else { return };
+    let bench = Bench::new();
     bench.warm();
     unmap(&bench.buffer);
     bench.await_unpinned();
     drop(bench);
 
-    let Some(bench) = Bench::with(Duration::from_millis(20), || false) else { return };
+    let bench = Bench::with(Duration::from_millis(20), || false);
     bench.warm();
     bench.await_unpinned();
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn it_pins_no_more_than_its_budget() {
-    let Some(bench) = Bench::new() else { return };
+    let bench = Bench::new();
     let buffers = [(); 3].map(|()| fresh_buffer());
     buffers.iter().cycle().take(30).for_each(|buffer| drop(bench.acquire(buffer)));
     assert_eq!(buffers.map(|buffer| bench.acquire(&buffer).is_some()), [true, true, false]);
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn it_gives_way_to_a_refused_registration_but_not_under_a_call() {
-    let Some(bench) = Bench::new() else { return };
+    let bench = Bench::new();
     let pin = || lock(&bench.pins).is_empty().then_some(()).ok_or(());
     bench.warm();
     assert_eq!(bench.cache.giving_way(pin), Ok(()));
@@ -431,16 +437,18 @@ fn it_gives_way_to_a_refused_registration_but_not_under_a_call() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn the_program_can_still_grow_the_mapping_around_a_buffer() {
-    let Some(bench) = Bench::new() else { return };
+    let bench = Bench::new();
     let Range { start, end } = bench.buffer;
     assert!((0..10).any(|_| bench.acquire(&(start + page_size()..end - page_size())).is_some()));
     assert!(remap(&bench.buffer, &(start..end + page_size()), 0));
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn a_program_with_its_own_userfaultfd_keeps_its_mappings() {
-    let Some(bench) = Bench::new() else { return };
+    let bench = Bench::new();
     let (theirs, their_buffer) = (Userfaultfd::open(&bench.buffer).unwrap(), fresh_buffer());
     theirs.register(&their_buffer).unwrap();
     assert!(bench.is_never_cached());
@@ -452,8 +460,9 @@ fn a_program_with_its_own_userfaultfd_keeps_its_mappings() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn a_thread_under_a_seccomp_filter_does_not_use_it() {
-    let Some(bench) = Bench::new() else { return };
+    let bench = Bench::new();
     bench.warm();
     let (cache, on, buffer) = (bench.cache, bench.interface.clone(), bench.buffer.clone());
     let filtered = move || {
@@ -473,8 +482,9 @@ fn a_thread_under_a_seccomp_filter_does_not_use_it() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn a_forked_child_neither_hits_nor_keeps_its_parent_watched() {
-    let Some(bench) = Bench::new() else { return };
+    let bench = Bench::new();
     bench.warm();
     // The watch follows a mapping that moves and grows.
     let (moved, (mut reader, writer)) = (fresh_buffer(), io::pipe().unwrap());
