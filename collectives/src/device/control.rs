@@ -49,7 +49,7 @@ impl<'a> Control<'a> {
         self.engine.with(|engine| engine.check())
     }
 
-    /// Fails the team, with all its tags.
+    /// Fails the program's tag. The proxy's goes on with the calls that it has.
     pub(super) fn refuse(&mut self, error: Error) -> Error {
         match error {
             // Every rank is told both lengths.

@@ -33,7 +33,7 @@ pub(super) struct Userfaultfd(CheckedFd);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Status {
-    /// The pages lie in one watched mapping, and every event so far has been read.
+    /// The pages lie in one mapping that this or another watches, and every event has been read.
     Watched,
     Unwatched,
     /// An event, perhaps for other pages, is yet to be read.
