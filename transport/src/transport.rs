@@ -59,12 +59,6 @@ pub trait Transport: Send {
         access: Access,
     ) -> Result<MemoryHandle>;
 
-    /// Whether registering pins pages for an adapter. Memory that no operation uses may then be
-    /// unmapped while it is registered.
-    fn pins_pages(&self) -> bool {
-        false
-    }
-
     /// Ends a registration that no operation uses any more. A signal that has not shown never does.
     fn deregister(&mut self, local: LocalId);
 

@@ -8,7 +8,6 @@ use sidestep_util::QuietFloats;
 
 use super::op::Op;
 use super::state::TeamState;
-use crate::memory::CACHE;
 use crate::protocol::mailbox::Slot;
 use crate::protocol::message::Close;
 use crate::protocol::{Cause, Stage};
@@ -72,8 +71,6 @@ pub(super) fn wind_down(team: &mut TeamState, op: &mut Op) -> bool {
         pair.abandon(&cx);
     }
     op.end(team, true);
-    // A peer that was wrongly taken for dead still has the buffers' keys.
-    CACHE.clear();
     op.health.is_wound_down = true;
     true
 }

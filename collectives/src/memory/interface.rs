@@ -40,7 +40,6 @@ pub(crate) struct Interface {
     /// Whether its peers' memory is reached by loads and stores, not by posting.
     pub is_mapped: bool,
     pub peers: Peers,
-    pub pins_pages: bool,
     state: Mutex<State>,
 }
 
@@ -62,7 +61,6 @@ impl Interface {
             adapter: transport.adapter(),
             is_mapped,
             peers: Peers::default(),
-            pins_pages: transport.pins_pages(),
             state: Mutex::new(State {
                 transport: Some(transport),
                 queues: Slab::new(),

@@ -1,6 +1,5 @@
 //! The open transports, and the memory that is registered with them.
 
-mod cache;
 mod interface;
 mod lazy;
 mod open;
@@ -9,7 +8,6 @@ mod pool;
 mod region;
 mod registry;
 
-pub(crate) use self::cache::CACHE;
 pub(crate) use self::interface::{CqId, Interface};
 pub(crate) use self::pool::{Pool, RegisteredBuffer};
 pub(crate) use self::region::MemoryRegion;

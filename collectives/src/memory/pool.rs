@@ -7,7 +7,6 @@ use crossbeam_queue::ArrayQueue;
 use sidestep_transport::shm::Heap;
 use sidestep_transport::{Access, Error, MemoryHandle, Result};
 
-use super::cache::CACHE;
 use super::interface::Interface;
 use super::region::MemoryRegion;
 
@@ -34,9 +33,8 @@ impl Pool {
     pub(crate) fn allocate(&self, len: usize) -> Result<RegisteredBuffer> {
         let memory = Allocation { start: self.heap.allocate(len)?, heap: self.heap.clone() };
         // SAFETY: the buffer drops its region before its memory.
-        let region = CACHE.giving_way(|| unsafe {
-            MemoryRegion::new(&self.interface, (memory.start, len), Access::ReadWrite)
-        })?;
+        let region =
+            unsafe { MemoryRegion::new(&self.interface, (memory.start, len), Access::ReadWrite) }?;
         Ok(RegisteredBuffer { region, memory, len })
     }
 

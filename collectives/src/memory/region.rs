@@ -1,7 +1,6 @@
 //! One registration.
 
-use std::ops::Range;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use sidestep_transport::{Access, MemoryHandle, Result};
@@ -33,8 +32,4 @@ impl Drop for MemoryRegion {
     fn drop(&mut self) {
         self.interface.unless_closed(|transport| transport.deregister(self.handle.id));
     }
-}
-
-pub(super) fn place(addresses: &Range<usize>) -> Option<(NonNull<u8>, usize)> {
-    Some((NonNull::new(ptr::with_exposed_provenance_mut(addresses.start))?, addresses.len()))
 }

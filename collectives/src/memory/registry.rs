@@ -2,11 +2,11 @@
 //!
 //! Nothing is cached by address alone, as the pages behind an address may change unseen. A
 //! registration outlasts its call only while something vouches for the pages: the library's
-//! allocator, a [`Pin`], or the kernel, through the [`CACHE`].
+//! allocator, or a [`Pin`].
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -14,12 +14,11 @@ use sidestep_transport::shm::Heap;
 use sidestep_transport::{Access, Error, Kind, ProcessId, Result};
 use sidestep_util::{ForkCheck, StdioGuard, lock};
 
-use super::cache::CACHE;
 use super::interface::{Interface, InterfaceId};
 use super::lazy::Lazy;
 use super::open::open;
 use super::pool::Pool;
-use super::region::{MemoryRegion, place};
+use super::region::MemoryRegion;
 use crate::Settings;
 use crate::args::Block;
 
@@ -166,7 +165,6 @@ impl Registry {
     }
 
     fn replace_interfaces(&self, new: Vec<(Kind, Result<Arc<Pool>>)>) {
-        CACHE.close();
         let old = std::mem::replace(&mut *lock(&self.interfaces), new);
         old.into_iter().flat_map(|(_, pool)| pool).for_each(|pool| pool.interface.close());
     }
@@ -225,9 +223,8 @@ impl Registry {
     ) -> Option<Arc<MemoryRegion>> {
         let (start, len) = place(&span.addresses)?;
         let register = |addresses: &Range<usize>, access| {
-            let place = place(addresses)?;
             // SAFETY: an entry goes before its owner unmaps it, and a call's own span outlasts the result.
-            let region = CACHE.giving_way(|| unsafe { MemoryRegion::new(on, place, access) });
+            let region = unsafe { MemoryRegion::new(on, place(addresses)?, access) };
             region.inspect_err(|cause| self.notice_memlock(cause)).ok().map(Arc::new)
         };
         let allocation =
@@ -247,12 +244,8 @@ impl Registry {
         let mut pinned = pinned.filter(|(owner, _)| serves(owner)).flat_map(|(_, entries)| entries);
         let kept = pinned.find(|it| it.holds(span, access)).and_then(|it| it.region(on, register));
         drop(entries);
-        if kept.is_some() || !span.is_dense() {
-            return kept;
-        }
-        let is_worth_it = span.used >= on.limits.zero_copy_threshold;
-        let cached = CACHE.acquire(on, (&span.addresses, span.used), access);
-        cached.or_else(|| is_worth_it.then(|| register(&span.addresses, access))?)
+        let is_worth_it = span.is_dense() && span.used >= on.limits.zero_copy_threshold;
+        kept.or_else(|| is_worth_it.then(|| register(&span.addresses, access))?)
     }
 
     fn invalidate(&self, owner: Owner) {
@@ -311,6 +304,10 @@ impl Drop for Pin {
             registry.invalidate(self.owner);
         }
     }
+}
+
+fn place(addresses: &Range<usize>) -> Option<(NonNull<u8>, usize)> {
+    Some((NonNull::new(ptr::with_exposed_provenance_mut(addresses.start))?, addresses.len()))
 }
 
 fn closed() -> Error {

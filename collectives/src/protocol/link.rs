@@ -9,7 +9,6 @@ use super::close::Cause;
 use super::endpoint::{Connection, EagerLimits, Endpoint, Stage, index_of};
 use super::mailbox::Area;
 use super::rail::{Rail, Tag};
-use crate::memory::CACHE;
 use crate::select::StoreTrial;
 
 /// How one peer connects to this rank, and where it writes.
@@ -60,8 +59,7 @@ impl Endpoint {
     }
 
     pub(crate) fn invite(&mut self, peer: ProcessId) -> transport::Result<Invite> {
-        let invite = || self.mailbox.interface().with(|transport| transport.invite(peer));
-        let invitation = CACHE.giving_way(invite)?;
+        let invitation = self.mailbox.interface().with(|transport| transport.invite(peer))?;
         self.stage = Stage::Invited;
         let mailbox_key = self.mailbox.handle().key.as_bytes().into();
         Ok(Invite { invitation, mailbox_key, area_address: self.incoming.address() })

@@ -2,7 +2,6 @@
 //! program builds what they need, and runs itself again in one guest of `scripts/rxe`.
 
 mod aside;
-mod cache;
 mod correctness;
 mod fabric;
 mod faults;
@@ -21,15 +20,8 @@ const JOBS_AT_ONCE: usize = 3;
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(JOBS_AT_ONCE);
-    let tests = [
-        faults::tests,
-        fabric::tests,
-        correctness::tests,
-        memlock::tests,
-        aside::tests,
-        cache::tests,
-    ]
-    .map(|tests| tests());
+    let tests = [faults::tests, fabric::tests, correctness::tests, memlock::tests, aside::tests]
+        .map(|tests| tests());
     let tests = tests.into_iter().flatten();
     let tests: Vec<_> =
         tests.map(|test| test.with_ignored_flag(true).with_kind("needs scripts/rxe")).collect();
@@ -47,7 +39,6 @@ fn main() -> ExitCode {
 fn run_in_guest() -> Result<ExitCode> {
     Program::cases().build(Mpi::Open)?;
     Program::aside().build(Mpi::Open)?;
-    cache::program().build(Mpi::Open)?;
     // The guest caches every file but those under its current directory.
     let elsewhere = tempfile::tempdir()?;
     let status = Command::new(repository().join("scripts/rxe"))

@@ -119,10 +119,6 @@ impl Transport for Ucx {
         self.thread.with(|state| state.register(memory))
     }
 
-    fn pins_pages(&self) -> bool {
-        self.thread.with(|state| state.resources().iter().any(Resource::is_rdma))
-    }
-
     fn deregister(&mut self, local: LocalId) {
         self.thread.with(|state| state.deregister(local));
     }

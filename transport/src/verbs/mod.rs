@@ -167,10 +167,6 @@ impl Transport for Verbs {
         Ok(MemoryHandle { id: LocalId(self.regions.insert((region, serial))), key })
     }
 
-    fn pins_pages(&self) -> bool {
-        true
-    }
-
     fn deregister(&mut self, local: LocalId) {
         // A forked child may have inherited the receiver locked.
         if let Some((_, serial)) = self.regions.try_remove(local.0)

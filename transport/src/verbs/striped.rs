@@ -175,10 +175,6 @@ impl Transport for Striped {
         Ok(MemoryHandle { id, key })
     }
 
-    fn pins_pages(&self) -> bool {
-        self.first().pins_pages()
-    }
-
     fn deregister(&mut self, local: LocalId) {
         let ids = self.lanes.regions.try_remove(local.0).unwrap_or_default();
         for (port, id) in self.lanes.ports.iter_mut().zip(ids) {

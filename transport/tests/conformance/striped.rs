@@ -76,7 +76,6 @@ pub(crate) fn a_link_takes_the_ports_that_both_ends_have(subject: &Subject) {
         assert_carries(&mut pair, 1);
         assert_eq!(pieces(&mut pair, LEN), here.min(there) as u64);
         assert_eq!(pieces(&mut pair, 64 << 10), 1);
-        assert!(pair.origin.transport.pins_pages() && pair.origin.transport.capacity().is_some());
     }
 }
 
