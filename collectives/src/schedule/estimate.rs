@@ -4,6 +4,8 @@
 //! messages a second. The costs of noticing and copying are UCX 1.23's estimates, as is 80 ns of latency
 //! on a node.
 
+use sidestep_transport::flow::PACKET;
+
 use super::nodes::Nodes;
 use super::relaying::{Partners, Relaying};
 use super::rounds::{Load, longest_slice};
@@ -12,7 +14,7 @@ use super::{bruck, lanes, node, slots};
 /// Times are in nanoseconds. UCX 1.23's `rc_verbs` reckons 75 to post, 40 for the doorbell and 20 for
 /// the completion; and a latency of 600 for HDR, plus 350 to fetch the request.
 const POST: f64 = 135.0;
-/// A message and its answer through two kernels, as flow control reckons for TCP.
+/// A packet through two kernels, as flow control reckons for TCP.
 const KERNEL_POST: f64 = 32_000.0;
 const NOTICE: f64 = 75.0;
 const LATENCY: f64 = 950.0;
@@ -35,7 +37,7 @@ pub(crate) enum Poster {
 
 /// One way for one team.
 pub(crate) struct Estimate {
-    post: f64,
+    poster: Poster,
     rounds: Vec<Load>,
     delivered: usize,
     pub longest_slice: usize,
@@ -48,7 +50,7 @@ impl Estimate {
         let (home, far) = (nodes.largest() as f64, (nodes.ranks() - nodes.largest()) as f64);
         let round = Load { gathered: 0, near: home - 1.0, far, crossing: home * far, blocks: 1.0 };
         Self {
-            post: if poster == Poster::Kernel { KERNEL_POST } else { POST },
+            poster,
             rounds: vec![round],
             delivered: 0,
             longest_slice: usize::MAX,
@@ -68,13 +70,9 @@ impl Estimate {
             Relaying::Node => node::most_scratch(nodes),
             Relaying::Lanes => lanes::most_scratch(nodes),
         };
-        let for_partner = slots::for_partner(nodes, &Partners::of(0, nodes), usize::MAX);
-        let far_limit = match (relaying, poster) {
-            (Relaying::Node, Poster::Kernel) => {
-                for_partner.max(slots::for_envoy(nodes, usize::MAX))
-            }
-            (Relaying::Lanes, _) => slots::on_network(nodes, usize::MAX),
-            _ => for_partner,
+        let far_limit = match relaying {
+            Relaying::Lanes => slots::on_network(nodes, usize::MAX),
+            _ => slots::for_partner(nodes, &Partners::of(0, nodes), usize::MAX),
         };
         Self {
             rounds,
@@ -107,9 +105,13 @@ impl Estimate {
             return on_node;
         }
         let wire = |len: f64| crossing * (ENVELOPE + len) * WIRE_PER_BYTE;
-        let messages = far * (self.post + NOTICE);
+        let post = match self.poster {
+            Poster::Adapter => POST,
+            Poster::Kernel => KERNEL_POST * (len / PACKET as f64).ceil().max(1.0),
+        };
+        let messages = far * (post + NOTICE);
         if len <= self.far_limit as f64 {
-            let acknowledged = (far * (self.post + copy)).max(wire(len) + 2.0 * copy) + LATENCY;
+            let acknowledged = (far * (post + copy)).max(wire(len) + 2.0 * copy) + LATENCY;
             return (on_node + messages + 2.0 * far * copy).max(acknowledged) + LATENCY;
         }
         let handshake = 2.0 * (messages.max(wire(0.0)) + LATENCY);

@@ -51,8 +51,6 @@ pub(crate) struct Partners {
     pub peers: BTreeSet<usize>,
     /// No rank has more of them on other nodes.
     pub most_remote: usize,
-    /// Those with which it swaps its node's blocks.
-    pub envoys: BTreeSet<usize>,
     /// Further peers, which long blocks need where they cannot go directly.
     lanes: BTreeSet<usize>,
 }
@@ -60,14 +58,13 @@ pub(crate) struct Partners {
 impl Partners {
     pub(crate) fn of(rank: usize, nodes: &Nodes) -> Self {
         let mut peers = bruck::peers(rank, nodes.ranks(), bruck::radix(nodes.ranks()));
-        let (mut most_remote, mut envoys) = (peers.len(), BTreeSet::new());
+        let mut most_remote = peers.len();
         if Relaying::Node.keeps_to_partners(nodes) {
-            envoys.extend(node::remote_peers(rank, nodes).map(|(_, peer)| peer));
-            peers.extend(&envoys);
+            peers.extend(node::remote_peers(rank, nodes).map(|(_, peer)| peer));
             most_remote += node::most_remote_peers(nodes);
         }
         peers.extend(nodes.around(rank).iter().filter(|&&peer| peer != rank));
-        Self { peers, most_remote, envoys, lanes: lanes::peers(rank, nodes).collect() }
+        Self { peers, most_remote, lanes: lanes::peers(rank, nodes).collect() }
     }
 
     /// The least reach with which the rank is linked to `peer`.

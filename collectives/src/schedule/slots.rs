@@ -1,7 +1,6 @@
 //! How long a payload may travel with its header. The limits shrink as the team grows, to bound
 //! the mailbox and, on a network, the bytes that go out ahead of flow control.
 
-use super::node;
 use super::nodes::Nodes;
 use super::relaying::Partners;
 
@@ -25,13 +24,6 @@ pub(crate) fn for_partner(nodes: &Nodes, partners: &Partners, pinned: usize) -> 
         return least;
     }
     share(pinned.min(1 << 20), partners.most_remote + nodes.largest(), 16 << 10).max(least)
-}
-
-/// Likewise, between two envoys where the kernel posts. It costs so much that all the blocks of two
-/// nodes should go with the header, up to a page and a label each.
-pub(crate) fn for_envoy(nodes: &Nodes, pinned: usize) -> usize {
-    let wanted = nodes.largest().pow(2) * ((4 << 10) + 16);
-    wanted.min(pinned.min(128 << 10) / node::most_remote_peers(nodes).max(1))
 }
 
 fn share(in_all: usize, peers: usize, most: usize) -> usize {

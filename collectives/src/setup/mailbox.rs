@@ -3,7 +3,7 @@
 use sidestep_transport::Kind;
 
 use crate::protocol::EagerLimits;
-use crate::schedule::{Partners, Poster, slots};
+use crate::schedule::{Partners, slots};
 use crate::select::Roster;
 
 /// The limits of `peer`, which is one of `peers` on a rail.
@@ -21,12 +21,9 @@ pub(super) fn eager_limits(
     let memlock = roster.least_memlock.filter(|_| kind == Kind::Verbs);
     let pinned = usize::try_from(memlock.unwrap_or(u64::MAX) / 64).unwrap_or(usize::MAX);
     let direct = slots::on_network(&roster.nodes, pinned);
-    let mut relayed = match partners.peers.contains(&peer) {
+    let relayed = match partners.peers.contains(&peer) {
         true => slots::for_partner(&roster.nodes, partners, pinned),
         false => direct,
     };
-    if roster.poster == Poster::Kernel && partners.envoys.contains(&peer) {
-        relayed = relayed.max(slots::for_envoy(&roster.nodes, pinned));
-    }
     EagerLimits { direct, relayed }
 }
