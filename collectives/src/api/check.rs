@@ -67,7 +67,8 @@ impl Checker {
         let name = if send.is_some() { "recv_blocks" } else { "blocks" };
         let send = send.map(|send| list("send_blocks", send, ranks, sent)).transpose()?;
         let (ranges, recv) = (recv.1, list(name, recv, ranks, received)?);
-        if let Some(ranks) = self.spans.index(ranges.iter().cloned()) {
+        let is_in_order = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
+        if !is_in_order && let Some(ranks) = self.spans.index(ranges.iter().cloned()) {
             let [one, other] = ranks.map(|rank| &ranges[rank]);
             return invalid(format!("in `{name}`, {one:?} overlaps {other:?}"));
         }
