@@ -67,11 +67,12 @@ impl Limits {
     /// the budget holds on average. Thus the ranks of a full node take turns without knowing of each other.
     #[inline]
     pub(super) fn rest(&self, in_flight: usize, round_trip: Nanos) -> Nanos {
-        if self.segment == self.token {
+        // The first round trips only show in which order the ranks began.
+        if self.segment == self.token || self.estimate.is_none() {
             return Nanos(0);
         }
         // One slow peer, or a rank that was away, must not idle the rest.
-        let round_trip = round_trip.min(self.tolerated).min(self.probe_timeout);
+        let round_trip = round_trip.min(self.tolerated);
         let budget = self.budget.total();
         Nanos(round_trip.0 * in_flight.saturating_sub(budget) as u64 / budget as u64)
     }
