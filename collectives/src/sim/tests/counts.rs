@@ -140,7 +140,7 @@ fn two_nodes_of_four(post_time: Nanos) -> Team {
 fn where_the_kernel_posts_two_nodes_swap_short_blocks_in_one_message() {
     for (post_time, messages) in [(Nanos(135), 32), (Nanos::micros(30), 2)] {
         let mut team = two_nodes_of_four(post_time);
-        for (len, messages) in [(8, messages), (512, messages), (4096, 32)] {
+        for (len, messages) in [(8, messages), (128, messages), (4096, 32)] {
             let plain = team.plain(len);
             let [.., listed] = [(); 3].map(|()| team.listed(|_, _| len));
             assert_eq!([team.crossing(&plain), team.crossing(&listed)], [messages; 2], "{len} B");
