@@ -319,8 +319,11 @@ impl Flow {
     /// For how long to skip the peer whose turn it is, if at all.
     #[inline]
     fn skip_for(&mut self, index: usize, now: Nanos) -> Option<Nanos> {
+        // A sole peer is late because its answers wait behind its own data. A skip would idle the link.
+        let is_sole = self.peers.len() == 1;
         let peer = &mut self.peers[index];
         let is_worth_skipping = self.config.mode == Mode::Rtt
+            && !is_sole
             && peer.delay(now) > self.limits.tolerated
             && (peer.in_flight > 0 || !self.round.is_empty());
         if is_worth_skipping && peer.skips_in_a_row < self.config.max_skips {

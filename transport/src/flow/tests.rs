@@ -126,6 +126,15 @@ fn healthy_peers_are_never_skipped_and_the_link_stays_full() {
 }
 
 #[test]
+fn a_sole_peer_is_not_skipped_however_late() {
+    let mut network = Network::new(Config::default(), &[HEALTHY]);
+    network.call(MIB);
+    network.ports[0].0 = 4 * HEALTHY;
+    network.call(MIB);
+    assert_eq!(network.skips(), [0]);
+}
+
+#[test]
 fn only_the_congested_peer_is_skipped_and_only_under_rtt() {
     let mut ports = [HEALTHY; 7];
     ports[2] = 30 * HEALTHY;
