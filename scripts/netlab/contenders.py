@@ -38,11 +38,13 @@ class Job:
 
 
 class Launcher:
-    def __init__(self, work: Path, library: Path) -> None:
+    def __init__(self, work: Path, library: Path, overlaps: bool) -> None:
         self._work = work
+        # What overlap.c or timer.c does for each call.
+        self._spans, self._exchanges = (3, 2) if overlaps else (1, 1)
         self.reports = work / "reports"
         self._mpirun = find("mpirun.openmpi", "mpirun")
-        self._timer = compile_c("timer", work, find("mpicc.openmpi", "mpicc"))
+        self._timer = compile_c("overlap" if overlaps else "timer", work, find("mpicc.openmpi", "mpicc"))
         # LD_PRELOAD cannot name a path with a space or a colon in it.
         self._library = work / "libsidestep_mpi.so"
         self._library.symlink_to(library.resolve())
@@ -70,7 +72,7 @@ class Launcher:
             timer = [sys.executable, str(Path(__file__).with_name("timer.py")), contender.split("-")[1], str(store)]
         # Long enough for the agreed start to reach every rank.
         notice = 0.004 + 2 * scenario.delay * math.ceil(math.log2(scenario.ranks))
-        patience = 60 + 2 * scenario.ranks + (calls + WARM_UP) * (5 + 10 * scenario.bound(block, 0))
+        patience = 60 + 2 * scenario.ranks + self._spans * (calls + WARM_UP) * (5 + 10 * scenario.bound(block, 0))
         command = ["ip", "netns", "exec", network.switch, self._mpirun, "--allow-run-as-root", "--bind-to", "none"]
         command += ["-np", str(scenario.ranks), "-H", ",".join(map(address, range(scenario.ranks)))]
         command += [word for pair in parameters.items() for word in ("--mca", *pair)]
@@ -79,14 +81,14 @@ class Launcher:
 
         lines = self._output(command, contender, patience).splitlines()
         spans = [line.split()[1:] for line in lines if line.startswith("call ")]
-        if len(spans) != calls:
-            raise LabError(f"{contender} reported {len(spans)} calls of {calls}")
+        if len(spans) != self._spans * calls:
+            raise LabError(f"{contender} reported {len(spans) // self._spans} calls of {calls}")
         timed = [(int(start) / 1e9, int(end) / 1e9) for start, end in spans]
         if contender not in SIDESTEP:
             return Job(timed, None, None)
         ranks = [json.loads(path.read_text()) for path in reports.glob("rank-*.json")]
         taken = sum(rank["calls_taken"] for rank in ranks)
-        if contender in FLOW_MODES and taken != scenario.ranks * (calls + WARM_UP):
+        if contender in FLOW_MODES and taken != self._exchanges * scenario.ranks * (calls + WARM_UP):
             raise LabError(f"with {contender}, Sidestep did not take every call")
         return Job(timed, sum(rank["skips"] for rank in ranks), sum(rank["forced_sends"] for rank in ranks))
 

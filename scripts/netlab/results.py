@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from .bystander import Bystander
 from .contenders import WARM_UP, Job
@@ -18,6 +18,8 @@ HEADING = COLUMNS.format(
     *("scenario", "block", "contender", "mean ms", "mean/bound", "worst/bound"),
     *("drops", "skips", "forced", "queue mean ms", "queue p99 ms"),
 )
+OVERLAP_COLUMNS = "{:<14}{:>8}  {:<14}{:>9}{:>12}{:>9}{:>8}"
+OVERLAP_HEADING = OVERLAP_COLUMNS.format("scenario", "block", "contender", "call ms", "compute ms", "both ms", "hidden")
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,13 @@ def summarise(run: tuple[str, int, str], network: Network, job: Job, bystander: 
         queue_mean_ms=fmean(delays) * 1e3 if delays else None,
         queue_p99_ms=delays[math.ceil(0.99 * len(delays)) - 1] * 1e3 if delays else None,
     )
+
+
+def overlap_line(row: Row, job: Job) -> str:
+    """The medians of a job of overlap.c, and the share of the call that the computation hid."""
+    call, compute, both = times = [median(end - start for start, end in job.calls[turn::3]) for turn in range(3)]
+    cells = [*(f"{time * 1e3:.1f}" for time in times), f"{(call + compute - both) / call:.0%}"]
+    return OVERLAP_COLUMNS.format(row.scenario, show_size(row.block_bytes), row.contender, *cells)
 
 
 def to_json(rows: list[Row]) -> str:
