@@ -42,7 +42,7 @@ impl Binary {
     }
 
     /// The libraries that it needs. `None` unless it is dynamic and 64-bit.
-    pub(crate) fn needs(mut self) -> Option<Vec<String>> {
+    pub fn needs(mut self) -> Option<Vec<String>> {
         (self.0.ehdr.class == elf::file::Class::ELF64).then_some(())?;
         let needed = self.0.dynamic().ok()??.iter().filter(|entry| entry.d_tag == abi::DT_NEEDED);
         let offsets: Vec<_> = needed.map(|entry| entry.d_val() as usize).collect();

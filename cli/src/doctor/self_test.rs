@@ -66,8 +66,8 @@ pub(super) fn across(settings: &Settings, place: Option<&Place>, offline: bool) 
     Finding::warning(
         CHECK,
         format!("{detail}, which used TCP and not RDMA"),
-        "if the nodes have adapters, mend their ports. If not, set SIDESTEP_TRANSPORT=shm,ucx, or \
-         MPI programs' calls will go to the host MPI",
+        "if the nodes have adapters, mend their ports. If not, the host MPI keeps a program's calls \
+         until Sidestep proves faster, or SIDESTEP_TRANSPORT=shm,ucx is set",
     )
 }
 

@@ -51,10 +51,11 @@ fn mpi(info: &Info) -> Vec<Finding> {
     let mut findings = Vec::from_iter(info.mpi.iter().map(|mpi| match mpi.family {
         Family::OpenMpi => Finding::ok("mpi", format!("{} has Open MPI's ABI", mpi.path)),
         Family::Mpich => Finding::ok("mpi", format!("{} has MPICH's ABI", mpi.path)),
+        Family::Standard => Finding::ok("mpi", format!("{} has the standard ABI", mpi.path)),
         Family::Unknown => Finding::warning(
             "mpi",
             format!("{} has an unknown ABI, so Sidestep would pass its calls on", mpi.path),
-            "build the program with Open MPI, or with an MPI of the MPICH family",
+            "build the program with Open MPI, an MPI of the MPICH family, or the standard ABI",
         ),
     }));
     if findings.is_empty() {

@@ -149,6 +149,7 @@ impl Display for Info {
             let (family, note) = match mpi.family {
                 Family::OpenMpi => ("Open MPI", ""),
                 Family::Mpich => ("MPICH family", ""),
+                Family::Standard => ("standard ABI", ""),
                 Family::Unknown => ("unknown", " (Sidestep would pass its calls on)"),
             };
             writeln!(f, "  {family:LABEL_WIDTH$}{}{note}", printable(&mpi.path))?;

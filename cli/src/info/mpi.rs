@@ -20,6 +20,7 @@ pub(crate) struct Installed {
 pub(crate) enum Family {
     OpenMpi,
     Mpich,
+    Standard,
     Unknown,
 }
 
@@ -55,10 +56,16 @@ fn identify(path: &Path) -> Option<Installed> {
     if !library.exports("PMPI_Alltoall") {
         return None;
     }
-    let family = if library.exports("ompi_mpi_comm_world") {
+    // The standard fixes that name, and Open MPI 6 keeps its objects in a second library.
+    let is_second = |name: &String| name.starts_with("libopen_mpi.");
+    let family = if path.file_name()?.as_encoded_bytes().starts_with(b"libmpi_abi.") {
+        Family::Standard
+    } else if library.exports("ompi_mpi_comm_world") {
         Family::OpenMpi
     } else if library.exports("MPIR_Dup_fn") {
         Family::Mpich
+    } else if library.needs().is_some_and(|names| names.iter().any(is_second)) {
+        Family::OpenMpi
     } else {
         Family::Unknown
     };

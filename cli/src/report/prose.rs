@@ -23,11 +23,14 @@ const MANY_FAULTS: u64 = 2000;
 const BYTES_PER_FAULT: f64 = 65536.0;
 
 /// The reasons of `docs/mpi.md`.
-const REASONS: [(&str, &str); 11] = [
+const REASONS: [(&str, &str); 14] = [
     ("slower", "the host MPI was on trial, or had won their class"),
     ("by_size", "SIDESTEP_BY_SIZE leaves their size to the host MPI"),
     ("nonblocking", "they were nonblocking, as MPI_Ialltoall is"),
     ("persistent", "they made persistent requests"),
+    ("neighborhood", "they were neighbourhood alltoalls"),
+    ("sessions", "the program used Sessions without MPI_Init"),
+    ("profiler", "a profiler handed them straight to the host MPI"),
     ("intercommunicator", "they were on an intercommunicator"),
     ("disabled", "a rank had SIDESTEP_DISABLE set"),
     ("only_tcp", "only TCP was left between nodes, and it was not connected yet, or not tried"),

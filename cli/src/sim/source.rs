@@ -12,7 +12,7 @@ const LONGEST_FILE: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 pub(super) struct Common {
-    /// How many ranks, up to 1024
+    /// How many ranks, up to 2176
     #[arg(long, value_name = "N")]
     ranks: Option<String>,
     /// Decides all chance: one seed gives one result

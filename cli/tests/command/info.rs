@@ -117,6 +117,7 @@ fn an_mpi_is_known_by_its_symbols_not_its_name() {
     let install = Install::new();
     for (name, source) in [
         ("mpi/libmpi_a.so.1", "int PMPI_Alltoall, ompi_mpi_comm_world;"),
+        ("mpi/libmpi_abi.so.1", "int PMPI_Alltoall, MPIR_Dup_fn;"),
         ("mpi/libmpi_b.so.1", "int MPI_Alltoall;"),
         ("mpi/libmpi_gnu_123.so.12", "int PMPI_Alltoall, MPIR_Dup_fn;"),
         ("mpi/libmpich.so", "int PMPI_Alltoall;"),
@@ -130,7 +131,7 @@ fn an_mpi_is_known_by_its_symbols_not_its_name() {
     };
     let families: Vec<_> =
         info["mpi"].as_array().unwrap().iter().filter(is_ours).map(|mpi| &mpi["family"]).collect();
-    assert_eq!(families, ["open_mpi", "mpich", "unknown"]);
+    assert_eq!(families, ["open_mpi", "standard", "mpich", "unknown"]);
 }
 
 #[test]
