@@ -8,7 +8,7 @@
 #include <dlfcn.h>
 #include <string.h>
 
-enum { TURNS = 21, TESTS = 200000 };
+enum { TURNS = 61, TESTS = 200000 };
 
 struct side {
     __typeof__(MPI_Ialltoall) *start_one;
@@ -32,12 +32,16 @@ static struct side side_of(void *library, void *(*allocate)(size_t)) {
 
 static void time_calls(const struct side *sides, bool is_persistent, int block) {
     size_t len = (size_t)block * ranks;
-    int burst = block <= 1 << 14 ? 200 : 5;
+    /* Short calls go back to back. A long one gets fresh data, or it would copy from the receiver's own cache. */
+    int burst = block <= 1 << 14 ? 200 : 1;
     unsigned char *send[2], *recv[2];
     MPI_Request requests[2];
     double times[2][TURNS];
     for (int s = 0; s < 2; s++) {
-        require((send[s] = sides[s].allocate(len)) && (recv[s] = sides[s].allocate(len)), "out of memory");
+        /* A copy's speed depends on how its two ends are aligned, so the sides have the same buffers if they can. */
+        bool shares = s == 1 && sides[0].allocate == sides[1].allocate;
+        send[s] = shares ? send[0] : sides[s].allocate(len), recv[s] = shares ? recv[0] : sides[s].allocate(len);
+        require(send[s] && recv[s], "out of memory");
         if (is_persistent)
             sides[s].init(send[s], block, MPI_BYTE, recv[s], block, MPI_BYTE, MPI_COMM_WORLD, MPI_INFO_NULL, &requests[s]);
     }
@@ -56,7 +60,7 @@ static void time_calls(const struct side *sides, bool is_persistent, int block) 
     }
     for (int s = 0; s < 2; s++) {
         if (is_persistent) sides[s].free(&requests[s]);
-        free(send[s]), free(recv[s]);
+        if (s == 1 || send[0] != send[1]) free(send[s]), free(recv[s]);
     }
     double host = median(times[0], TURNS), ours = median(times[1], TURNS);
     if (rank == 0) printf("%s %d %.2f %.2f %.2f\n", is_persistent ? "persistent" : "nonblocking", block, host, ours, host / ours);

@@ -138,7 +138,18 @@ static void pass_to_the_host(void) {
     counts[0] = 1;
     require(MPI_Alltoallv(from, counts, none, MPI_INT, to, counts, none, MPI_INT, inter), "not refused");
     require(MPI_Alltoall(host, 1, MPI_INT, to, 1, MPI_INT, inter), "not refused");
-    require(MPI_Ialltoall(from, 1, MPI_INT, to, 1, MPI_INT, MPI_COMM_WORLD, &request), "not refused");
+    MPI_Comm later;
+    MPI_Comm_dup(MPI_COMM_WORLD, &later);
+    /* The world has a team for requests, from before CUDA was loaded. Its duplicate has none. */
+    for (int i = 0; i < 2; i++) {
+        MPI_Comm comm = i ? later : MPI_COMM_WORLD;
+        require(!MPI_Ialltoall(host, 1, MPI_INT, counts, 1, MPI_INT, comm, &request), "on the host, and refused");
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        require(MPI_Ialltoall(from, 1, MPI_INT, to, 1, MPI_INT, comm, &request), "not refused");
+    }
+    int (*init)(void *, int, MPI_Datatype, void *, int, MPI_Datatype, MPI_Comm, MPI_Info, MPI_Request *) =
+        dlsym(RTLD_DEFAULT, "MPI_Alltoall_init");
+    require(init(from, 1, MPI_INT, to, 1, MPI_INT, later, MPI_INFO_NULL, &request), "not refused");
     require(!MPI_Alltoall(host, 1, MPI_INT, none, 1, MPI_INT, inter), "on the host, and refused");
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
     free(host);

@@ -1,4 +1,4 @@
-/* Two alltoalls in a session. With an argument, MPI_Init and a third follow. */
+/* Two alltoalls in a session. With an argument, MPI_Init and a third follow, and a request that outlasts MPI_Finalize. */
 #include <mpi.h>
 #include <stdio.h>
 
@@ -25,13 +25,22 @@ int main(int argc, char **argv) {
     MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
     MPI_Comm_create_from_group(group, "test", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
     int wrong = is_wrong(comm, 1) + is_wrong(comm, 0);
-    MPI_Comm_free(&comm);
-    MPI_Group_free(&group);
     if (argc > 1) {
+        int self, recv[2] = {-1, -1};
+        MPI_Request request;
+        MPI_Comm_rank(comm, &self);
+        int send[2] = {self, self};
         MPI_Init(&argc, &argv);
         wrong += is_wrong(MPI_COMM_WORLD, 1);
+        MPI_Alltoall_init(send, 1, MPI_INT, recv, 1, MPI_INT, comm, MPI_INFO_NULL, &request);
         MPI_Finalize();
+        MPI_Start(&request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        MPI_Request_free(&request);
+        wrong += recv[0] != 0 || recv[1] != 1;
     }
+    MPI_Comm_free(&comm);
+    MPI_Group_free(&group);
     MPI_Session_finalize(&session);
     return wrong;
 }

@@ -142,8 +142,9 @@ impl Server {
         loop {
             let mut turns = None;
             for (queue, seen) in self.queues.iter_mut().filter(|(queue, _)| queue.has_jobs()) {
-                if queue.is_awaited() || queue.wants_thread && queue.touches() == *seen {
-                    let (has_moved, slack) = ucx::unless_exiting(|| take_turn(queue))?;
+                if (queue.is_awaited() || queue.wants_thread && queue.touches() == *seen)
+                    && let Some((has_moved, slack)) = ucx::unless_exiting(|| take_turn(queue))?
+                {
                     let (has_any, least) = turns.unwrap_or((false, slack));
                     turns = Some((has_any || has_moved, least.min(slack)));
                 }
@@ -173,13 +174,14 @@ impl Server {
     }
 }
 
-/// Says whether anything moved, and for how long a slow link can be left to itself.
-fn take_turn(queue: &Queue) -> (bool, Option<Duration>) {
-    // Whoever else holds the lock is driving already.
-    queue.try_lock().map_or((false, None), |mut locked| {
-        let slack = locked.queued_time().map(|queued| queued / NAPS_PER_QUEUE);
-        let slack = slack.filter(|&slack| slack >= 2 * SHORTEST_NAP);
-        let spin = if slack.is_some() { Nanos(0) } else { SPIN };
-        (locked.drive(None, &mut Backoff::polling(spin)).0, slack)
-    })
+/// Says whether anything moved, and for how long a slow link can be left to itself. `None` means that
+/// the program is in the middle of a long copy, which each look would interrupt.
+fn take_turn(queue: &Queue) -> Option<(bool, Option<Duration>)> {
+    let Some(mut locked) = queue.try_lock() else {
+        return queue.is_awaited().then_some((false, None));
+    };
+    let slack = locked.queued_time().map(|queued| queued / NAPS_PER_QUEUE);
+    let slack = slack.filter(|&slack| slack >= 2 * SHORTEST_NAP);
+    let spin = if slack.is_some() { Nanos(0) } else { SPIN };
+    Some((locked.drive(None, &mut Backoff::polling(spin)).0, slack))
 }

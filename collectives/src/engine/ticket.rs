@@ -34,6 +34,12 @@ impl Ticket {
         Self(State::Queued(queue.clone(), id, drive_host))
     }
 
+    /// Whether the call is known to have ended well, as a short one does in its start.
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        matches!(self.0, State::Done)
+    }
+
     /// Does what can be done without waiting, and gives the outcome if the call is over.
     #[inline]
     pub fn test(&mut self) -> Option<Result<()>> {

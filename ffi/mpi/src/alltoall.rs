@@ -5,10 +5,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
+use std::ptr::NonNull;
 use std::sync::Once;
 use std::time::Instant;
 
-use sidestep::raw::{self, util::warn};
+use sidestep::raw::{self, report::Recorder, util::warn};
 
 use crate::args::Reader;
 use crate::attribute::{ByHandle, generation};
@@ -37,7 +38,8 @@ struct Cache {
     reader: Reader,
     /// For `--compare`.
     snapshot: Vec<u8>,
-    repeat: Option<Repeat>,
+    /// A call that a team has served, or left to the host MPI.
+    repeat: Option<(Repeat, NonNull<Communicator>)>,
 }
 
 /// A blocking call by its `MPI_` name, whose next definition is `owner`'s.
@@ -80,9 +82,13 @@ fn take<'a>(call: impl Fn() -> Call<'a>, forward: impl Fn() -> c_int) -> c_int {
 fn repeat(job: &Job, call: Call) -> Option<Result<(), Unserved>> {
     let words = call.as_plain()?;
     let Cache { generation: cached, reader, repeat, .. } = &mut *cache()?.try_borrow_mut().ok()?;
-    let repeat = repeat.as_ref().filter(|_| *cached == generation())?;
+    let (repeat, communicator) = repeat.as_ref().filter(|_| *cached == generation())?;
     // SAFETY: the words come from a `Call`, and freeing a handle would have raised the generation.
-    unsafe { repeat.serve(job, words, &mut reader.host_buffers) }
+    // So the open call is on that communicator.
+    unsafe {
+        let args = repeat.args(job, words, &mut reader.host_buffers)?;
+        communicator.as_ref().team().repeat(job, args)
+    }
 }
 
 #[inline(never)]
@@ -161,14 +167,12 @@ impl Cache {
         let outcome =
             unsafe { team.alltoall(job, call, (&mut self.reader, &mut self.snapshot), by_host) };
         if let Ok(()) | Err(Unserved::Fallback(Fallback::BySize | Fallback::Slower)) = outcome
-            && let (Some(words), Some(block_len)) = (call.as_plain(), self.reader.dense_len)
             && !job.compares
             // A repeat goes to the host as it is, which a dying datatype must not.
             && !datatype::has_keys()
         {
-            let (communicator, buffer_len) =
-                (communicator.into(), block_len.saturating_mul(team.size()));
-            self.repeat = Some(Repeat { words, communicator, block_len, buffer_len });
+            self.repeat =
+                Repeat::of(call, &self.reader, team.size()).zip(Some(communicator.into()));
         }
         outcome
     }
@@ -178,12 +182,7 @@ impl Cache {
 #[inline(never)]
 fn conclude(job: &Job, call: Call, why: Unserved, forward: &dyn Fn() -> c_int) -> c_int {
     match why {
-        Unserved::Fallback(why) => {
-            let start = (job.is_timed && !PASSING.get()).then(Instant::now);
-            let code = pass(call, why, forward);
-            start.and_then(|start| contain(|| job.recorder().add_passed_time(start.elapsed())));
-            code
-        }
+        Unserved::Fallback(why) => with_time(|| pass(call, why, forward)),
         Unserved::Failed(failure) => fail(job, call, failure, forward),
         // SAFETY: the host has just made a call on the communicator.
         Unserved::Host(code) => unsafe { job.host.raise(call.comm(job.host.family), code) },
@@ -217,9 +216,8 @@ pub(crate) fn counted(why: Fallback, forward: impl FnOnce() -> c_int) -> c_int {
 
     let outer = Restore(PASSING.replace(true));
     if !outer.0 {
-        contain(|| match init::job() {
-            Some(job) => job.recorder().pass(why.name()),
-            None => sessions::record(|recorder| recorder.pass(Fallback::Sessions.name())),
+        contain(|| {
+            record(|recorder| recorder.pass(init::job().map_or(Fallback::Sessions, |_| why).name()))
         });
     }
     forward()
@@ -228,15 +226,21 @@ pub(crate) fn counted(why: Fallback, forward: impl FnOnce() -> c_int) -> c_int {
 /// Likewise, with its time.
 #[inline(never)]
 pub(crate) fn timed(why: Fallback, forward: &dyn Fn() -> c_int) -> c_int {
-    let job = init::job();
-    let start = (job.is_none_or(|job| job.is_timed) && !PASSING.get()).then(Instant::now);
-    let code = counted(why, forward);
-    let add = |start: Instant| match job {
-        Some(job) => job.recorder().add_passed_time(start.elapsed()),
-        None => sessions::record(|recorder| recorder.add_passed_time(start.elapsed())),
-    };
-    start.and_then(|start| contain(|| add(start)));
+    with_time(|| counted(why, forward))
+}
+
+fn with_time(pass: impl FnOnce() -> c_int) -> c_int {
+    let start = (init::job().is_none_or(|job| job.is_timed) && !PASSING.get()).then(Instant::now);
+    let code = pass();
+    start.and_then(|start| contain(|| record(|it| it.add_passed_time(start.elapsed()))));
     code
+}
+
+fn record(note: impl FnOnce(&Recorder)) {
+    match init::job() {
+        Some(job) => note(job.recorder()),
+        None => sessions::record(note),
+    }
 }
 
 #[cold]

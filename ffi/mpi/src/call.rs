@@ -99,10 +99,11 @@ impl<'a> Call<'a> {
         self.words[self.words.len() - 1]
     }
 
-    /// The arguments, if they are those of `MPI_Alltoall`.
+    /// The arguments, if they start as those of `MPI_Alltoall` do.
     #[inline(always)]
     pub(crate) fn as_plain(&self) -> Option<[usize; 7]> {
-        self.words.try_into().ok().filter(|_| matches!(self.binding, Binding::C))
+        let is_plain = self.form == Form::Plain && matches!(self.binding, Binding::C);
+        self.words.first_chunk().copied().filter(|_| is_plain)
     }
 }
 

@@ -11,15 +11,14 @@ use crate::error::Fallback;
 use crate::host::Owner;
 use crate::requests::complete::{self, Mode};
 use crate::requests::start::{self, Kind};
-use crate::requests::{member, table};
+use crate::requests::{look, member, table};
 use crate::resolve::Export;
 use crate::{alloc_mem, alltoall, communicator, datatype, init, sessions, wrappers};
 
 /// Exports one function. `$serve` may name three things: a closure that passes the call on to the
-/// definition that ours hides, the arguments, and that definition's owner. Fortran ignores the
-/// result.
+/// definition that ours hides, the arguments, and that definition. Fortran ignores the result.
 macro_rules! export {
-    ($name:expr, [$($word:ident)*], |$forward:ident $(, $words:ident $(, $owner:ident)?)?| $serve:expr) => {
+    ($name:expr, [$($word:ident)*], |$forward:ident $(, $words:ident $(, $next:ident)?)?| $serve:expr) => {
         const _: () = {
             #[unsafe(export_name = $name)]
             unsafe extern "C-unwind" fn entry($($word: usize),*) -> c_int {
@@ -31,7 +30,7 @@ macro_rules! export {
                 };
                 // SAFETY: the program has called the function of this name with these arguments.
                 let $forward = move || unsafe { next.call(words) };
-                $(let $words = words; $(let $owner = next.owner;)?)?
+                $(let $words = words; $(let $next = next;)?)?
                 if next.owner == Owner::Foreign { $forward() } else { $serve }
             }
         };
@@ -109,9 +108,10 @@ macro_rules! export_alltoall {
             concat!("MPIX_Neighbor_alltoall", $v, "_init"));
     };
     (@blocking $form:expr, $binding:expr, $name:expr, $words:tt) => {
-        export!($name, $words, |forward, words, owner| {
+        export!($name, $words, |forward, words, next| {
             // SAFETY: these are the arguments of this call, which outlasts the closure.
-            alltoall::from_program(|| unsafe { Call::new($form, $binding, words) }, forward, owner)
+            let call = || unsafe { Call::new($form, $binding, words) };
+            alltoall::from_program(call, forward, next.owner)
         });
         export!(concat!("P", $name), $words, |forward, words| {
             // SAFETY: these are the arguments of this call, which outlasts the closure.
@@ -151,10 +151,21 @@ macro_rules! export_completion {
     )*};
 }
 
+/// Likewise for those that only look.
+macro_rules! export_looks {
+    ($($name:literal $words:tt)*) => {$(
+        export_both!($name, $words, |forward, words, next| match table::is_empty() {
+            true => forward(),
+            // SAFETY: these are the arguments of this call.
+            false => unsafe { look::look(words, next) },
+        });
+    )*};
+}
+
 /// Exports the blocking functions that make an intracommunicator, which is their last argument.
 macro_rules! export_constructors {
     ($($name:literal $words:tt)*) => {$(
-        export_both!($name, $words, |forward, words, owner| match owner {
+        export_both!($name, $words, |forward, words, next| match next.owner {
             // SAFETY: the host has just answered the program's call.
             Owner::Host => unsafe { member::note_new(forward(), words[words.len() - 1]) },
             _ => forward(),
@@ -171,19 +182,22 @@ export_alltoall!(Form::W, "w", "W",
 export_completion! {
     "MPI_Wait" [request status] one Wait;
     "MPI_Test" [request flag status] one Test;
-    "MPI_Request_get_status" [request flag status] one Look;
     "MPI_Waitall" [count requests statuses] all Wait;
     "MPI_Testall" [count requests flag statuses] all Test;
-    "MPI_Request_get_status_all" [count requests flag statuses] all Look;
     "MPI_Waitany" [count requests index status] any Wait;
     "MPI_Testany" [count requests index flag status] any Test;
-    "MPI_Request_get_status_any" [count requests index flag status] any Look;
     "MPI_Waitsome" [count requests ended indices statuses] some Wait;
     "MPI_Testsome" [count requests ended indices statuses] some Test;
-    "MPI_Request_get_status_some" [count requests ended indices statuses] some Look;
     "MPI_Start" [request] start;
     "MPI_Startall" [count requests] start_all;
     "MPI_Request_free" [request] free;
+}
+
+export_looks! {
+    "MPI_Request_get_status" [request flag status]
+    "MPI_Request_get_status_all" [count requests flag statuses]
+    "MPI_Request_get_status_any" [count requests index flag status]
+    "MPI_Request_get_status_some" [count requests ended indices statuses]
 }
 
 export_constructors! {
@@ -202,6 +216,8 @@ export_constructors! {
         [comm in_degree sources in_weights out_degree targets out_weights info reorder new]
 }
 
+export_both!("MPI_Group_from_session_pset", [session name group],
+    |forward| sessions::note_group(forward));
 export_both!("MPI_Session_finalize", [session], |forward| sessions::note_end(forward()));
 
 export_both!("MPI_Init", [argc argv], |forward| init::init(forward));
@@ -220,7 +236,7 @@ export_both!("MPI_Type_create_keyval", [copy delete key extra],
 export_fortran!("mpi_type_create_keyval", "MPI_TYPE_CREATE_KEYVAL", [copy delete key extra ierror],
     |forward| datatype::note_key(forward));
 
-export!("MPI_Alloc_mem", [size info base], |forward, words, owner| match owner {
+export!("MPI_Alloc_mem", [size info base], |forward, words, next| match next.owner {
     Owner::Wrapper => wrappers::hand_down(forward).0,
     // SAFETY: the words are the program's arguments.
     _ => unsafe { alloc_mem::allocate(*words) }.unwrap_or_else(forward),

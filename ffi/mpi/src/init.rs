@@ -28,10 +28,8 @@ pub(crate) fn init(forward: impl FnOnce() -> c_int) -> c_int {
     let Some(Err(failure)) = contain(|| stack::with_room(|| member::start(job))) else {
         return code;
     };
-    job.recorder().fail(&failure);
-    warn(&failure);
     // SAFETY: the world is live.
-    unsafe { job.host.raise(job.world.handle(), failure.code(&job.host.integers)) }
+    unsafe { job.host.raise(job.world.handle(), job.report(failure)) }
 }
 
 /// The job, started now if `MPI_Init` went unseen. `None` means that every call is passed on.

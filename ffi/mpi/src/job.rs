@@ -1,14 +1,16 @@
 //! What lasts from `MPI_Init` to `MPI_Finalize`.
 
+use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use sidestep::raw::report::{self, Recorder};
-use sidestep::raw::util::ForkCheck;
+use sidestep::raw::util::{ForkCheck, warn};
 use sidestep::{Context, SettingError};
 
 use crate::attribute::Key;
 use crate::bootstrap::HostComm;
+use crate::error::{Failure, contain};
 use crate::gpu::Runtimes;
 use crate::host::Host;
 use crate::host::abi::Handle;
@@ -57,6 +59,18 @@ impl Job {
 
     pub(crate) fn recorder(&self) -> &Recorder {
         report::recorder(&self.context)
+    }
+
+    /// Tells the user, and gives the class for the error handler.
+    #[cold]
+    pub(crate) fn report(&self, failure: Failure) -> c_int {
+        contain(|| {
+            self.recorder().fail(&failure);
+            warn(&failure);
+            // The default handler ends the job, and runs no exit handlers.
+            sidestep::raw::flush_telemetry();
+        });
+        failure.code(&self.host.integers)
     }
 
     /// What a call does while it waits.

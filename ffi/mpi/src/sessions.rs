@@ -5,6 +5,7 @@
 
 use std::ffi::c_int;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use sidestep::Context;
 use sidestep::raw::Environment;
@@ -17,6 +18,19 @@ use crate::host::{Host, pmpi};
 
 /// From the first call until the end of a session, or until `MPI_Init`.
 static RUN: Mutex<Option<(Context, ForkCheck)>> = Mutex::new(None);
+
+static HAS_GROUP: AtomicBool = AtomicBool::new(false);
+
+/// `MPI_Group_from_session_pset`.
+pub(crate) fn note_group(forward: impl FnOnce() -> c_int) -> c_int {
+    HAS_GROUP.store(true, Relaxed);
+    forward()
+}
+
+/// Whether a communicator may be a session's, and so outlast `MPI_Finalize` with its requests.
+pub(crate) fn are_in_use() -> bool {
+    HAS_GROUP.load(Relaxed)
+}
 
 /// Has `note` write in the run's report. For a call that has found no job.
 pub(crate) fn record(note: impl FnOnce(&Recorder)) {

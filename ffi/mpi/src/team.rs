@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use sidestep::raw::race::Turn;
-use sidestep::raw::util::{QuietFloats, warn};
-use sidestep::raw::{self, Awareness, Candidate, Reason, Selection};
+use sidestep::raw::util::QuietFloats;
+use sidestep::raw::{self, Awareness, Candidate, CollArgs, Reason, Selection};
 use sidestep::{Error, Team};
 
 use crate::args::{Args, Reader};
@@ -167,12 +167,25 @@ impl CommTeam {
         self.comm.size
     }
 
-    /// The team, if there is one whose ranks make an ordinary call on host memory next. Such a call
-    /// must be counted.
+    /// Serves a call like the last one, on host memory. `None` leaves it to be read in full.
     #[inline(always)]
-    pub(crate) fn if_for_host_memory(&mut self) -> Option<(&mut Team, &mut LateCuda)> {
+    pub(crate) fn repeat(&mut self, job: &Job, args: CollArgs) -> Option<Result<(), Unserved>> {
         let State::Active(team, Awareness::Alone) = &mut self.state else { return None };
-        (!self.late_cuda.is_due()).then_some((team, &mut self.late_cuda))
+        if self.late_cuda.is_due() {
+            return None;
+        }
+        let outcome = match raw::select(team, &args) {
+            Selection::Sidestep => match raw::race::turn(team, &args, false) {
+                Turn::Sidestep => {
+                    Some(raw::exchange(team, args, || job.idle()).map_err(Into::into))
+                }
+                Turn::Host | Turn::HostUnannounced => Some(Err(Fallback::Slower.into())),
+                Turn::Trial => None,
+            },
+            Selection::Host => Some(Err(Fallback::BySize.into())),
+            Selection::Rejoin => None,
+        };
+        outcome.inspect(|_| self.late_cuda.count())
     }
 
     #[inline(never)]
@@ -253,10 +266,7 @@ impl CommTeam {
             State::Active(team, _) => raw::check_skipped(team),
             _ => self.seat.with_idle_team(raw::check_skipped)?,
         };
-        let failure = Failure::from(outcome.err()?);
-        job.recorder().fail(&failure);
-        warn(&failure);
-        Some(failure.code(&job.host.integers))
+        Some(job.report(outcome.err()?.into()))
     }
 
     /// Gives the team up. Threads' caches may keep the rest for a while.

@@ -9,7 +9,6 @@
 #include <signal.h>
 #include <stdint.h>
 #include <sys/mman.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 #ifdef OPEN_MPI
@@ -254,7 +253,13 @@ static void on_device_access(int signal) {
 static void call_with_device(const void *send, MPI_Datatype send_type, void *recv, MPI_Datatype recv_type) {
     device_accesses = 0;
     if (rank == 0) protect_device(PROT_NONE);
+#ifdef REQUESTS
+    MPI_Request request;
+    MPI_Ialltoall(send, 1, send_type, recv, 1, recv_type, WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+#else
     MPI_Alltoall(send, 1, send_type, recv, 1, recv_type, WORLD);
+#endif
     CHECK(device_accesses == (rank == 0));
 }
 

@@ -1,6 +1,7 @@
 /* Every wait and test, on seeded mixes of our requests and the host's, against a model of what is active. */
 #include "requests.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #if MPI_VERSION < 4 || (MPI_VERSION == 4 && MPI_SUBVERSION == 0)
@@ -121,4 +122,18 @@ CASE(mixed_arrays) {
         doing("mixed arrays: round %zu", round);
         run_one(scramble(options.seed, round), scramble(options.seed + 1 + rank_in(WORLD), round));
     }
+}
+
+/* Threads may share an array that they only look at, so it must never be written. */
+CASE(looks_at_a_constant_array) {
+    MPI_Request *array = mmap(NULL, sizeof *array, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct exchange exchange = exchange_new(NONBLOCKING, WORLD, typical_block(2), 1);
+    exchange_start(&exchange, array);
+    mprotect(array, sizeof *array, PROT_READ);
+    for (int flag = 0; !flag;) MPI_Request_get_status_all(1, array, &flag, MPI_STATUSES_IGNORE);
+    exchange_check(&exchange);
+    mprotect(array, sizeof *array, PROT_READ | PROT_WRITE);
+    MPI_Wait(array, MPI_STATUS_IGNORE);
+    exchange_end(&exchange, array);
+    munmap(array, sizeof *array);
 }

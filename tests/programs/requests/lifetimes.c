@@ -158,3 +158,22 @@ CASE(left_at_the_end) {
     exchange_start(&exchange, &request);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
+
+/* Calls that look alike: several at a time, and on communicators of either order that get one handle in turn. */
+CASE(repeats) {
+    enum { OPEN = 3 };
+    for (int round = 0; round < 6; round++) {
+        MPI_Comm comm;
+        MPI_Request requests[OPEN];
+        struct exchange exchanges[OPEN];
+        MPI_Comm_split(WORLD, 0, round % 2 ? rank_in(WORLD) : -rank_in(WORLD), &comm);
+        for (int i = 0; i < OPEN; i++) exchanges[i] = exchange_new(NONBLOCKING, comm, typical_block(round / 2), i);
+        for (int call = 0; call < 10; call++) {
+            for (int i = 0; i < OPEN; i++) exchange_start(&exchanges[i], &requests[i]);
+            MPI_Waitall(OPEN, requests, MPI_STATUSES_IGNORE);
+            for (int i = 0; i < OPEN; i++) exchange_check(&exchanges[i]);
+        }
+        for (int i = 0; i < OPEN; i++) exchange_end(&exchanges[i], &requests[i]);
+        MPI_Comm_free(&comm);
+    }
+}

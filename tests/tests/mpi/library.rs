@@ -31,6 +31,7 @@ pub(crate) fn tests() -> Vec<Trial> {
             case("persistent", 1, &[]),
             case("gpu_runtime_before_the_vote", 0, &[("gpu_runtime", 1)]),
             case("gpu_runtime_after_the_vote", 4, &[]),
+            site.test("library::gpu_runtime_under_requests", gpu_runtime_under_requests),
             site.test("library::large_counts_passed_on", large_counts_passed_on),
             site.test("library::alloc_mem_hints", alloc_mem_hints),
             site.test("library::fortran_loaded_privately", fortran_loaded_privately),
@@ -53,6 +54,12 @@ pub(crate) fn require_calls(outcome: &Outcome, taken: u64, passed: &[(&str, u64)
     let report = &outcome.reports()?[0];
     let reasons: Vec<_> = report.passed_reasons.iter().map(|(why, n)| (why.as_str(), *n)).collect();
     outcome.require_eq("calls", (report.calls_taken, &reasons[..]), (taken, passed))
+}
+
+fn gpu_runtime_under_requests(site: Site) -> Result {
+    let program = Program::c("edges-requests", &["mpi_layer/edges.c"]).args(["-DREQUESTS"]);
+    let job = Job::new(site, program.build(site.mpi)?).args(["gpu_runtime_after_the_vote"]);
+    require_calls(&job.args([Program::gpu_runtime("libamdhip64.so.6", site.mpi)?]).run()?, 4, &[])
 }
 
 fn pack(site: Site) -> Result {

@@ -14,6 +14,8 @@ const OWN: &[&str] = &[
     "freed_before_the_wait",
     "after_every_constructor",
     "mixed_arrays",
+    "looks_at_a_constant_array",
+    "repeats",
     "mix",
     "roomy_mix",
     "mix_on_subcommunicators",
@@ -35,6 +37,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         Site::open(3, Route::SHM_AND_UCX).test("requests::taken", taken),
         Site::open(2, Route::AUTO).test("requests::by_default_on_one_node", by_default),
         Site::new(Mpi::Mpich, 2, Route::AUTO).test("requests::sessions", sessions),
+        needs::lab(Trial::test("requests::the_lab_times_overlap", overlap)),
     ]);
     tests
 }
@@ -101,14 +104,24 @@ fn from_fortran(site: Site) -> Result {
     job.run_all_taken()?.require_only_summary()
 }
 
+/// The lab checks the bytes, and that every call was taken.
+fn overlap() -> Result {
+    let options = "clean --overlap --ranks 2 --block 96k --calls 1 --contenders rtt --library";
+    let mut lab = Command::new(repository().join("scripts/lab"));
+    let table = output(lab.args(options.split(' ')).arg(artifact("libsidestep_mpi.so")?))?;
+    assert!(table.lines().count() == 2 && table.trim_end().ends_with('%'), "{table}");
+    Ok(())
+}
+
 fn sessions(site: Site) -> Result {
     let job = Job::new(site, Program::c("sessions", &["sessions.c"]).build(site.mpi)?);
-    for (job, taken) in [(job.clone(), "0 alltoall calls"), (job.args(["init"]), "1 alltoall call")]
-    {
-        let outcome = job.run_to_success()?;
-        require_reasons(&outcome, &outcome.reports()?, &[("sessions", 2)])?;
-        outcome.require_only_summary()?;
-        outcome.require_messages(1, &[taken, "2 passed to the host MPI (sessions: 2)"])?;
-    }
-    Ok(())
+    let outcome = job.clone().run_to_success()?;
+    require_reasons(&outcome, &outcome.reports()?, &[("sessions", 2)])?;
+    outcome.require_only_summary()?;
+    outcome.require_messages(1, &["0 alltoall calls", "2 passed to the host MPI (sessions: 2)"])?;
+
+    let outcome = job.args(["init"]).run_to_success()?;
+    require_reasons(&outcome, &outcome.reports()?, &[("sessions", 2), ("persistent", 1)])?;
+    outcome.require_only_summary()?;
+    outcome.require_messages(1, &["1 alltoall call taken"])
 }

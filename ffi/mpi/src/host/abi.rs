@@ -155,6 +155,7 @@ macro_rules! integers {
 
 integers! {
     undefined: "MPI_UNDEFINED", [-32766, -32766, -32766];
+    proc_null: "MPI_PROC_NULL", [-2, -1, -3];
     err_truncate: "MPI_ERR_TRUNCATE", [15, 14, 15];
     err_other: "MPI_ERR_OTHER", [16, 15, 16];
     err_request: "MPI_ERR_REQUEST", [7, 19, 7];

@@ -31,6 +31,7 @@ pub(crate) struct Host {
     pub(crate) family: Family,
     /// Under the standard ABI too, each maker has its own quirks.
     pub(crate) is_open_mpi: bool,
+    pub(crate) is_open_mpi_6: bool,
     pub(crate) handles: Handles,
     pub(crate) integers: Integers,
     pub(crate) functions: Functions,
@@ -94,6 +95,8 @@ impl Host {
             family,
             is_open_mpi: family != Family::Mpich
                 && library.symbol(c"ompi_mpi_comm_world").is_some(),
+            is_open_mpi_6: family == Family::OpenMpi
+                && library.own_symbol(c"ompi_mpi_comm_world").is_none(),
             handles,
             integers: Integers::new(|_, values| family.pick(values)),
             // SAFETY: the library's family is known.

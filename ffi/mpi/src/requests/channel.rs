@@ -3,18 +3,19 @@
 //! The blocking calls' team would not do, as its pool and its race wait for other ranks. Nor can two
 //! persistent requests share one, as ranks may start them in different orders.
 
+use std::cell::UnsafeCell;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, Once};
 
 use sidestep::raw;
-use sidestep::raw::util::{hostname, lock, warn};
+use sidestep::raw::util::{hostname, warn};
 use sidestep::{Error, Team};
 
 use crate::bootstrap::HostComm;
 use crate::job::Job;
 use crate::pool::{self, Seat};
-use crate::{gpu, stack, team};
+use crate::{gpu, sessions, stack, team};
 
 /// How many channels of one kind a process has, and may have.
 pub(super) struct Quota {
@@ -27,11 +28,15 @@ pub(super) static OF_REQUESTS: Quota = Quota { open: AtomicUsize::new(0), most: 
 
 pub(super) struct Channel {
     /// `None` only while it is dropped.
-    team: Mutex<Option<Box<Team>>>,
+    team: UnsafeCell<Option<Box<Team>>>,
     seat: Seat,
     quota: &'static Quota,
     job: &'static Job,
 }
+
+// SAFETY: the team is used only to start a call on its communicator, or its persistent request. MPI
+// has the program keep those apart, and a lock would add a fifth to a short call.
+unsafe impl Sync for Channel {}
 
 impl Channel {
     /// Collective. There is none if any rank `objects`, or has used up its quota.
@@ -48,7 +53,8 @@ impl Channel {
         // Requests have no path for GPU memory. A host that has one must keep it, if CUDA may yet be loaded.
         let may_use_gpu = job.gpu.loaded().any()
             || settings.races() && gpu::has_nvidia_gpu() && gpu::is_cuda_aware(job.host);
-        let objects = objects || may_use_gpu || quota.open.load(Relaxed) >= quota.most;
+        let is_full = quota.open.load(Relaxed) >= quota.most;
+        let objects = objects || may_use_gpu || is_full || sessions::are_in_use();
         // Requests do not race, and are known to win only on a node.
         let node = settings.races().then(|| (hostname(), settings.node()));
         let node = (BuildHasherDefault::<DefaultHasher>::new().hash_one(node) >> 1) as i64;
@@ -77,18 +83,18 @@ impl Channel {
     /// `work` must not call MPI.
     #[inline]
     pub(super) fn with_team<T>(&self, work: impl FnOnce(&mut Team) -> T) -> T {
-        work(lock(&self.team).as_mut().expect("it has not been dropped"))
+        // SAFETY: no other thread has it, for the reason that makes this `Sync`.
+        work(unsafe { &mut *self.team.get() }.as_mut().expect("it has not been dropped"))
     }
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let (job, mut team) = (self.job, lock(&self.team).take());
+        let (job, mut team) = (self.job, self.team.get_mut().take());
         self.quota.open.fetch_sub(1, Relaxed);
         stack::with_room(|| {
             if let Some(Err(error)) = team.as_deref_mut().map(raw::check_skipped) {
-                job.recorder().fail(&error);
-                warn(error);
+                job.report(error.into());
             }
             self.seat.leave(job, team);
         });

@@ -8,7 +8,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use super::exchange::{self, Exchange};
+use super::exchange::Exchange;
 use super::member::Member;
 use super::table;
 use crate::error::{Failure, contain};
@@ -26,8 +26,6 @@ type Error = (c_int, Arc<Member>);
 pub(crate) enum Mode {
     Wait,
     Test,
-    /// `MPI_Request_get_status`, which leaves a request active.
-    Look,
 }
 
 /// One of the call's requests that is ours.
@@ -72,14 +70,13 @@ impl Own<'_> {
 
     /// Completes a request that is not running.
     #[inline]
-    fn conclude(&mut self, job: &Job, mode: Mode) -> Result<(), Error> {
+    fn conclude(&mut self, job: &Job) -> Result<(), Error> {
         let exchange = self.exchange();
         let code = exchange.outcome().filter(|&code| code != SUCCESS);
         let outcome = code.map_or(Ok(()), |code| Err((code, exchange.member.clone())));
-        match mode {
-            Mode::Look => {}
-            _ if exchange.is_persistent() => exchange.deactivate(),
-            _ => self.free(job),
+        match exchange.is_persistent() {
+            true => exchange.deactivate(),
+            false => self.free(job),
         }
         outcome
     }
@@ -183,8 +180,7 @@ fn raise(outcome: Result<(), Error>) -> c_int {
 }
 
 /// # Safety
-/// The words are those of `MPI_Wait`, `MPI_Test` or `MPI_Request_get_status`, as `mode` says; and
-/// likewise below.
+/// The words are those of `MPI_Wait` or `MPI_Test`, as `mode` says; and likewise below.
 #[inline(never)]
 pub(crate) unsafe fn one(words: &[usize], mode: Mode, forward: Forward) -> c_int {
     let (request, flag, status) = (words[0], words[1] as *mut c_int, words[words.len() - 1]);
@@ -194,24 +190,17 @@ pub(crate) unsafe fn one(words: &[usize], mode: Mode, forward: Forward) -> c_int
     };
     // SAFETY: the arguments are not null, and so have room.
     unsafe {
-        let handle = if mode == Mode::Look {
-            host.family.handle(request)
-        } else {
-            host.handle_at(request, 0)
-        };
-        let Some(mut own) = Own::find(handle) else { return forward() };
+        let Some(mut own) = Own::find(host.handle_at(request, 0)) else { return forward() };
         let is_over = own.exchange().advance(job, mode == Mode::Wait);
-        if mode != Mode::Wait {
+        if mode == Mode::Test {
             *flag = is_over.into();
         }
         if !is_over {
             return SUCCESS;
         }
         set_empty(job, status, 0);
-        let outcome = own.conclude(job, mode);
-        if mode != Mode::Look {
-            host.set_handle_at(request, 0, own.handle);
-        }
+        let outcome = own.conclude(job);
+        host.set_handle_at(request, 0, own.handle);
         raise(outcome)
     }
 }
@@ -238,10 +227,10 @@ pub(crate) unsafe fn all(words: &[usize], mode: Mode, forward: Forward) -> c_int
             return SUCCESS;
         }
         let code = hosts_code.unwrap_or_else(forward);
-        if mode != Mode::Wait && flag.as_ref().is_none_or(|&flag| flag == 0) {
+        if mode == Mode::Test && flag.as_ref().is_none_or(|&flag| flag == 0) {
             return code;
         }
-        let conclude = |it: &mut Own| Some((it.index, it.conclude(job, mode).err()?));
+        let conclude = |it: &mut Own| Some((it.index, it.conclude(job).err()?));
         let errors = hidden.own.iter_mut().filter_map(conclude).collect();
         hidden.finish((statuses, count as usize), code, errors)
     }
@@ -265,7 +254,7 @@ pub(crate) unsafe fn any(words: &[usize], mode: Mode, forward: Forward) -> c_int
             {
                 (*index, *flag) = (own.index as c_int, 1);
                 set_empty(job, status, 0);
-                let outcome = own.conclude(job, mode);
+                let outcome = own.conclude(job);
                 drop(hidden);
                 return raise(outcome);
             }
@@ -277,7 +266,7 @@ pub(crate) unsafe fn any(words: &[usize], mode: Mode, forward: Forward) -> c_int
             };
             if code != SUCCESS || *index != job.host.integers.undefined {
                 return code;
-            } else if mode != Mode::Wait {
+            } else if mode == Mode::Test {
                 // The host has set it if none of its own is active.
                 *flag = 0;
                 return SUCCESS;
@@ -313,11 +302,11 @@ pub(crate) unsafe fn some(words: &[usize], mode: Mode, forward: Forward) -> c_in
             for own in hidden.own.iter_mut().filter_map(|it| it.has_ended(job).then_some(it)) {
                 *indices.add(place) = own.index as c_int;
                 set_empty(job, statuses, place);
-                errors.extend(own.conclude(job, mode).err().map(|error| (place, error)));
+                errors.extend(own.conclude(job).err().map(|error| (place, error)));
                 place += 1;
             }
             *ended = place as c_int;
-            if place > 0 || mode != Mode::Wait {
+            if place > 0 || mode == Mode::Test {
                 return hidden.finish((statuses, place), code, errors);
             }
             hidden.pause();
@@ -360,7 +349,7 @@ pub(crate) unsafe fn free(words: &[usize], forward: Forward) -> c_int {
     // SAFETY: the word is the call's.
     let Some((job, mut own)) = (unsafe { find_at(words[0]) }) else { return forward() };
     if !own.exchange().advance(job, false) {
-        let code = exchange::report(job, Failure::Request("freed a request that is not complete"));
+        let code = job.report(Failure::Request("freed a request that is not complete"));
         return own.exchange().member.clone().raise(code);
     }
     own.free(job);

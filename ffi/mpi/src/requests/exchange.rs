@@ -4,7 +4,6 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use sidestep::Error;
-use sidestep::raw::util::warn;
 use sidestep::raw::{self, CollArgs, Ticket};
 
 use super::channel::Channel;
@@ -54,6 +53,12 @@ impl Exchange {
         })
     }
 
+    /// For a call that has been started on dense blocks in host memory.
+    pub(super) fn running(member: Arc<Member>, ticket: Ticket) -> Self {
+        let state = State::Running(ticket);
+        Self { state, persistent: None, member, bounces: None, _datatypes: Vec::new() }
+    }
+
     fn coll<'a>(&'a self, args: &Args<'a>) -> CollArgs<'a> {
         // SAFETY: the blocks are lent, and those that are not direct have bounce buffers.
         unsafe { self.bounces.as_ref().map_or_else(|| args.coll(), |it| it.coll(args)) }
@@ -64,13 +69,18 @@ impl Exchange {
         // As with the blocking call, some ranks may omit this one.
         if args.is_empty && args.call().form() == Form::Plain {
             job.recorder().take_empty();
-            self.state = State::Over(SUCCESS);
+            self.state = State::Running(Ticket::DONE);
             return Ok(());
         }
         self.fill(job)?;
         let channel = self.member.channel.as_ref().expect("only such a member's calls are taken");
         self.state = State::Running(channel.with_team(|team| raw::start(team, self.coll(args))));
         Ok(())
+    }
+
+    /// Whether nothing is left for a wait to do.
+    pub(super) fn is_done(&self) -> bool {
+        self.bounces.is_none() && matches!(&self.state, State::Running(it) if it.is_done())
     }
 
     pub(super) fn make_persistent(&mut self, args: &Args, channel: Channel) {
@@ -90,7 +100,7 @@ impl Exchange {
     /// `MPI_Start`. Gives an error class.
     pub(super) fn restart(&mut self, job: &Job) -> c_int {
         if self.is_active() || !self.is_persistent() {
-            return report(job, Failure::Request("started a request that is active"));
+            return job.report(Failure::Request("started a request that is active"));
         }
         let outcome = contain(|| {
             let filled = self.fill(job);
@@ -99,7 +109,7 @@ impl Exchange {
             self.state = State::Running(channel.with_team(|it| raw::start_persistent(it, call)));
             Ok(())
         });
-        outcome.unwrap_or(Err(Failure::Panic)).map_or_else(|it| report(job, it), |()| SUCCESS)
+        outcome.unwrap_or(Err(Failure::Panic)).map_or_else(|it| job.report(it), |()| SUCCESS)
     }
 
     fn fill(&mut self, job: &Job) -> Result<(), Failure> {
@@ -110,6 +120,9 @@ impl Exchange {
     /// Does what can be done, or waits. Says whether it is not running any more.
     #[inline]
     pub(super) fn advance(&mut self, job: &Job, waits: bool) -> bool {
+        if self.is_done() {
+            self.state = State::Over(SUCCESS);
+        }
         let State::Running(ticket) = &mut self.state else { return true };
         let outcome = contain(|| {
             let outcome = if waits { ticket.see_out() } else { ticket.test()? };
@@ -118,7 +131,7 @@ impl Exchange {
             Some(outcome.map_err(Failure::from).and_then(drain))
         });
         let Some(outcome) = outcome.unwrap_or(Some(Err(Failure::Panic))) else { return false };
-        self.state = State::Over(outcome.map_or_else(|it| report(job, it), |()| SUCCESS));
+        self.state = State::Over(outcome.map_or_else(|it| job.report(it), |()| SUCCESS));
         true
     }
 
@@ -135,16 +148,4 @@ impl Exchange {
 /// Fails the team in place of a call, so that the peers get an error instead of waiting.
 pub(super) fn refuse(channel: &Channel, failure: &Failure) {
     channel.with_team(|team| raw::refuse(team, Error::InvalidArgument(failure.to_string())));
-}
-
-/// Tells the user, and gives the class for the error handler.
-#[cold]
-pub(super) fn report(job: &Job, failure: Failure) -> c_int {
-    contain(|| {
-        job.recorder().fail(&failure);
-        warn(&failure);
-        // The default handler ends the job, and runs no exit handlers.
-        raw::flush_telemetry();
-    });
-    failure.code(&job.host.integers)
 }

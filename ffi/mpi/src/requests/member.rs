@@ -8,6 +8,7 @@ use sidestep::raw::util::{lock, warn};
 
 use super::agreement::{self, Served};
 use super::channel::{Channel, OF_COMMUNICATORS};
+use crate::attribute::forget_handles;
 use crate::bootstrap::HostComm;
 use crate::error::{Failure, HostError, contain};
 use crate::host::abi::{Handle, SUCCESS};
@@ -156,6 +157,7 @@ pub(crate) extern "C" fn on_free(comm: usize, _key: c_int, _value: usize, _extra
     contain(|| {
         let job = Job::started().filter(|_| !Job::is_inherited())?;
         let member = lock(&MEMBERS).remove(&job.host.family.handle(comm))?;
+        forget_handles();
         Arc::try_unwrap(member).inspect_err(|member| member.keep_handler()).ok()
     });
     SUCCESS

@@ -8,6 +8,7 @@ pub(crate) mod agreement;
 mod channel;
 pub(crate) mod complete;
 mod exchange;
+pub(crate) mod look;
 pub(crate) mod member;
 pub(crate) mod start;
 pub(crate) mod table;

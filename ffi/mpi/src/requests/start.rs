@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use sidestep::raw;
 
@@ -15,10 +15,11 @@ use super::member::Member;
 use super::table;
 use crate::args::{Args, Reader};
 use crate::attribute::{ByHandle, generation};
-use crate::call::Call;
-use crate::error::{Failure, Fallback, Unserved, contain};
+use crate::call::{Call, Form};
+use crate::error::{Failure, Fallback, Unserved, contain, contain_call};
 use crate::host::abi::{Family, Handle, SUCCESS};
 use crate::job::Job;
+use crate::repeat::Repeat;
 use crate::{alltoall, wrappers};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,8 +39,16 @@ enum Fortran {
 
 thread_local! {
     static FORTRAN: Cell<Fortran> = const { Cell::new(Fortran::Elsewhere) };
-    /// With the generation of its handles. A call takes it, so a nested one makes its own.
-    static READER: Cell<Option<Box<(u64, Reader)>>> = const { Cell::new(None) };
+    /// A call takes it, so a nested one makes its own.
+    static CACHE: Cell<Option<Box<Cache>>> = const { Cell::new(None) };
+}
+
+#[derive(Default)]
+struct Cache {
+    generation: u64,
+    reader: Reader,
+    /// The last call, if it was nonblocking and was taken.
+    repeat: Option<(Repeat, Weak<Member>)>,
 }
 
 impl Kind {
@@ -67,6 +76,26 @@ pub(crate) unsafe fn from_program(call: Call, kind: Kind, forward: &dyn Fn() -> 
         |job: &&Job| agreement::served() >= needed && !job.is_finished() && request != 0;
     let Some(job) = Job::started().filter(is_served) else { return pass() };
     let (host, comm) = (job.host, call.comm(job.host.family));
+    // SAFETY: the call's last argument has room for a request.
+    let end = |handle| unsafe { host.set_handle_at(request, 0, handle) };
+    let fail = |member: &Member, failure| {
+        end(host.handles.request_null);
+        member.raise(job.report(failure))
+    };
+    if kind == Kind::Nonblocking {
+        // SAFETY: the call is of that kind.
+        match contain_call(|| with_cache(|cache| unsafe { cache.repeat(job, call) })) {
+            Some(None) => {}
+            Some(Some(Ok(handle))) => {
+                end(handle);
+                return SUCCESS;
+            }
+            failed => {
+                let failure = failed.flatten().and_then(Result::err).unwrap_or(Failure::Panic);
+                return Member::find(comm).map_or_else(pass, |member| fail(&member, failure));
+            }
+        }
+    }
     let member = match Member::find(comm) {
         Some(member) if kind == Kind::Persistent || member.channel.is_some() => member,
         None if kind == Kind::Persistent && comm != Handle(0) && comm != host.handles.comm_null => {
@@ -83,20 +112,14 @@ pub(crate) unsafe fn from_program(call: Call, kind: Kind, forward: &dyn Fn() -> 
         _ => return pass(),
     };
     // SAFETY: the call is on the member's communicator.
-    let outcome = contain(|| unsafe { read_and_take(job, &member, call, kind) });
+    let outcome =
+        contain(|| with_cache(|it| unsafe { it.read_and_take(job, &member, call, kind) }));
     match outcome.unwrap_or(Err(Failure::Panic)) {
-        Ok(Some(handle)) => {
-            // SAFETY: the call's last argument has room for a request.
-            unsafe { host.set_handle_at(request, 0, handle) };
-            SUCCESS
-        }
-        Ok(None) => pass(),
-        Err(failure) => {
-            // SAFETY: likewise.
-            unsafe { host.set_handle_at(request, 0, host.handles.request_null) };
-            member.raise(exchange::report(job, failure))
-        }
+        Ok(Some(handle)) => end(handle),
+        Ok(None) => return pass(),
+        Err(failure) => return fail(&member, failure),
     }
+    SUCCESS
 }
 
 /// A call by its `PMPI_` name, which means the host MPI unless a Fortran binding makes it for us.
@@ -153,76 +176,105 @@ pub(crate) unsafe fn from_fortran(
     }
 }
 
-/// `None` leaves the call to the host.
-///
-/// # Safety
-/// The call is on the member's communicator.
-unsafe fn read_and_take(
-    job: &'static Job,
-    member: &Arc<Member>,
-    call: Call,
-    kind: Kind,
-) -> Result<Option<Handle>, Failure> {
-    let mut cached = READER.try_with(Cell::take).ok().flatten().unwrap_or_default();
-    let (seen, reader) = &mut *cached;
-    if std::mem::replace(seen, generation()) != *seen {
-        reader.datatypes.iter_mut().for_each(ByHandle::clear);
+#[inline(always)]
+fn with_cache<T>(work: impl FnOnce(&mut Cache) -> T) -> T {
+    let mut cache = CACHE.try_with(Cell::take).ok().flatten().unwrap_or_default();
+    if std::mem::replace(&mut cache.generation, generation()) != cache.generation {
+        cache.reader.datatypes.iter_mut().for_each(ByHandle::clear);
+        cache.repeat = None;
     }
-    // SAFETY: that is the size of the call's communicator.
-    let outcome = match unsafe { reader.read(job, call, member.comm.size) } {
-        Ok(args) => take(job, member, Ok(&args), kind),
-        Err(Unserved::Failed(failure)) => take(job, member, Err(*failure), kind),
-        Err(_) => Ok(None),
-    };
-    let _ = READER.try_with(|it| it.set(Some(cached)));
+    let outcome = work(&mut cache);
+    let _ = CACHE.try_with(|it| it.set(Some(cache)));
     outcome
+}
+
+impl Cache {
+    /// Starts a call that is like the last one. If it ends at once, it takes no lock.
+    ///
+    /// # Safety
+    /// The call is nonblocking.
+    #[inline(always)]
+    unsafe fn repeat(&mut self, job: &Job, call: Call) -> Option<Result<Handle, Failure>> {
+        let (repeat, member) = self.repeat.as_ref()?;
+        // SAFETY: no handle has been freed, so the call is on the member's communicator, and it lives.
+        let (args, channel) = unsafe {
+            let args = repeat.args(job, call.as_plain()?, &mut self.reader.host_buffers)?;
+            (args, (*member.as_ptr()).channel.as_ref()?)
+        };
+        let ticket = channel.with_team(|team| raw::start(team, args));
+        Some(match ticket.is_done() {
+            true => table::ended_handle(job).map_err(Into::into),
+            false => enter(job, Exchange::running(member.upgrade().expect("it lives"), ticket)),
+        })
+    }
+
+    /// `None` leaves the call to the host.
+    ///
+    /// # Safety
+    /// The call is on the member's communicator.
+    unsafe fn read_and_take(
+        &mut self,
+        job: &'static Job,
+        member: &Arc<Member>,
+        call: Call,
+        kind: Kind,
+    ) -> Result<Option<Handle>, Failure> {
+        // SAFETY: that is the size of the call's communicator.
+        let outcome = match unsafe { self.reader.read(job, call, member.comm.size) } {
+            Ok(args) => take(job, member, Ok(&args), (kind, call.form())),
+            Err(Unserved::Failed(failure)) => take(job, member, Err(*failure), (kind, call.form())),
+            Err(_) => Ok(None),
+        };
+        let is_taken = kind == Kind::Nonblocking && matches!(outcome, Ok(Some(_)));
+        let repeat = Repeat::of(call, &self.reader, member.comm.size).filter(|_| is_taken);
+        self.repeat = repeat.map(|repeat| (repeat, Arc::downgrade(member)));
+        outcome
+    }
 }
 
 fn take(
     job: &'static Job,
     member: &Arc<Member>,
     args: Result<&Args, Failure>,
-    kind: Kind,
+    (kind, form): (Kind, Form),
 ) -> Result<Option<Handle>, Failure> {
-    let prepare = |args| {
-        // SAFETY: MPI has the program lend the blocks to the request.
-        let exchange = unsafe { Exchange::new(job, member.clone(), args) }?;
-        Ok::<_, Failure>((args, exchange, table::new_handle(job)?))
-    };
+    // SAFETY: MPI has the program lend the blocks to the request.
+    let prepare = |args| Ok((args, unsafe { Exchange::new(job, member.clone(), args) }?));
     let serves = |channel: &Channel, args: &Args| {
         // SAFETY: selecting reads only the lengths.
         channel.with_team(|it| raw::serves(it, &unsafe { args.coll() }))
     };
-    // SAFETY: the handle has no exchange yet.
-    let give_up = |handle| unsafe { table::remove(job, handle) };
-    let (handle, exchange) = match (kind, &member.channel) {
+    let exchange = match (kind, &member.channel) {
         (Kind::Nonblocking, Some(channel)) => {
-            if args.as_ref().is_ok_and(|args| !serves(channel, args)) {
+            // Its `mpi_f08` binding of this form writes into a request even after a failure.
+            let is_unsafe = job.host.is_open_mpi_6 && form == Form::W;
+            if is_unsafe || args.as_ref().is_ok_and(|args| !serves(channel, args)) {
                 return Ok(None);
             }
-            let started = args.and_then(prepare).and_then(|(args, mut exchange, handle)| {
-                exchange.start(job, args).inspect_err(|_| give_up(handle))?;
-                Ok((handle, exchange))
-            });
+            let start = |(args, mut it): (_, Exchange)| it.start(job, args).map(|()| it);
+            let started = args.and_then(prepare).and_then(start);
             started.inspect_err(|failure| exchange::refuse(channel, failure))?
         }
         // What fails on one rank here is the host's to try, on all.
         _ => {
-            let prepared = args.and_then(prepare).ok();
-            let place = (member.comm, member.group);
-            let channel = Channel::open(job, place, &OF_REQUESTS, prepared.is_none());
-            match (prepared, channel) {
-                (Some((args, mut exchange, handle)), Ok(Some(it))) if serves(&it, args) => {
-                    exchange.make_persistent(args, it);
-                    (handle, exchange)
-                }
-                (prepared, channel) => {
-                    prepared.into_iter().for_each(|(.., handle)| give_up(handle));
-                    return Ok(channel.map(|_| None)?);
-                }
-            }
+            let (prepared, place) = (args.and_then(prepare).ok(), (member.comm, member.group));
+            let channel = Channel::open(job, place, &OF_REQUESTS, prepared.is_none())?;
+            let agreed = prepared.zip(channel).filter(|((args, _), it)| serves(it, args));
+            let Some(((args, mut exchange), channel)) = agreed else { return Ok(None) };
+            exchange.make_persistent(args, channel);
+            exchange
         }
     };
+    enter(job, exchange).map(Some)
+}
+
+/// Gives the request that stands for `exchange`.
+fn enter(job: &Job, mut exchange: Exchange) -> Result<Handle, Failure> {
+    if exchange.is_done() {
+        return Ok(table::ended_handle(job)?);
+    }
+    // Without a request the program could not tell when its blocks are free again.
+    let handle = table::new_handle(job).inspect_err(|_| _ = exchange.advance(job, true))?;
     table::insert(handle, exchange);
-    Ok(Some(handle))
+    Ok(handle)
 }

@@ -9,7 +9,8 @@ use std::ffi::c_int;
 use std::hash::BuildHasher;
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use sidestep::raw::util::lock;
@@ -27,9 +28,12 @@ const MOST_SPARES: usize = 8;
 
 static TABLE: Mutex<Table> =
     Mutex::new(Table { live: FxHashMap::with_hasher(FxBuildHasher), spares: Vec::new() });
-/// The [`mark`] of each handle since the table was last empty, which spares most of the host's requests
-/// the lock. A thread that has a handle of ours has seen its mark, through whatever gave it the handle.
+/// The [`slot`] of each handle since the table was last empty, which spares most of the host's requests
+/// the lock. A thread that has a handle of ours has seen its bit, through whatever gave it the handle.
 static MARKS: AtomicU64 = AtomicU64::new(0);
+/// By [`slot`], the first live handle there and its exchange, or 0. That spares most of ours the lock.
+static FIRSTS: [(AtomicUsize, AtomicPtr<Exchange>); 64] =
+    [const { (AtomicUsize::new(0), AtomicPtr::new(ptr::null_mut())) }; 64];
 
 /// Its lock is never held across a call into MPI, or while an exchange is dropped.
 struct Table {
@@ -47,20 +51,27 @@ pub(crate) fn is_empty() -> bool {
 }
 
 #[inline]
-fn mark(handle: Handle) -> u64 {
-    1 << (FxBuildHasher.hash_one(handle) % 64)
+fn slot(handle: Handle) -> usize {
+    FxBuildHasher.hash_one(handle) as usize % FIRSTS.len()
 }
 
 /// A handle for [`insert`].
 pub(super) fn new_handle(job: &Job) -> Result<Handle, HostError> {
-    if let Some(spare) = lock(&TABLE).spares.pop() {
-        return Ok(spare);
-    }
-    let (host, mut request) = (job.host, 0);
+    let spare = lock(&TABLE).spares.pop();
+    spare.map_or_else(|| receive(job, 0), Ok)
+}
+
+/// A request of the host's that is complete, and that the table need not know.
+#[inline]
+pub(super) fn ended_handle(job: &Job) -> Result<Handle, HostError> {
+    receive(job, job.host.integers.proc_null)
+}
+
+#[inline]
+fn receive(job: &Job, from: c_int) -> Result<Handle, HostError> {
+    let (host, byte, mut request) = (job.host, job.host.handles.byte, 0);
     // SAFETY: the communicator is live, and an empty message needs no buffer.
-    unsafe {
-        pmpi!(host, irecv(ptr::null_mut(), 0, host.handles.byte, 0, TAG, job.private, &mut request))
-    }?;
+    unsafe { pmpi!(host, irecv(ptr::null_mut(), 0, byte, from, TAG, job.private, &mut request)) }?;
     Ok(host.family.handle(request))
 }
 
@@ -68,7 +79,12 @@ pub(super) fn insert(handle: Handle, exchange: Exchange) {
     let exchange = NonNull::from(Box::leak(Box::new(exchange)));
     let mut table = lock(&TABLE);
     table.live.insert(handle, exchange);
-    MARKS.store(MARKS.load(Relaxed) | mark(handle), Relaxed);
+    MARKS.store(MARKS.load(Relaxed) | 1 << slot(handle), Relaxed);
+    let first = &FIRSTS[slot(handle)];
+    if first.0.load(Relaxed) == 0 {
+        first.1.store(exchange.as_ptr(), Relaxed);
+        first.0.store(handle.0, Release);
+    }
 }
 
 /// Gives `found` each of the `handles` that is ours, with its place among them.
@@ -81,14 +97,19 @@ pub(super) unsafe fn find<'a>(
     mut found: impl FnMut(usize, Handle, &'a mut Exchange),
 ) {
     let (marks, table) = (MARKS.load(Relaxed), LazyCell::new(|| lock(&TABLE)));
-    for (index, handle) in handles.enumerate().filter(|&(_, handle)| marks & mark(handle) != 0) {
+    for (index, handle) in handles.enumerate().filter(|&(_, it)| marks >> slot(it) & 1 != 0) {
+        let first = &FIRSTS[slot(handle)];
+        let exchange = match handle.0 != 0 && first.0.load(Acquire) == handle.0 {
+            true => NonNull::new(first.1.load(Relaxed)),
+            false => table.live.get(&handle).copied(),
+        };
         // SAFETY: MPI lets only one call at a time have a request, and has it there once.
-        let exchange = table.live.get(&handle).map(|it| unsafe { &mut *it.as_ptr() });
+        let exchange = exchange.map(|mut it| unsafe { it.as_mut() });
         exchange.into_iter().for_each(|exchange| found(index, handle, exchange));
     }
 }
 
-/// Drops the handle's exchange, if it has been given one.
+/// Drops the handle's exchange.
 ///
 /// # Safety
 /// What [`find`] gave for it is not used again.
@@ -96,6 +117,7 @@ pub(super) unsafe fn remove(job: &Job, handle: Handle) {
     let mut table = lock(&TABLE);
     let (exchange, is_kept) = (table.live.remove(&handle), table.spares.len() < MOST_SPARES);
     table.spares.extend(is_kept.then_some(handle));
+    let _ = FIRSTS[slot(handle)].0.compare_exchange(handle.0, 0, Relaxed, Relaxed);
     if table.live.is_empty() {
         MARKS.store(0, Relaxed);
     }
