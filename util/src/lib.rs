@@ -33,5 +33,5 @@ pub use floats::QuietFloats;
 pub use process::{ForkCheck, hostname};
 pub use signals::{Blocked, without_write_signals};
 pub use stderr::{print, warn};
-pub use threads::{SpawnGuard, lock, spawn};
+pub use threads::{SpawnGuard, lock, prefer_short_turns, spawn};
 pub use unshared::spawn_unshared;

@@ -8,8 +8,8 @@ use std::sync::{Mutex, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
-use sidestep_transport::spawn_without_signals;
-use sidestep_util::{lock, warn};
+use sidestep_transport::{shm::is_filtered, spawn_without_signals};
+use sidestep_util::{lock, prefer_short_turns, warn};
 
 /// A request has been started since the thread last asked.
 const NEWS: u8 = 1;
@@ -40,6 +40,10 @@ impl ProgressThread {
             let spawned = (!self.is_stopping()).then(|| {
                 spawn_without_signals("sidestep-progress", move || {
                     SERVED.set(address);
+                    // A seccomp filter may kill for asking.
+                    if !is_filtered() {
+                        prefer_short_turns();
+                    }
                     serve();
                 })
             });
