@@ -29,3 +29,4 @@ pub use fork::{Refusal, fork_with, watch_forks};
 pub use obstacle::Obstacle;
 pub use page_map::{SegmentId, owns};
 pub use segments::note_refusal;
+pub use snapshot::note_stack;

@@ -1,5 +1,7 @@
 //! The two ways to part the heap from a child's: copying it, and making it private.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use rustix::mm::{self, MapFlags, MremapFlags};
 use rustix::process::{Resource, getrlimit};
 use sidestep_util::memory;
@@ -10,6 +12,14 @@ use crate::obstacle::Obstacle;
 use crate::page_map::{self, GRANULE};
 use crate::segments::{self, Segments};
 use crate::{gate, process};
+
+static HOLDS_A_THREAD: AtomicBool = AtomicBool::new(false);
+
+/// The program offers `stack` to a thread. glibc keeps the thread's record there, and a child
+/// rewrites that before any handler could give it a copy.
+pub fn note_stack(stack: *const u8) {
+    HOLDS_A_THREAD.fetch_or(page_map::owns(stack), Ordering::Relaxed);
+}
 
 /// The most that copies would hold.
 fn resident(segments: &Segments) -> usize {
@@ -24,9 +34,10 @@ fn fits(bytes: usize) -> bool {
 /// On a stack from the heap, as a coroutine's may be, both processes would return through one frame.
 pub(crate) fn can_copy(segments: &Segments) -> bool {
     let local = 0u8;
-    let is_on_the_heap = page_map::owns(std::hint::black_box(&raw const local));
+    let has_stack = page_map::owns(std::hint::black_box(&raw const local))
+        || HOLDS_A_THREAD.load(Ordering::Relaxed);
     segments.shared().next().is_none()
-        || !is_on_the_heap && fits(resident(segments)) && has_addresses(segments)
+        || !has_stack && fits(resident(segments)) && has_addresses(segments)
 }
 
 fn has_addresses(segments: &Segments) -> bool {

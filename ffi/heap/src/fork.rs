@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use sidestep_allocator::{fork_with, watch_forks};
+use sidestep_allocator::{fork_with, note_stack, watch_forks};
 
 use crate::malloc::fail;
 use crate::next::{Handler, next};
@@ -30,6 +30,17 @@ unsafe extern "C" fn __register_atfork(
     next().map_or(libc::ENOMEM, |it| unsafe {
         (it.__register_atfork)(before, in_parent, in_child, object)
     })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pthread_attr_setstack(
+    attributes: *mut c_void,
+    stack: *mut c_void,
+    len: usize,
+) -> c_int {
+    note_stack(stack.cast());
+    // SAFETY: the arguments are the caller's.
+    next().map_or(libc::ENOMEM, |it| unsafe { (it.pthread_attr_setstack)(attributes, stack, len) })
 }
 
 #[unsafe(no_mangle)]

@@ -41,6 +41,7 @@ functions! {
     pvalloc(usize) -> Block;
     malloc_usable_size(Block) -> usize;
     malloc_trim(usize) -> c_int;
+    pthread_attr_setstack(Block, Block, usize) -> c_int;
     fork() -> libc::pid_t;
     __register_atfork(Handler, Handler, Handler, *mut c_void) -> c_int;
 }

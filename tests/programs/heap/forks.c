@@ -255,6 +255,23 @@ CASE(fork_without_room_beside_a_gpu) {
 
 static void fork_here(void) { check_snapshot(malloc(MIB), MIB); }
 
+static void *wait_at(void *barrier) { return pthread_barrier_wait(barrier), pthread_barrier_wait(barrier), NULL; }
+
+/* The thread sleeps through the fork, so only glibc writes to its stack, in the child. */
+CASE(fork_beside_a_stack_from_the_heap) {
+    pthread_t thread;
+    pthread_attr_t attributes;
+    pthread_barrier_t barrier;
+    pthread_barrier_init(&barrier, NULL, 2);
+    pthread_attr_init(&attributes);
+    pthread_attr_setstack(&attributes, aligned_alloc(64 * KIB, MIB), MIB);
+    pthread_create(&thread, &attributes, wait_at, &barrier);
+    pthread_barrier_wait(&barrier);
+    fork_here();
+    pthread_barrier_wait(&barrier);
+    pthread_join(thread, NULL);
+}
+
 CASE(fork_on_a_stack_from_the_heap) {
     ucontext_t caller, coroutine;
     getcontext(&coroutine);

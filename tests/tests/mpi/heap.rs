@@ -35,6 +35,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         ("write_just_before_forkpty", 2, FORKED),
         ("fork_among_threads_beside_a_gpu", 2, "other threads keep using it"),
         ("fork_on_a_stack_from_the_heap", 2, FORKED),
+        ("fork_beside_a_stack_from_the_heap", 2, FORKED),
         ("descriptor_replaced", 2, "the program has closed its descriptor"),
         ("runs_out", 1, "ran out of address space"),
     ] {
