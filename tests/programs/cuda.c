@@ -4,6 +4,7 @@
  *   cuda mixed   the odd ranks never load CUDA
  *   cuda late    CUDA is loaded after the first alltoall
  *   cuda passed  calls go to a host MPI without CUDA support, which must never see a GPU block
+ *   cuda started as "all", with nonblocking calls, for a host MPI with CUDA support
  *   cuda own     as "all", in a context that is not the primary one
  *   cuda reset   as "all", then the GPU is reset, and host calls and MPI_Finalize follow
  */
@@ -16,7 +17,12 @@
 enum { UNTOUCHED = -1 };
 enum form { PLAIN, IN_PLACE, STRIDED, VARYING, ROOMY, TYPED };
 
-static int rank, size, on_gpu;
+/* A call of either kind, to its end. */
+#define ALLTOALL(v, ...)                                                                     \
+    (starts ? MPI_Ialltoall##v(__VA_ARGS__, MPI_COMM_WORLD, &open) || MPI_Wait(&open, MPI_STATUS_IGNORE) \
+            : MPI_Alltoall##v(__VA_ARGS__, MPI_COMM_WORLD))
+
+static int rank, size, on_gpu, starts;
 static int (*gpu_allocate)(void **, size_t), (*gpu_free)(void *), (*gpu_reset)(int);
 static int (*gpu_copy)(void *, const void *, size_t);
 
@@ -89,14 +95,15 @@ static void exchange(enum form form, int count) {
     }
 
     int *from = lend(sent, bytes), *to = lend(received, bytes);
+    MPI_Request open;
     MPI_Datatype spaced;
     MPI_Type_create_resized(MPI_INT, 0, 2 * sizeof(int), &spaced);
     MPI_Type_commit(&spaced);
     if (form == IN_PLACE) {
-        MPI_Alltoall(MPI_IN_PLACE, 0, MPI_INT, from, count, MPI_INT, MPI_COMM_WORLD);
+        ALLTOALL(, MPI_IN_PLACE, 0, MPI_INT, from, count, MPI_INT);
     } else if (form == VARYING || form == ROOMY) {
         for (int peer = 0; form == ROOMY && peer < size; peer++) received_counts[peer] = room;
-        MPI_Alltoallv(from, sent_counts, places, MPI_INT, to, received_counts, places, MPI_INT, MPI_COMM_WORLD);
+        ALLTOALL(v, from, sent_counts, places, MPI_INT, to, received_counts, places, MPI_INT);
     } else if (form == TYPED) {
         MPI_Datatype sent_types[size], received_types[size];
         for (int peer = 0; peer < size; peer++) {
@@ -104,10 +111,9 @@ static void exchange(enum form form, int count) {
             sent_types[peer] = MPI_INT;
             received_types[peer] = peer % 2 ? spaced : MPI_INT;
         }
-        MPI_Alltoallw(from, sent_counts, places, sent_types, to, received_counts, places, received_types,
-                      MPI_COMM_WORLD);
+        ALLTOALL(w, from, sent_counts, places, sent_types, to, received_counts, places, received_types);
     } else {
-        MPI_Alltoall(from, count, MPI_INT, to, count, form == STRIDED ? spaced : MPI_INT, MPI_COMM_WORLD);
+        ALLTOALL(, from, count, MPI_INT, to, count, form == STRIDED ? spaced : MPI_INT);
     }
     MPI_Type_free(&spaced);
     take_back(sent, from, bytes);
@@ -161,7 +167,8 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    require(argc == 2, "give all, mixed, late, passed, own or reset");
+    require(argc == 2, "give all, mixed, late, passed, started, own or reset");
+    starts = strcmp(argv[1], "started") == 0;
     int stays_on_host = strcmp(argv[1], "mixed") == 0 && rank % 2 == 1;
 
     if (strcmp(argv[1], "late") == 0) exchange(PLAIN, 3);
