@@ -134,7 +134,9 @@ fn fastest_first(mut axes: Vec<Axis>, order: c_int, mpi: &Integers) -> Option<Ve
     if order == mpi.order_c {
         axes.reverse();
     }
-    axes.iter().all(|axis| axis.period > 0).then_some(axes)
+    // Under the standard ABI, Open MPI 6 answers with the constants of its own.
+    let is_known = order == mpi.order_c || order == mpi.order_fortran;
+    (is_known && axes.iter().all(|axis| axis.period > 0)).then_some(axes)
 }
 
 fn subarray(arguments: &mut Arguments, mpi: &Integers) -> Option<Vec<Axis>> {

@@ -121,7 +121,7 @@ fn elements(owned: &[Vec<bool>], order_c: bool, extent: isize) -> Vec<(usize, is
 }
 
 fn order(order_c: bool) -> Argument {
-    Integer(mpich().order_c + c_int::from(!order_c))
+    Integer(if order_c { mpich().order_c } else { mpich().order_fortran })
 }
 
 fn subarrays(extent: isize) -> impl Strategy<Value = Made> {
@@ -236,4 +236,14 @@ fn contents_that_do_not_fit_are_refused() {
     for arguments in [&[Count(2), Count(1)][..], &[Count(-1), Count(1), Count(1)]] {
         assert!(flatten(Combiner::Vector, contents(arguments, &byte, false), &mpich()).is_none());
     }
+}
+
+#[test]
+fn an_array_of_unknown_order_is_refused() {
+    let byte = [Type { layout: Layout::bytes(1), extent: 1, map: vec![0] }];
+    let is_decoded = |order| {
+        let arguments = [Integer(1), Count(3), Count(1), Count(1), Integer(order)];
+        flatten(Combiner::Subarray, contents(&arguments, &byte, false), &mpich()).is_some()
+    };
+    assert_eq!([mpich().order_c, mpich().order_fortran, 0].map(is_decoded), [true, true, false]);
 }

@@ -168,6 +168,7 @@ integers! {
     graph: "MPI_GRAPH", [2, 1, 212];
     dist_graph: "MPI_DIST_GRAPH", [3, 3, 213];
     order_c: "MPI_ORDER_C", [0, 56, 12];
+    order_fortran: "MPI_ORDER_FORTRAN", [1, 57, 15];
     distribute_block: "MPI_DISTRIBUTE_BLOCK", [0, 121, 17];
     distribute_cyclic: "MPI_DISTRIBUTE_CYCLIC", [1, 122, 18];
     distribute_default: "MPI_DISTRIBUTE_DFLT_DARG", [-1, -49767, 19];
