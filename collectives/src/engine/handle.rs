@@ -190,10 +190,11 @@ impl EngineHandle {
         if self.takes_all { Selection::Sidestep } else { self.select_slowly(&{ *args }) }
     }
 
-    /// Whether that would be Sidestep. It waits for no request, and counts nothing as made.
+    /// Whether a request is Sidestep's. It waits for nothing, and counts nothing as made. A request
+    /// cannot wait for a new team, so it makes any links that this one lacks.
     #[inline]
     pub(crate) fn serves(&self, args: &CollArgs<'_>) -> bool {
-        self.takes_all || self.peek(|engine| engine.select(args)) == Selection::Sidestep
+        self.takes_all || self.peek(|engine| engine.select(args)) != Selection::Host
     }
 
     #[inline(never)]

@@ -35,6 +35,13 @@ pub(crate) fn tests() -> Vec<Trial> {
     }
     tests.extend([
         Site::open(3, Route::SHM_AND_UCX).test("requests::taken", taken),
+        Site::open(4, Route::SHM_AND_VERBS).test("requests::connect_on_demand", |site| {
+            cases(site, &["mix"])?
+                .env("SIDESTEP_PRECONNECT", "0")
+                .on_standin("")
+                .run_all_taken()
+                .map(drop)
+        }),
         Site::open(2, Route::AUTO).test("requests::by_default_on_one_node", by_default),
         Site::new(Mpi::Mpich, 2, Route::AUTO).test("requests::sessions", sessions),
         needs::lab(Trial::test("requests::the_lab_times_overlap", overlap)),
