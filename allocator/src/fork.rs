@@ -24,7 +24,7 @@ use crate::{gate, huge, process, snapshot};
 /// Why a child could have no snapshot, from a heap that could not turn private either.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Refusal {
-    /// A copy would not fit.
+    /// A copy would not fit, or would not do for a stack.
     NoRoom,
     /// Another thread has spoilt the copy.
     InUse,
@@ -35,7 +35,7 @@ impl Refusal {
     pub fn explain(self) {
         static IS_SAID: AtomicBool = AtomicBool::new(false);
         let cause = match self {
-            Self::NoRoom => "there is no room to copy it",
+            Self::NoRoom => "there is no room to copy it, or it has held a stack",
             Self::InUse => "other threads keep using it",
         };
         if !IS_SAID.swap(true, Ordering::Relaxed) {

@@ -59,6 +59,21 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Asks that this thread get its core as soon as it wakes, for a short turn. Linux heeds that from 6.12.
+pub fn prefer_short_turns() {
+    const SIZE: usize = size_of::<libc::sched_attr>();
+    // SAFETY: zeros are valid, and both calls are given the structure with its size.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, SIZE, 0) == 0
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attributes.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::hint::black_box;
@@ -81,20 +96,5 @@ mod tests {
         // All but SIGKILL, SIGSTOP and glibc's own two.
         assert_eq!(spawn("test", state).unwrap().join().unwrap(), (60, 0));
         assert_eq!(state(), before);
-    }
-}
-
-/// Asks that this thread get its core as soon as it wakes, for a short turn. Linux heeds that from 6.12.
-pub fn prefer_short_turns() {
-    const SIZE: usize = size_of::<libc::sched_attr>();
-    // SAFETY: zeros are valid, and both calls are given the structure with its size.
-    unsafe {
-        let mut attributes: libc::sched_attr = std::mem::zeroed();
-        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, SIZE, 0) == 0
-            && attributes.sched_policy == libc::SCHED_OTHER as u32
-        {
-            attributes.sched_runtime = 100_000;
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
-        }
     }
 }

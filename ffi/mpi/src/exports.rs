@@ -153,11 +153,11 @@ macro_rules! export_completion {
 
 /// Likewise for those that only look.
 macro_rules! export_looks {
-    ($($name:literal $words:tt)*) => {$(
+    ($($name:literal $words:tt $about:ident)*) => {$(
         export_both!($name, $words, |forward, words, next| match table::is_empty() {
             true => forward(),
             // SAFETY: these are the arguments of this call.
-            false => unsafe { look::look(words, next) },
+            false => unsafe { look::look(words, look::About::$about, next) },
         });
     )*};
 }
@@ -194,10 +194,10 @@ export_completion! {
 }
 
 export_looks! {
-    "MPI_Request_get_status" [request flag status]
-    "MPI_Request_get_status_all" [count requests flag statuses]
-    "MPI_Request_get_status_any" [count requests index flag status]
-    "MPI_Request_get_status_some" [count requests ended indices statuses]
+    "MPI_Request_get_status" [request flag status] One
+    "MPI_Request_get_status_all" [count requests flag statuses] All
+    "MPI_Request_get_status_any" [count requests index flag status] Any
+    "MPI_Request_get_status_some" [count requests ended indices statuses] Some
 }
 
 export_constructors! {

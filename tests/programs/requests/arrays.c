@@ -4,13 +4,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#if MPI_VERSION < 4 || (MPI_VERSION == 4 && MPI_SUBVERSION == 0)
-/* Sidestep stands in for a host that lacks these. */
-__attribute__((weak)) int MPI_Request_get_status_any(int, MPI_Request *, int *, int *, MPI_Status *),
-    MPI_Request_get_status_some(int, MPI_Request *, int *, int *, MPI_Status *),
-    MPI_Request_get_status_all(int, MPI_Request *, int *, MPI_Status *);
-#endif
-
 enum { SLOTS = 7 };
 enum role { EMPTY, OURS, DORMANT, RECEIVE };
 

@@ -29,6 +29,17 @@ static void check_raised(int code, int returned, int class) {
     raised = 0;
 }
 
+/* The second request fails. */
+static void look_at_failure(MPI_Request *requests) {
+    MPI_Status statuses[2] = {{.MPI_ERROR = -1}, {.MPI_ERROR = -1}};
+    int code, flag;
+    do code = MPI_Request_get_status_all(2, requests, &flag, statuses);
+    while (!flag);
+    check_raised(code, MPI_ERR_IN_STATUS, MPI_ERR_TRUNCATE);
+    CHECK(statuses[0].MPI_ERROR == MPI_SUCCESS && statuses[1].MPI_ERROR == MPI_ERR_TRUNCATE, "a wrong look");
+    check_raised(MPI_Request_get_status(requests[1], &flag, statuses), MPI_ERR_TRUNCATE, MPI_ERR_TRUNCATE);
+}
+
 /* Rank 0 has blocks of 8 bytes, and the others of 4. */
 CASE(mismatched_requests) {
     for (int way = 0; way < 8; way++) {
@@ -39,6 +50,7 @@ CASE(mismatched_requests) {
         MPI_Status statuses[2] = {{.MPI_ERROR = -1}, {.MPI_ERROR = -1}};
         MPI_Ialltoall(send, count, MPI_INT, recv, count, MPI_INT, comm, &requests[1]);
         if (way >= 4) MPI_Comm_free(&comm);
+        if (way == 0) look_at_failure(requests);
         if (way % 4 == 0) check_raised(MPI_Wait(&requests[1], statuses), MPI_ERR_TRUNCATE, MPI_ERR_TRUNCATE);
         if (way % 4 == 1) check_raised(MPI_Waitany(2, requests, indices, statuses), MPI_ERR_TRUNCATE, MPI_ERR_TRUNCATE);
         if (way % 4 == 2) {

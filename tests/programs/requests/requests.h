@@ -12,6 +12,13 @@
 #define MPI_Alltoallw_init MPIX_Alltoallw_init
 #endif
 
+#if MPI_VERSION < 4 || (MPI_VERSION == 4 && MPI_SUBVERSION == 0)
+/* Sidestep stands in for a host that lacks these. */
+__attribute__((weak)) int MPI_Request_get_status_any(int, MPI_Request *, int *, int *, MPI_Status *),
+    MPI_Request_get_status_some(int, MPI_Request *, int *, int *, MPI_Status *),
+    MPI_Request_get_status_all(int, MPI_Request *, int *, MPI_Status *);
+#endif
+
 /* GCC takes MPICH's MPI_STATUSES_IGNORE for an array that is too short. */
 #pragma GCC diagnostic ignored "-Wstringop-overflow"
 

@@ -20,7 +20,7 @@ const LOOKS_PER_YIELD: u32 = 16;
 
 type Forward<'a> = &'a dyn Fn() -> c_int;
 /// An error class, and whose handler is to hear of it.
-type Error = (c_int, Arc<Member>);
+pub(super) type Error = (c_int, Arc<Member>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
@@ -126,33 +126,6 @@ impl Hidden<'_> {
             std::thread::yield_now();
         }
     }
-
-    /// Ends a call that has filled `count` statuses, and to which the host's answer was `code`. Each
-    /// of the `errors` comes with the place of its status.
-    ///
-    /// # Safety
-    /// There are that many statuses, unless they are ignored.
-    unsafe fn finish(
-        self,
-        (statuses, count): (usize, usize),
-        code: c_int,
-        errors: Vec<(usize, Error)>,
-    ) -> c_int {
-        let job = self.job;
-        drop(self);
-        let Some((_, (first, member))) = errors.first() else { return code };
-        let integers = &job.host.integers;
-        // The field is set only when some request has failed.
-        let unset = (0..count).filter(|_| code == SUCCESS).map(|place| (place, SUCCESS));
-        for (place, code) in unset.chain(errors.iter().map(|(place, error)| (*place, error.0))) {
-            if let Some(status) = job.host.status_at(statuses, place) {
-                // SAFETY: the status has that field.
-                unsafe { *status.byte_add(integers.status_error as usize).cast() = code };
-            }
-        }
-        member.raise(*first);
-        integers.err_in_status
-    }
 }
 
 impl Drop for Hidden<'_> {
@@ -173,6 +146,31 @@ unsafe fn set_empty(job: &Job, statuses: usize, place: usize) {
         // SAFETY: a wait on a null request only fills the status.
         unsafe { (job.host.functions.wait)(&mut null, status) };
     }
+}
+
+/// Ends a call that has filled `count` statuses, and to which the host's answer was `code`. Each of
+/// the `errors` comes with the place of its status.
+///
+/// # Safety
+/// There are that many statuses, unless they are ignored.
+pub(super) unsafe fn finish(
+    job: &Job,
+    (statuses, count): (usize, usize),
+    code: c_int,
+    errors: Vec<(usize, Error)>,
+) -> c_int {
+    let Some((_, (first, member))) = errors.first() else { return code };
+    let integers = &job.host.integers;
+    // The field is set only when some request has failed.
+    let unset = (0..count).filter(|_| code == SUCCESS).map(|place| (place, SUCCESS));
+    for (place, code) in unset.chain(errors.iter().map(|(place, error)| (*place, error.0))) {
+        if let Some(status) = job.host.status_at(statuses, place) {
+            // SAFETY: the status has that field.
+            unsafe { *status.byte_add(integers.status_error as usize).cast() = code };
+        }
+    }
+    member.raise(*first);
+    integers.err_in_status
 }
 
 fn raise(outcome: Result<(), Error>) -> c_int {
@@ -232,7 +230,8 @@ pub(crate) unsafe fn all(words: &[usize], mode: Mode, forward: Forward) -> c_int
         }
         let conclude = |it: &mut Own| Some((it.index, it.conclude(job).err()?));
         let errors = hidden.own.iter_mut().filter_map(conclude).collect();
-        hidden.finish((statuses, count as usize), code, errors)
+        drop(hidden);
+        finish(job, (statuses, count as usize), code, errors)
     }
 }
 
@@ -307,7 +306,8 @@ pub(crate) unsafe fn some(words: &[usize], mode: Mode, forward: Forward) -> c_in
             }
             *ended = place as c_int;
             if place > 0 || mode == Mode::Test {
-                return hidden.finish((statuses, place), code, errors);
+                drop(hidden);
+                return finish(job, (statuses, place), code, errors);
             }
             hidden.pause();
         }

@@ -97,6 +97,8 @@ pub(crate) unsafe fn from_program(call: Call, kind: Kind, forward: &dyn Fn() -> 
         }
     }
     let member = match Member::find(comm) {
+        // Its `mpi_f08` bindings of this form keep their arrays in the request, even after a failure.
+        _ if host.is_open_mpi_6 && call.form() == Form::W => return pass(),
         Some(member) if kind == Kind::Persistent || member.channel.is_some() => member,
         None if kind == Kind::Persistent && comm != Handle(0) && comm != host.handles.comm_null => {
             // SAFETY: the handle is the program's, and the host accepts it before it is used.
@@ -221,8 +223,8 @@ impl Cache {
     ) -> Result<Option<Handle>, Failure> {
         // SAFETY: that is the size of the call's communicator.
         let outcome = match unsafe { self.reader.read(job, call, member.comm.size) } {
-            Ok(args) => take(job, member, Ok(&args), (kind, call.form())),
-            Err(Unserved::Failed(failure)) => take(job, member, Err(*failure), (kind, call.form())),
+            Ok(args) => take(job, member, Ok(&args), kind),
+            Err(Unserved::Failed(failure)) => take(job, member, Err(*failure), kind),
             Err(_) => Ok(None),
         };
         let is_taken = kind == Kind::Nonblocking && matches!(outcome, Ok(Some(_)));
@@ -236,7 +238,7 @@ fn take(
     job: &'static Job,
     member: &Arc<Member>,
     args: Result<&Args, Failure>,
-    (kind, form): (Kind, Form),
+    kind: Kind,
 ) -> Result<Option<Handle>, Failure> {
     // SAFETY: MPI has the program lend the blocks to the request.
     let prepare = |args| Ok((args, unsafe { Exchange::new(job, member.clone(), args) }?));
@@ -246,9 +248,7 @@ fn take(
     };
     let exchange = match (kind, &member.channel) {
         (Kind::Nonblocking, Some(channel)) => {
-            // Its `mpi_f08` binding of this form writes into a request even after a failure.
-            let is_unsafe = job.host.is_open_mpi_6 && form == Form::W;
-            if is_unsafe || args.as_ref().is_ok_and(|args| !serves(channel, args)) {
+            if args.as_ref().is_ok_and(|args| !serves(channel, args)) {
                 return Ok(None);
             }
             let start = |(args, mut it): (_, Exchange)| it.start(job, args).map(|()| it);
