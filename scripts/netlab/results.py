@@ -91,7 +91,7 @@ def summarise(run: tuple[str, int, str], network: Network, job: Job, bystander: 
 def overlap_line(row: Row, job: Job) -> str:
     """The medians of a job of overlap.c, and the share of the call that the computation hid."""
     call, compute, both = times = [median(end - start for start, end in job.calls[turn::3]) for turn in range(3)]
-    cells = [*(f"{time * 1e3:.1f}" for time in times), f"{(call + compute - both) / call:.0%}"]
+    cells = [*(f"{time * 1e3:.1f}" for time in times), f"{round(100 * (call + compute - both) / call)}%"]
     return OVERLAP_COLUMNS.format(row.scenario, show_size(row.block_bytes), row.contender, *cells)
 
 
